@@ -1,0 +1,103 @@
+"""Derive the tables that the package ships from the publishers' data.
+
+    python scripts/build_tables.py DATA_FOLDER
+
+NOTICE credits the publishers; docs/grid.md describes the folder.
+"""
+
+import csv
+import gzip
+import io
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+from ecosched.data.averages import build_profile
+
+PACKAGE = Path(__file__).resolve().parents[1] / "src" / "ecosched"
+# These span separate grids, so their national figure is no guess for anyone's socket.
+COUNTRIES_OF_MANY_GRIDS = {"AU", "CA", "RU", "US"}
+
+
+def read(path: Path) -> list[dict[str, str]]:
+    opener = gzip.open if path.suffix == ".gz" else open
+    with opener(path, "rt", encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write(name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([header, *rows])
+    raw = text.getvalue().encode()
+    (PACKAGE / name).write_bytes(gzip.compress(raw, mtime=0) if name.endswith(".gz") else raw)
+
+
+def hourly_rows(series: Path, time_zones: dict[str, str]) -> Iterator[list[object]]:
+    for code, time_zone in time_zones.items():
+        history = [
+            (datetime.fromisoformat(row["time"]).timestamp(), float(row["intensity"]))
+            for row in read(series / f"{code}.csv.gz")
+            if row["intensity"]
+        ]
+        for (month, weekend), hours in build_profile(history, ZoneInfo(time_zone)).items():
+            yield [code, month, "weekend" if weekend else "weekday", *(f"{v:.1f}" for v in hours)]
+
+
+def time_zone_rows(listed: list[dict[str, str]], codes: set[str]) -> Iterator[tuple[str, str]]:
+    """The time zones that point to one region."""
+    zones_in = defaultdict(set)
+    for row in listed:
+        zones_in[row["timezone"]].add(row["zone"])
+    tab = (files("tzdata") / "zoneinfo/zone.tab").read_text(encoding="utf-8")
+    for country, _, name, *_ in (x.split("\t") for x in tab.splitlines() if x[:1] != "#"):
+        zones = {z for z in zones_in[name] if z.split("-")[0] == country} or {country}
+        if country in COUNTRIES_OF_MANY_GRIDS:
+            zones.discard(country)
+        outermost = [z for z in zones if not any(z.startswith(other + "-") for other in zones)]
+        if len(outermost) == 1 and outermost[0] in codes:
+            yield name, outermost[0]
+
+
+def main(data: Path) -> None:
+    grid = data / "grid"
+    time_zones = {row["zone"]: row["timezone"] for row in read(grid / "series/index.csv")}
+    zones, countries = read(grid / "annual/zones-2024.csv"), read(grid / "annual/countries.csv")
+    write(
+        "data/tables/hourly.csv.gz",
+        ["code", "month", "day", *(f"h{hour:02}" for hour in range(24))],
+        hourly_rows(grid / "series", time_zones),
+    )
+    write(
+        "data/tables/zones.csv",
+        ["code", "name", "g_per_kwh", "year", "time_zone"],
+        (
+            [z["zone"], z["name"], z["intensity_lifecycle"], z["year"], time_zones.get(z["zone"])]
+            for z in zones
+        ),
+    )
+    write(
+        "data/tables/countries.csv",
+        ["code", "iso3", "name", "g_per_kwh", "year"],
+        ([c["code"], c["iso3"], c["name"], c["intensity"], c["year"]] for c in countries),
+    )
+    codes = {z["zone"] for z in zones} | {c["code"] for c in countries}
+    write(
+        "data/tables/time_zones.csv",
+        ["time_zone", "code"],
+        sorted(time_zone_rows(read(grid / "timezones.csv"), codes)),
+    )
+    write(
+        "tracker/tables/cpus.csv.gz",
+        ["model", "tdp_w", "threads"],
+        ([c["model"], c["tdp_w"], c["threads"]] for c in read(data / "hardware/cpus.csv")),
+    )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))

@@ -1,0 +1,3 @@
+"""A carbon-aware job scheduler."""
+
+__version__ = "0.1.0"

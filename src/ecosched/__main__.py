@@ -1,0 +1,30 @@
+"""The `ecosched` command's entry point."""
+
+import os
+import sys
+
+
+def _drop_users_import_paths() -> None:
+    """PYTHONPATH and the working directory are the job's: its click.py must not shadow ours."""
+    theirs = {os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
+    theirs.add(os.getcwd())
+    theirs.discard(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    # A path listed twice is also one of the interpreter's own, which must stay.
+    for path in theirs:
+        found = [entry for entry in sys.path if os.path.abspath(entry) == path]
+        if found and (len(found) > 1 or not path.startswith(os.path.join(sys.prefix, "lib"))):
+            sys.path.remove(found[0])
+
+
+def main() -> None:
+    try:
+        _drop_users_import_paths()
+    except FileNotFoundError:
+        sys.exit("Error: The current directory no longer exists.\nChange to one that does.")
+    from ecosched.cli import cli
+
+    cli(prog_name="ecosched")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""The settings in config.toml."""
+
+import difflib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
+from ecosched import atomic
+from ecosched.errors import InputError
+from ecosched.times import parse_duration
+
+ISOLATION_CHOICES = ("auto", "copy")
+
+
+@dataclass(frozen=True)
+class Config:
+    region: str | None = None
+    intensity: str | None = None
+    pue: float = 1.0
+    min_saving: float = 2.0
+    max_cpus: int | None = None
+    pilot_time: str | None = None
+    pilot_isolation: str = "auto"
+    pilot_copy_limit_mb: float = 1000.0
+
+
+def parse_number(text: str, name: str, low: float, high: float = math.inf) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not (math.isfinite(value) and low <= value <= high):
+        wanted = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
+        raise InputError(f"{name}: {text!r} cannot be used.", f"Give a number {wanted}.")
+    return value
+
+
+def _count(text: str, name: str) -> int:
+    if not (text.isdecimal() and int(text) >= 1):
+        raise InputError(f"{name}: {text!r} cannot be used.", "Give a whole number, 1 or more.")
+    return int(text)
+
+
+def _duration(text: str, name: str) -> str:
+    parse_duration(text, name)
+    return text
+
+
+def _isolation(text: str, name: str) -> str:
+    if text not in ISOLATION_CHOICES:
+        raise InputError(f"{name}: {text!r} cannot be used.", "Give auto or copy.")
+    return text
+
+
+PARSERS: dict[str, Callable[[str, str], Any]] = {
+    "region": lambda text, name: text,
+    "intensity": lambda text, name: text,
+    "pue": lambda text, name: parse_number(text, name, 1, 10),
+    "min_saving": lambda text, name: parse_number(text.removesuffix("%"), name, 0, 100),
+    "max_cpus": _count,
+    "pilot_time": _duration,
+    "pilot_isolation": _isolation,
+    "pilot_copy_limit_mb": lambda text, name: parse_number(text, name, 0),
+}
+
+
+def check_key(key: str, where: str = "") -> None:
+    if key not in PARSERS:
+        near = difflib.get_close_matches(key, PARSERS, 1)
+        raise InputError(
+            f"{where}There is no setting {key!r}.",
+            f"Did you mean {near[0]}?" if near else f"The settings are: {', '.join(PARSERS)}.",
+        )
+
+
+def _read(path: Path) -> tomlkit.TOMLDocument:
+    try:
+        raw = path.read_bytes()
+        utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return tomlkit.parse(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+    except FileNotFoundError:
+        return tomlkit.document()
+    except (TOMLKitError, UnicodeError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}", 'Mend it; a line looks like: region = "DE"'
+        ) from error
+
+
+def load(path: Path) -> Config:
+    values = {}
+    for key, value in _read(path).unwrap().items():
+        check_key(key, f"{path}: ")
+        values[key] = PARSERS[key](str(value), f"{path}: {key}")
+    return Config(**values)
+
+
+def save(path: Path, key: str, text: str | None) -> None:
+    """Set a key, or remove it when `text` is None, keeping the file's comments."""
+    document = _read(path)
+    if text is not None or key not in document:
+        check_key(key)
+    if text is None:
+        document.pop(key, None)
+    else:
+        document[key] = PARSERS[key](text, key)
+    atomic.make_private_dir(path.parent)
+    atomic.write_text(path.resolve(), tomlkit.dumps(document))

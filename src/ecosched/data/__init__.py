@@ -1,0 +1,1 @@
+"""What the grid emits: series, regions, bundled averages and users' own files."""

@@ -1,0 +1,58 @@
+"""Time-of-day averages: by month, weekday or weekend, and hour, in the zone's local time."""
+
+import gzip
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import datetime, tzinfo
+from functools import cache
+from importlib.resources import files
+
+from ecosched.data.series import Series
+from ecosched.units import HOUR_S
+
+Profile = dict[tuple[int, bool], list[float]]
+"""(month, is weekend) to 24 hourly intensities."""
+
+_NEIGHBOUR_MONTH_WEIGHT = 0.5
+_WEIGHT_PER_YEAR_OF_AGE = 0.5  # grids get cleaner, so old years say less
+
+
+def _cell(local: datetime) -> tuple[int, bool]:
+    return local.month, local.weekday() >= 5
+
+
+def build_profile(rows: Iterable[tuple[float, float]], zone: tzinfo) -> Profile:
+    """Average a year or more of hourly (time, intensity) rows."""
+    totals: dict[tuple[int, bool, int], float] = defaultdict(float)
+    weights: dict[tuple[int, bool, int], float] = defaultdict(float)
+    for moment, g_per_kwh in rows:
+        local = datetime.fromtimestamp(moment, zone)
+        month, weekend = _cell(local)
+        recency = _WEIGHT_PER_YEAR_OF_AGE ** (2000 - local.year)
+        for shift in (-1, 0, 1):
+            key = ((month + shift - 1) % 12 + 1, weekend, local.hour)
+            weight = recency * (_NEIGHBOUR_MONTH_WEIGHT if shift else 1)
+            totals[key] += weight * g_per_kwh
+            weights[key] += weight
+    return {
+        (month, weekend): [totals[month, weekend, h] / weights[month, weekend, h] for h in range(24)]
+        for month in range(1, 13)
+        for weekend in (False, True)
+    }
+
+
+@cache
+def bundled_profile(code: str) -> Profile:
+    table = gzip.decompress((files(__package__) / "tables/hourly.csv.gz").read_bytes()).decode()
+    rows = (line.split(",") for line in table.splitlines() if line.startswith(code + ","))
+    return {(int(row[1]), row[2] == "weekend"): [float(v) for v in row[3:]] for row in rows}
+
+
+def typical_series(profile: Profile, zone: tzinfo, start: float, end: float) -> Series:
+    """Slots on UTC hours, as in the source data, each looked up by its local start."""
+    first = math.floor(start / HOUR_S)
+    last = max(math.ceil(end / HOUR_S), first + 1)
+    edges = [float(hour * HOUR_S) for hour in range(first, last + 1)]
+    starts = (datetime.fromtimestamp(edge, zone) for edge in edges[:-1])
+    return Series(edges, [profile[_cell(local)][local.hour] for local in starts])

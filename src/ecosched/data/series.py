@@ -1,0 +1,57 @@
+"""Carbon intensity as a step function of time."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+
+@dataclass(frozen=True)
+class Series:
+    """`g_per_kwh[i]` holds from `edges[i]` to `edges[i + 1]`. Slots have any length.
+
+    Outside its edges the nearest slot's value holds; `covers` tells when that happens.
+    """
+
+    edges: list[float]
+    g_per_kwh: list[float]
+
+    @property
+    def start(self) -> float:
+        return self.edges[0]
+
+    @property
+    def end(self) -> float:
+        return self.edges[-1]
+
+    def covers(self, start: float, end: float) -> bool:
+        return self.start <= start and end <= self.end
+
+    def slots(self) -> Iterator[tuple[float, float, float]]:
+        for (start, end), value in zip(pairwise(self.edges), self.g_per_kwh, strict=True):
+            yield start, end, value
+
+    def mean(self, start: float, end: float) -> float:
+        first, last = self._index(start), self._index(end)
+        if first == last:
+            return self.g_per_kwh[first]
+        area = (
+            self.g_per_kwh[first] * (self.edges[first + 1] - start)
+            + (self._area_before[last] - self._area_before[first + 1])
+            + self.g_per_kwh[last] * (end - self.edges[last])
+        )
+        return area / (end - start)
+
+    def between(self, start: float, end: float) -> "Series":
+        """The whole slots that touch the span, or the nearest slot if none does."""
+        first = self._index(start)
+        last = min(max(bisect_left(self.edges, end), first + 1), len(self.g_per_kwh))
+        return Series(self.edges[first : last + 1], self.g_per_kwh[first:last])
+
+    def _index(self, moment: float) -> int:
+        return min(max(bisect_right(self.edges, moment) - 1, 0), len(self.g_per_kwh) - 1)
+
+    @cached_property
+    def _area_before(self) -> list[float]:
+        return [0.0, *accumulate((end - start) * value for start, end, value in self.slots())]
