@@ -1,0 +1,83 @@
+"""The counters that a job prints: epochs, steps and tqdm bars."""
+
+import re
+from dataclasses import dataclass
+
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
+_LONGEST_LINE = 1000
+_COUNT = r"(\d{1,3}(?:,\d{3})+|\d{1,12})"
+_GAP = r"""['"]?[\s:=#\[(]*"""
+_OF_TOTAL = rf"(?:\s*(?:/|out of|of)\s*{_COUNT})?"
+_EPOCH = re.compile(rf"(?<![\w-])epoch{_GAP}{_COUNT}(\.\d+)?{_OF_TOTAL}", re.I)
+_STEP = re.compile(
+    rf"(?<![\w/-])(?:(?:global[ _])?step|iter|iteration|batch){_GAP}{_COUNT}{_OF_TOTAL}", re.I
+)
+_BRACKETED = re.compile(rf"(?:^|\[)\s*{_COUNT}\s*/\s*{_COUNT}(?![\d/])")
+_BAR = re.compile(r"(.*?)\s*\d+%\|[^|]*\|\s*(\d+(?:\.\d+)?[kMG]?)/(\d+(?:\.\d+)?[kMG]?)\s*\[(.*)")
+_SIDE_WORK = re.compile(
+    r"load|map\b|filter|tokeni[sz]|process|prepar|extract|fetch|generating|scan|cach|read|"
+    r"eval|valid|\bval\b|test|sanity|sav|writ|shard",
+    re.I,
+)
+_SCALE = {"k": 1e3, "M": 1e6, "G": 1e9}
+
+
+@dataclass(frozen=True)
+class Count:
+    done: float
+    total: float | None
+
+
+@dataclass(frozen=True)
+class Line:
+    epoch: Count | None = None
+    step: Count | None = None
+    label: str = ""  # tells one step counter from another
+    is_bar: bool = False
+    has_results: bool = False  # a loss or the like, so the epoch it names has run
+
+
+def _number(text: str) -> float:
+    if text[-1] in _SCALE:
+        return float(text[:-1]) * _SCALE[text[-1]]
+    return float(text.replace(",", ""))
+
+
+def _count(done: str, total: str | None) -> Count:
+    count = Count(_number(done), _number(total) if total else None)
+    return count if count.total and count.done <= count.total else Count(count.done, None)
+
+
+def without_escapes(text: str) -> str:
+    return _ESCAPES.sub("", text)
+
+
+def parse_line(text: str) -> Line | None:
+    text = without_escapes(text[:_LONGEST_LINE]).strip()
+    if "%|" in text and (bar := _BAR.match(text)):
+        return _parse_bar(bar[1].rstrip(": "), _count(bar[2], bar[3]), bar[4])
+    epoch, rest = None, text
+    if match := _EPOCH.search(text):
+        epoch = _count(match[1] + (match[2] or ""), match[3])
+        rest = text[: match.start()] + text[match.end() :]
+    step = None
+    if not _SIDE_WORK.search(re.split(r"\d", text, maxsplit=1)[0]) and (
+        match := _STEP.search(rest) or _BRACKETED.search(rest)
+    ):
+        step = _count(match[1], match[2])
+    if not epoch and not step:
+        return None
+    has_results = bool(re.search(r"(?<![\d:])\d+\.\d|loss|done|finish|complete|took", rest, re.I))
+    return Line(epoch, step, has_results=has_results)
+
+
+def _parse_bar(label: str, count: Count, tail: str) -> Line | None:
+    # A download, or work that is not the training loop.
+    if re.search(r"B/s|s/\w*B\b", tail) or _SIDE_WORK.search(label):
+        return None
+    named = _EPOCH.search(label)
+    epoch = _count(named[1], named[3]) if named else None
+    counts_epochs = "epoch" in label.lower() if not epoch else epoch.total == count.total
+    if counts_epochs or re.search(r"epochs?/s|s/epoch", tail):
+        return Line(epoch=count, is_bar=True)
+    return Line(epoch, count, re.sub(r"[^a-z]", "", label.lower().split(" ")[0]), is_bar=True)

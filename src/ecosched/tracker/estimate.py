@@ -1,0 +1,62 @@
+"""From the first epochs of a run to the whole of it."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ecosched.errors import InputError
+
+# Student's t at 90%, two-sided, for 1, 2, ... degrees of freedom.
+_T90 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86, 1.83, 1.81)
+# Relative error that no pilot can see: later epochs, clocks and neighbours differ.
+_DRIFT = 0.12
+_ONE_STEADY_EPOCH = 0.25
+_ONLY_WARM_UP = 0.6
+
+
+@dataclass(frozen=True)
+class RunEstimate:
+    duration_s: float
+    energy_j: float
+    duration_range_s: tuple[float, float]
+    energy_range_j: tuple[float, float]
+
+
+def relative_error(costs: Sequence[float]) -> float:
+    """The 90% half-width of the mean of two or more costs, as a share of it."""
+    mean = statistics.fmean(costs)
+    t90 = _T90[min(len(costs) - 1, len(_T90)) - 1]
+    return t90 * statistics.stdev(costs) / math.sqrt(len(costs)) / mean if mean else 0.0
+
+
+def _extrapolate(costs: Sequence[float], remaining: float) -> tuple[float, tuple[float, float]]:
+    steady = costs[1:] or costs
+    if len(steady) > 1:
+        spread = math.hypot(min(relative_error(steady), _ONLY_WARM_UP), _DRIFT)
+    else:
+        spread = _ONE_STEADY_EPOCH if len(costs) > 1 else _ONLY_WARM_UP
+    seen, rest = sum(costs), statistics.fmean(steady) * remaining
+    return seen + rest, (seen + rest / (1 + spread), seen + rest * (1 + spread))
+
+
+def estimate_run(epochs: Sequence[tuple[float, float]], total: float) -> RunEstimate:
+    """Estimate `total` epochs from the (seconds, joules) of the first ones.
+
+    The first holds start-up and warm-up, so it counts once, as measured, and the others
+    give the steady cost. The ranges are meant to hold the truth nine times in ten.
+    """
+    if not epochs or not all(math.isfinite(x) and x >= 0 for epoch in epochs for x in epoch):
+        raise InputError(
+            "An estimate needs at least one measured epoch.",
+            "Pass (seconds, joules) pairs, none of them negative or NaN.",
+        )
+    if not len(epochs) <= total < math.inf:
+        raise InputError(
+            f"The total, {total}, is less than the {len(epochs)} epochs measured, or not finite.",
+            "Pass the number of epochs in the whole run.",
+        )
+    seconds, joules = zip(*epochs, strict=True)
+    duration_s, duration_range_s = _extrapolate(seconds, total - len(epochs))
+    energy_j, energy_range_j = _extrapolate(joules, total - len(epochs))
+    return RunEstimate(duration_s, energy_j, duration_range_s, energy_range_j)

@@ -1,0 +1,101 @@
+"""The paths that a command line names, and small facts about paths."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from ecosched.tracker.launch import Launch
+
+_OPTION_PREFIX = re.compile(r"[-+\w.]+=|-[a-zA-Z](?=[/~])")
+_EMBEDDED = re.compile(
+    r"""(?:(?<![\w./~$})\]-])(?:~|\.\.)?|(?<=://))/(?!/)[^\s'"`,;:|&<>(){}\[\]]+"""
+)
+_TAKES_CODE = re.compile(r"-[a-z]?[ce]")
+_KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(is_within(path, folder) for folder in folders)
+
+
+def is_kernel_path(path: str) -> bool:
+    return within_any(path, _KERNEL_FOLDERS) and not is_within(path, "/dev/shm")
+
+
+def nearest_existing(path: str) -> str:
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def path_spans(argument: str, previous: str) -> list[tuple[int, int]]:
+    """Where an argument may hold paths: all of it, after `key=`, or within code or a list."""
+    embedded = [
+        match.span()
+        for match in _EMBEDDED.finditer(argument)
+        if not match[0].startswith("/") or os.path.exists("/" + match[0].split("/")[1])
+    ]
+    prefix = _OPTION_PREFIX.match(argument)
+    start = prefix.end() if prefix else 0
+    value = argument[start:]
+    if not value or value == "/":
+        return []
+    is_code = _TAKES_CODE.fullmatch(previous) and re.search(r"[\s(;>]", value)
+    one_path = not is_code and [begin for begin, _ in embedded] in ([], [start])
+    return [(start, len(argument))] if one_path or os.path.lexists(value) else embedded
+
+
+def real_path(text: str, directory: str, launch: Launch) -> str:
+    if text == "~" or text.startswith("~/"):
+        text = launch.environment.get("HOME", os.path.expanduser("~")) + text[1:]
+    return os.path.realpath(os.path.join(directory, text))
+
+
+def argument_paths(launch: Launch) -> Iterator[str]:
+    """Real paths, existing or not, of whatever the arguments might name."""
+    for previous, argument in zip(launch.argv, launch.argv[1:], strict=False):
+        for start, end in path_spans(argument, previous):
+            text = argument[start:end]
+            path = real_path(text, launch.directory, launch)
+            is_program = os.path.basename(os.path.dirname(text)) == "bin" and os.path.isfile(path)
+            is_not_a_path = nearest_existing(path) == "/" and not os.access("/", os.W_OK)
+            if not (is_program or is_not_a_path or is_kernel_path(path) or is_kernel_path(text)):
+                yield path
+
+
+def protected_paths(launch: Launch) -> list[str]:
+    """What a pilot must never change, whatever the machine allows. The directory comes first."""
+    directory = os.path.realpath(launch.directory)
+    named = [*argument_paths(launch), *([launch.script] if launch.script else [])]
+    return list(dict.fromkeys([directory, *(p for p in named if not is_within(p, directory))]))
+
+
+def tree_size(path: str, most_entries: int, most_bytes: float) -> tuple[int, int] | None:
+    """A folder's entries and bytes, or None as soon as either passes its bound."""
+    entries = size_bytes = 0
+    pending = [path]
+    try:
+        while pending:
+            with os.scandir(pending.pop()) as listing:
+                for entry in listing:
+                    entries += 1
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+                    else:
+                        size_bytes += entry.stat(follow_symlinks=False).st_size
+                    if entries > most_entries or size_bytes > most_bytes:
+                        return None
+    except OSError:
+        return None
+    return entries, size_bytes
+
+
+def children(folder: str) -> list[str]:
+    try:
+        return [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
