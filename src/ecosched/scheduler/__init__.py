@@ -1,0 +1,1 @@
+"""When a job runs: the queue, the planner and the daemon."""

@@ -1,0 +1,81 @@
+"""The loop that ticks the queue on time, for as long as there is unfinished work."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from ecosched import detached
+from ecosched.errors import EcoschedError
+from ecosched.home import Home
+from ecosched.scheduler import daemon_control
+from ecosched.scheduler.jobs import Job, State
+from ecosched.scheduler.queue import Queue
+
+_POLL_S = 0.2
+_TICK_AT_LEAST_EVERY_S = 60.0
+_AFTER_ERROR_S = 5.0
+_log = logging.getLogger("ecosched.daemon")
+
+
+class Daemon:
+    def __init__(self, home: Home, lock: int) -> None:
+        self._queue = Queue(home)
+        self._home = home
+        self._lock = lock
+        self._stopping = False
+
+    def stop(self, *_: object) -> None:
+        self._stopping = True
+
+    def serve(self) -> None:
+        while not self._stopping and self._home.database.exists():
+            try:
+                seen, began = self._queue.store.change_counter(), time.time()
+                jobs = self._queue.tick()
+                if jobs:
+                    self._rest(jobs, seen, began)
+                elif not self._work_arrived_while_leaving():
+                    return
+            except (EcoschedError, OSError) as error:
+                _log.error("%s", error)
+                time.sleep(_AFTER_ERROR_S)
+                if self._queue.foreign_owner():
+                    return
+
+    def _work_arrived_while_leaving(self) -> bool:
+        """A job submitted just now saw our lock and started no daemon, so look once more."""
+        os.close(self._lock)
+        lock = daemon_control.take_lock(self._home) if self._queue.store.live() else None
+        if lock is None:
+            return False
+        self._lock = lock
+        daemon_control.announce(self._home, os.getpid())
+        return True
+
+    def _rest(self, jobs: list[Job], seen: bytes, began: float) -> None:
+        """Until something is due. By wall time, since the monotonic clock stops in suspend."""
+        starts = (job.planned_start or 0 for job in jobs if job.state == State.WAITING)
+        wake_at = min([began + _TICK_AT_LEAST_EVERY_S, *(s for s in starts if s > began)])
+        active = [job for job in jobs if job.slot]
+        while not self._stopping and began <= (now := time.time()) < wake_at:
+            time.sleep(min(_POLL_S, wake_at - now))
+            detached.reap()
+            if not self._home.database.exists() or self._queue.store.change_counter() != seen:
+                return
+            if any(map(self._queue.needs_tick, active)):
+                return
+
+
+def main(state: str, config: str, lock: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    os.set_inheritable(int(lock), False)
+    daemon = Daemon(Home(Path(state), Path(config)), int(lock))
+    signal.signal(signal.SIGTERM, daemon.stop)
+    daemon.serve()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,111 @@
+"""The queue's tables."""
+
+import json
+import secrets
+from enum import StrEnum
+from typing import Any
+
+from pydantic import TypeAdapter
+from sqlalchemy import Column, Dialect, Text, TypeDecorator
+from sqlmodel import Field, SQLModel
+
+from ecosched.data.grid import Source
+from ecosched.scheduler.records import Estimate, Prediction, Request, Slot, Usage
+
+
+class Kind(StrEnum):
+    QUEUED = "queued"
+    FOREGROUND = "foreground"  # `ecosched run`
+    ESTIMATE = "estimate"  # only holds a slot for its pilot; never listed, never run
+
+
+class State(StrEnum):
+    PILOTING = "piloting"
+    WAITING = "waiting"
+    RUNNING = "running"
+    DONE = "done"
+
+
+class Outcome(StrEnum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    LOST = "lost"
+
+
+class _Json(TypeDecorator[Any]):
+    impl = Text
+    cache_ok = True
+
+    def __init__(self, shape: Any) -> None:
+        super().__init__()
+        self.shape = shape
+        self._adapter: TypeAdapter[Any] = TypeAdapter(shape)
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        # The json module, unlike pydantic's, keeps arguments that are not valid UTF-8.
+        return None if value is None else json.dumps(self._adapter.dump_python(value))
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else self._adapter.validate_python(json.loads(value))
+
+
+def _json(shape: Any, **default: Any) -> Any:
+    return Field(sa_column=Column(_Json(shape)), **default)
+
+
+class Job(SQLModel, table=True):
+    id: int | None = Field(default=None, primary_key=True)
+    key: str = Field(default_factory=lambda: secrets.token_hex(6), unique=True)  # its folder
+    revision: int = 0
+    kind: Kind = Field(default=Kind.QUEUED, index=True)
+    name: str = _json(str)
+    request: Request = _json(Request)
+    source: Source = _json(Source)
+
+    state: State = Field(index=True)
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    cancel_requested: bool = False
+    reason: str = _json(str, default="")  # why it is where it is
+    warnings: list[str] = _json(list[str], default_factory=list)
+
+    submitted_at: float
+    queued_at: float  # submission, or the latest retry
+    deadline: float | None = None
+    planned_start: float | None = None
+    crowded: bool = False  # other jobs kept it from its first choice
+    started_at: float | None = None
+    finished_at: float | None = None
+
+    cpus: int = 1
+    gpus: int = 0
+    attempt: int = 1
+    run_name: str | None = None  # the latest run's folder
+    slot: Slot | None = _json(Slot, default=None)  # held while a run is active
+
+    estimate: Estimate | None = _json(Estimate, default=None)
+    prediction: Prediction | None = _json(Prediction, default=None)
+    pilot: Usage | None = _json(Usage, default=None)
+    actual: Usage | None = _json(Usage, default=None)
+    earlier_runs: list[Usage] = _json(list[Usage], default_factory=list)
+
+    @property
+    def longest_s(self) -> float:
+        return self.estimate.duration_range_s[1] if self.estimate else 0.0
+
+    def with_values(self, values: dict[str, Any]) -> "Job":
+        """An unsaved copy with some columns changed."""
+        return Job(**{name: getattr(self, name) for name in Job.model_fields} | values)
+
+
+class Event(SQLModel, table=True):
+    id: int | None = Field(default=None, primary_key=True)
+    job_id: int | None = Field(foreign_key="job.id", index=True, nullable=False)
+    at: float
+    text: str = _json(str)
+
+
+class Setting(SQLModel, table=True):
+    name: str = Field(primary_key=True)
+    value: str

@@ -1,0 +1,73 @@
+"""The values that a job's row holds as JSON. A field added later needs a default."""
+
+from dataclasses import dataclass, field
+
+from ecosched.tracker.rundir import PilotSpec
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, with None where they left it to us."""
+
+    command: list[str]
+    directory: str
+    pue: float = 1.0
+    min_saving_pct: float = 2.0
+    deadline: float | None = None
+    not_before: float | None = None
+    now: bool = False
+    duration_s: float | None = None
+    power_w: float | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    visible_gpus: list[str] = field(default_factory=list)
+    w_per_gpu: float = 0.0
+    pilot: PilotSpec | None = None
+    snapshot: bool = False
+    digests: dict[str, str] = field(default_factory=dict)  # of the job's files at submission
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Energy here and below includes PUE."""
+
+    duration_s: float
+    duration_range_s: tuple[float, float]
+    energy_kwh: float
+    energy_range_kwh: tuple[float, float]
+    basis: str
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The estimate, priced in the window first chosen. Later plans leave it as it was."""
+
+    co2_g: float
+    co2_range_g: tuple[float, float]
+    run_now_co2_g: float
+
+
+@dataclass(frozen=True)
+class Component:
+    energy_kwh: float
+    method: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one run used."""
+
+    started_at: float
+    duration_s: float
+    cpu_s: float
+    energy_kwh: float
+    components: dict[str, Component]
+    co2_g: float | None
+    run_now_co2_g: float | None  # the same record, moved back to the job's submission
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Slot:
+    cpus: int
+    gpus: list[str]

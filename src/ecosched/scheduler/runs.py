@@ -1,0 +1,127 @@
+"""Starting a job's runs, and reading how they ended."""
+
+import os
+import time
+from typing import Any
+
+from ecosched import atomic, detached, locks
+from ecosched.errors import InputError
+from ecosched.scheduler import estimates
+from ecosched.scheduler.folder import JobFolder
+from ecosched.scheduler.jobs import Job, Kind, Outcome, State
+from ecosched.scheduler.pricing import price_run
+from ecosched.scheduler.reconcile import Seen
+from ecosched.scheduler.records import Slot
+from ecosched.tracker.processes import marked_processes
+from ecosched.tracker.rundir import RunDir, RunResult, RunSpec, last_lines
+
+_QUICK_STARTS = 3
+_SLOW_START_EVERY_S = 30
+
+
+def observe(run: RunDir) -> Seen:
+    # The lock first: a supervisor writes its result before it lets go.
+    supervised = run.is_supervised()
+    if run.result():
+        return Seen.OVER
+    if supervised:
+        return Seen.SUPERVISED
+    gone = not run.spec_file.exists() and not marked_processes(str(run.path))
+    return Seen.OVER if gone else Seen.UNSUPERVISED
+
+
+def spec_for(job: Job, folder: JobFolder, slot: Slot) -> RunSpec:
+    request, piloting = job.request, job.state == State.PILOTING
+    asked = request.gpus is not None
+    return RunSpec(
+        launch_file=str(folder.launch_file),
+        # With no GPU of its own, a job is still charged for one that it is seen on.
+        gpus=slot.gpus if slot.gpus or asked else request.visible_gpus,
+        gpus_reserved=bool(slot.gpus) and (asked or (not piloting and job.pilot is not None)),
+        visible_gpus=",".join(slot.gpus) if slot.gpus or (asked and request.visible_gpus) else None,
+        foreground=job.kind == Kind.FOREGROUND,
+        snapshot=str(folder.snapshot) if request.snapshot else None,
+        pilot=request.pilot if piloting else None,
+    )
+
+
+def supervise(run: RunDir, stdin: bool = False) -> None:
+    """Give a run a supervisor. Safe to repeat: only the first can start the job."""
+    if not run.spec_file.exists():
+        return
+    starts = run.starts_file.stat() if run.starts_file.exists() else None
+    if starts and starts.st_size >= _QUICK_STARTS:
+        if not marked_processes(str(run.path)):
+            cause = "".join(last_lines(run.supervisor_log, 1))
+            detail = f"its supervisor keeps failing: {cause}"
+            run.write_result(
+                RunResult("not_started" if run.claim() else "lost", time.time(), None, detail)
+            )
+            return
+        if abs(time.time() - starts.st_mtime) < _SLOW_START_EVERY_S:
+            return
+    if (lock := locks.try_lock(run.lock)) is not None:
+        module = "ecosched.tracker.supervisor"
+        detached.spawn(module, [str(run.path)], log=run.supervisor_log, lock=lock, stdin=stdin)
+        with open(run.starts_file, "ab", opener=atomic.private_opener) as file:
+            file.write(b".")
+
+
+def _verdict(result: RunResult, what: str) -> tuple[Outcome, str]:
+    if result.ending == "cancelled":
+        return Outcome.CANCELLED, "Cancelled."
+    if result.ending == "not_started":
+        return Outcome.FAILED, f"The {what} could not start: {result.detail.rstrip('.')}."
+    if result.ending == "lost":
+        return Outcome.LOST, (
+            f"How the {what} ended is unknown: its supervisor or the machine went down. It was "
+            "not started again; check its logs, then use `ecosched retry`."
+        )
+    if result.exit_code == 0:
+        return Outcome.SUCCEEDED, "Finished."
+    return (
+        Outcome.FAILED,
+        f"The {what} {result.detail or f'exited with status {result.exit_code}'}.",
+    )
+
+
+def conclude(job: Job, folder: JobFolder, most_cpus: int) -> dict[str, Any]:
+    """The columns that record an ended run. A good pilot leaves the state to the planner."""
+    run, piloting = folder.run(), job.state == State.PILOTING
+    result = run.result() or RunResult("lost", time.time())
+    usage, series = price_run(job, folder, run)
+    if series and job.source.kind != "file":  # a file's rows are there already
+        folder.keep_intensity(series)
+    values: dict[str, Any] = {"slot": None, "warnings": job.warnings + result.notes}
+    outcome, reason = _verdict(result, "pilot" if piloting else "job")
+    exit_code = None if result.ending == "piloted" else result.exit_code
+    if not piloting:
+        values |= {"actual": usage, "started_at": usage.started_at if usage else None}
+    else:
+        values["pilot"] = usage
+        if job.cancel_requested:
+            outcome, reason, exit_code = Outcome.CANCELLED, "Cancelled.", None
+        elif usage and (result.ending == "piloted" or outcome == Outcome.SUCCEEDED):
+            request = job.request
+            try:
+                estimate = estimates.from_pilot(request, run, usage, result.ending == "exited")
+            except InputError as error:
+                outcome, reason, exit_code = Outcome.FAILED, str(error), None
+            else:
+                return values | {
+                    "estimate": estimate,
+                    "cpus": request.cpus or min(estimates.cpus_used(run), most_cpus),
+                    "gpus": run.meter_state().gpus_used if request.gpus is None else request.gpus,
+                }
+        elif outcome == Outcome.SUCCEEDED:
+            outcome, reason = (
+                Outcome.FAILED,
+                f"The pilot left no readings in {os.fspath(run.path)}.",
+            )
+    return values | {
+        "state": State.DONE,
+        "outcome": outcome,
+        "exit_code": exit_code,
+        "reason": reason,
+        "finished_at": result.finished_at,
+    }

@@ -1,0 +1,146 @@
+"""The queue on disk.
+
+- A job changes only through `change`, which names the revision it expects and records why
+  in the same transaction.
+- The journal is SQLite's default rollback journal, since WAL does not work on NFS.
+- The file appears whole or not at all, so an empty one is damage and is never overwritten.
+"""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Engine, NullPool, text
+from sqlalchemy.exc import DBAPIError
+from sqlmodel import Session, SQLModel, col, create_engine, delete, or_, select, update
+
+from ecosched import atomic
+from ecosched.errors import EcoschedError, InputError
+from ecosched.scheduler.jobs import Event, Job, Kind, Setting, State
+
+FORMAT_VERSION = 1
+_BUSY_TIMEOUT_S = 30
+_UNFINISHED = [state for state in State if state != State.DONE]
+
+
+class StoreError(EcoschedError):
+    pass
+
+
+def _engine(path: Path) -> Engine:
+    def connect() -> sqlite3.Connection:
+        address = f"{path.as_uri()}?mode=rw"
+        return sqlite3.connect(address, _BUSY_TIMEOUT_S, isolation_level=None, uri=True)
+
+    return create_engine("sqlite://", creator=connect, poolclass=NullPool)
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if not path.exists():
+            self._create()
+        self._engine = _engine(path)
+        with self._session() as session:
+            version = session.connection().execute(text("PRAGMA user_version")).scalar_one()
+        if version > FORMAT_VERSION:
+            raise StoreError(f"{path} was written by a newer ecosched.", "Upgrade ecosched.")
+        if version < 1:
+            raise self._error("it is empty, or not a queue")
+
+    def _create(self) -> None:
+        atomic.make_private_dir(self._path.parent)
+        aside = self._path.with_name(f".{self._path.name}.{os.getpid()}")
+        aside.touch(mode=0o600)
+        self._engine = _engine(aside)
+        try:
+            with self._session(write=True) as session:
+                SQLModel.metadata.create_all(session.connection())
+                session.connection().execute(text(f"PRAGMA user_version = {FORMAT_VERSION}"))
+            with suppress(FileExistsError):  # another command got there first
+                os.link(aside, self._path)
+        finally:
+            aside.unlink()
+
+    def _error(self, cause: object) -> StoreError:
+        return StoreError(
+            f"Cannot use the queue in {self._path}: {cause}.",
+            "It was left as it is. Check the disk's space and permissions; if the file is "
+            "damaged, restore it or move it away to start a new queue.",
+        )
+
+    @contextmanager
+    def _session(self, write: bool = False) -> Iterator[Session]:
+        try:
+            with Session(self._engine, expire_on_commit=False) as session:
+                if write:
+                    session.connection().execute(text("BEGIN IMMEDIATE"))
+                yield session
+                session.commit()
+        except DBAPIError as error:
+            raise self._error(error.orig) from error
+
+    def change_counter(self) -> bytes:
+        """Differs after any commit. Read from SQLite's header, so polling it is nearly free."""
+        with open(self._path, "rb", buffering=0) as file:
+            return file.read(28)[24:]
+
+    def get(self, job_id: int) -> Job:
+        with self._session() as session:
+            job = session.get(Job, job_id) if job_id < 2**63 else None
+        if job is None:
+            raise InputError(f"There is no job {job_id}.", "`ecosched queue --all` lists them.")
+        return job
+
+    def live(self) -> list[Job]:
+        """Every row that may still need something done."""
+        needs_work = or_(col(Job.state).in_(_UNFINISHED), col(Job.kind) == Kind.ESTIMATE)
+        with self._session() as session:
+            return list(session.exec(select(Job).where(needs_work).order_by(col(Job.id))))
+
+    def jobs(self, finished_too: bool) -> list[Job]:
+        query = select(Job).where(Job.kind != Kind.ESTIMATE).order_by(col(Job.id))
+        if not finished_too:
+            query = query.where(col(Job.state).in_(_UNFINISHED))
+        with self._session() as session:
+            return list(session.exec(query))
+
+    def events(self, job: Job) -> list[Event]:
+        query = select(Event).where(Event.job_id == job.id).order_by(col(Event.id))
+        with self._session() as session:
+            return list(session.exec(query))
+
+    def add(self, job: Job, why: str) -> Job:
+        with self._session(write=True) as session:
+            session.add(job)
+            session.flush()
+            session.add(Event(job_id=job.id, at=job.submitted_at, text=why))
+        return job
+
+    def change(self, job: Job, why: str | None, **values: Any) -> Job:
+        unchanged = (col(Job.key) == job.key, col(Job.revision) == job.revision)
+        statement = update(Job).where(*unchanged).values(revision=job.revision + 1, **values)
+        with self._session(write=True) as session:
+            if session.connection().execute(statement).rowcount != 1:
+                raise EcoschedError(f"Job {job.id} changed in the meantime.", "Try again.")
+            if why:
+                session.add(Event(job_id=job.id, at=time.time(), text=why))
+            return session.get_one(Job, job.id)
+
+    def remove(self, job: Job) -> None:
+        with self._session(write=True) as session:
+            if session.connection().execute(delete(Job).where(col(Job.key) == job.key)).rowcount:
+                session.connection().execute(delete(Event).where(col(Event.job_id) == job.id))
+
+    def owner(self) -> str | None:
+        with self._session() as session:
+            setting = session.get(Setting, "host")
+        return setting.value if setting else None
+
+    def set_owner(self, host: str) -> None:
+        with self._session(write=True) as session:
+            session.merge(Setting(name="host", value=host))

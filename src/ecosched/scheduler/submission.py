@@ -1,0 +1,161 @@
+"""Turning what the user typed into a job in the queue."""
+
+import os
+import statistics
+import time
+from dataclasses import dataclass, replace
+
+from ecosched import atomic, locks
+from ecosched.config import Config
+from ecosched.data.grid import Grid
+from ecosched.errors import InputError
+from ecosched.scheduler import edits, estimates, placement
+from ecosched.scheduler.jobs import Job, Kind, State
+from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.records import Request, Slot
+from ecosched.times import iso
+from ecosched.tracker import isolation, snapshot
+from ecosched.tracker.launch import Launch, capture
+from ecosched.tracker.meters import nvidia
+from ecosched.tracker.rundir import PilotSpec
+
+
+@dataclass(frozen=True)
+class PilotWishes:
+    epochs: int | None = None
+    steps: int | None = None
+    limit_s: float | None = None
+
+
+def check_times(request: Request, now: float) -> None:
+    if request.deadline is not None and request.deadline <= now:
+        raise InputError(
+            f"The deadline, {iso(round(request.deadline))}, is in the past.",
+            "Give a later one, such as --deadline 12h or --deadline 'tomorrow 9am'.",
+        )
+    if request.now and request.not_before is not None:
+        raise InputError("--now and --not-before contradict each other.", "Give only one.")
+    if request.deadline and request.not_before and request.not_before >= request.deadline:
+        raise InputError(
+            "--not-before is not earlier than --deadline.", "Leave room for the job between them."
+        )
+
+
+def draft(
+    queue: Queue, kind: Kind, name: str | None, request: Request, grid: Grid, now: float
+) -> Job:
+    """A checked job that is not stored yet."""
+    check_times(request, now)
+    if grid.rows and grid.rows.end <= now:
+        raise InputError(
+            f"The figures in {grid.source.description} end in the past, at {iso(grid.rows.end)}.",
+            "Give figures for the coming hours, or use --region.",
+        )
+    machine = queue.machine()
+    visible = nvidia.visible_gpus(queue.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    for option, asked, present in (
+        ("--cpus", request.cpus, machine.cpus),
+        ("--gpus", request.gpus, len(visible)),
+    ):
+        if asked and asked > present and request.command:
+            raise InputError(
+                f"{option} {asked} is more than the {present} available here.",
+                f"Ask for {present} or fewer.",
+            )
+    limits_w = [gpu.limit_w or nvidia.UNKNOWN_GPU_W for gpu in visible] or [nvidia.UNKNOWN_GPU_W]
+    request = replace(
+        request, visible_gpus=[gpu.uuid for gpu in visible], w_per_gpu=statistics.fmean(limits_w)
+    )
+    cpus, gpus = request.cpus or 1, len(visible) if request.gpus is None else request.gpus
+    duration_s = request.duration_s
+    return Job(
+        kind=kind,
+        name=name or _default_name(request.command),
+        request=request,
+        source=grid.source,
+        state=State.WAITING if duration_s or kind == Kind.FOREGROUND else State.PILOTING,
+        submitted_at=now,
+        queued_at=now,
+        deadline=request.deadline,
+        cpus=cpus,
+        gpus=gpus,
+        estimate=estimates.from_figures(request, duration_s, cpus, gpus) if duration_s else None,
+    )
+
+
+def _default_name(command: list[str]) -> str:
+    script = next((word for word in command[:4] if word.endswith((".py", ".sh"))), None)
+    return os.path.basename(script or command[0]) if command else "estimate"
+
+
+def estimate_only(queue: Queue, job: Job, grid: Grid) -> Job:
+    """Plan a job that needs no pilot, and store nothing."""
+    if job.request.command:
+        capture(job.request.command)
+    values = placement.place(job, grid, queue.store.live(), queue.machine(), job.submitted_at)
+    return job.with_values(values)
+
+
+def choose_pilot(
+    queue: Queue, job: Job, launch: Launch, wishes: PilotWishes, config: Config
+) -> PilotSpec:
+    wanted = PilotSpec(
+        isolation="copy" if config.pilot_isolation == "copy" else "overlay",
+        scratch=str(queue.folder(job).path / f"ecosched-pilot-{job.key}"),
+        state_folder=str(queue.home.state),
+        copy_limit_bytes=config.pilot_copy_limit_mb * 1e6,
+        limit_s=wishes.limit_s,
+        epochs=wishes.epochs,
+        steps=wishes.steps,
+    )
+    return isolation.choose(launch, wanted)
+
+
+def prepare(queue: Queue, job: Job, grid: Grid, wishes: PilotWishes, config: Config) -> None:
+    """Write all that the job will need to its folder, or nothing."""
+    launch, folder = capture(job.request.command), queue.folder(job)
+    atomic.make_private_dir(folder.path)
+    try:
+        if job.request.snapshot:
+            launch, live = snapshot.freeze(launch, str(folder.snapshot), str(queue.home.state))
+            if live:
+                names = ", ".join(os.path.relpath(path) for path in live[:5])
+                more = f" and {len(live) - 5} more" if live[5:] else ""
+                job.warnings = [f"Too big for the snapshot, so read live: {names}{more}."]
+        elif job.kind == Kind.QUEUED:
+            job.request = replace(job.request, digests=edits.digests(launch))
+        if job.state == State.PILOTING:
+            job.request = replace(
+                job.request, pilot=choose_pilot(queue, job, launch, wishes, config)
+            )
+        if grid.rows:
+            folder.keep_intensity(grid.rows.between(job.submitted_at, grid.rows.end))
+        launch.save(folder.launch_file)
+        if job.kind == Kind.ESTIMATE:
+            locks.try_lock(folder.owner_lock)  # held until this command exits
+    except BaseException:
+        isolation.remove_tree(folder.path)
+        raise
+
+
+def enqueue(queue: Queue, job: Job) -> Job:
+    with queue.exclusive():
+        if job.state == State.PILOTING:
+            job.reason = "The pilot waits for a free slot."
+            return queue.store.add(job, "Submitted.")
+        job = job.with_values(queue.placed(job, queue.machine()))
+        return queue.store.add(job, f"Submitted. {job.reason}")
+
+
+def run_now(queue: Queue, job: Job) -> Job:
+    """Start a foreground job. It does not wait for a slot, but queued jobs wait for it."""
+    with queue.exclusive():
+        held = [other.slot for other in queue.store.live() if other.slot]
+        taken = {uuid for slot in held for uuid in slot.gpus}
+        free_first = sorted(job.request.visible_gpus, key=lambda uuid: uuid in taken)
+        gpus = job.request.visible_gpus if job.request.gpus is None else free_first[: job.gpus]
+        if taken & set(gpus) or job.cpus + sum(s.cpus for s in held) > queue.machine().cpus:
+            job.warnings = [*job.warnings, "Other jobs held the CPUs or GPUs that this one shares."]
+        job.planned_start, job.reason = time.time(), "Run in the foreground."
+        job = queue.store.add(job, "Submitted.")
+        return queue.launch(job, Slot(job.cpus, gpus), stdin=True)
