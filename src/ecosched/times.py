@@ -17,7 +17,9 @@ _UNIT_S = {
     **dict.fromkeys(("w", "week", "weeks"), 7 * DAY_S),
 }
 _PART = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*")
-_CLOCK = re.compile(r"(?:(today|tomorrow)\s+(?:at\s+)?)?(\d{1,2})(?::(\d\d))?(?::(\d\d))?\s*(am|pm)?")
+_CLOCK = re.compile(
+    r"(?:(today|tomorrow)\s+(?:at\s+)?)?(\d{1,2})(?::(\d\d))?(?::(\d\d))?\s*(am|pm)?"
+)
 
 
 def _span_s(text: str) -> float | None:

@@ -36,7 +36,9 @@ def build_profile(rows: Iterable[tuple[float, float]], zone: tzinfo) -> Profile:
             totals[key] += weight * g_per_kwh
             weights[key] += weight
     return {
-        (month, weekend): [totals[month, weekend, h] / weights[month, weekend, h] for h in range(24)]
+        (month, weekend): [
+            totals[month, weekend, h] / weights[month, weekend, h] for h in range(24)
+        ]
         for month in range(1, 13)
         for weekend in (False, True)
     }

@@ -80,7 +80,9 @@ def _own_figures(text: str, region: regions.Region | None) -> Grid:
                 f"The intensity {text!r} is out of range.",
                 f"Give g/kWh from 0 to {HIGHEST_G_PER_KWH}, or a CSV file.",
             )
-        return Grid(Source("constant", f"your constant {g_per_kwh:g} g/kWh", None, code, name, g_per_kwh))
+        return Grid(
+            Source("constant", f"your constant {g_per_kwh:g} g/kWh", None, code, name, g_per_kwh)
+        )
     path = Path(text).expanduser()
     file = read_intensity_file(path)
     source = Source("file", f"your file {path.name}", file.basis, code, name, None, file.notes)

@@ -53,7 +53,9 @@ def all_regions() -> dict[str, Region]:
         for row in _table("zones.csv")
     }
     for row in _table("countries.csv"):
-        country = Region(row["code"], row["name"], float(row["g_per_kwh"]), int(row["year"]), "Ember")
+        country = Region(
+            row["code"], row["name"], float(row["g_per_kwh"]), int(row["year"]), "Ember"
+        )
         region = regions.get(country.code, country)
         regions[region.code] = replace(region, other_names=(row["iso3"], row["name"]))
     return dict(sorted(regions.items()))

@@ -11,7 +11,9 @@ from ecosched.errors import InputError
 
 _UNIX = re.compile(r"(\d{9,10}|\d{12,13})([.,]\d+)?")
 _YEAR_LAST = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d{2})(?!\d),?(.*)")
-_FULL_DATE = re.compile(r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{8}T|\d\D*[a-z]{3}.*\d\d|[a-z]{3}.*\d{4}", re.I)
+_FULL_DATE = re.compile(
+    r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{8}T|\d\D*[a-z]{3}.*\d\d|[a-z]{3}.*\d{4}", re.I
+)
 _ISO_REMEDY = "Write times as ISO 8601, such as 2030-01-31T09:00:00Z."
 
 

@@ -1,0 +1,75 @@
+"""Options that several commands share."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+JOB_ID = click.IntRange(min=0)
+JOB_ID.name = "job id"
+# Everything after the script is the job's.
+ENDS_AT_COMMAND = {"allow_interspersed_args": False}
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def print_json(document: Any) -> None:
+    click.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+deadline = click.option(
+    "--deadline",
+    metavar="WHEN",
+    help="Finish by: 12h, 09:00, 'tomorrow 9am' or ISO 8601. Default: 24 h of slack.",
+)
+now = click.option("--now", is_flag=True, help="Do not wait for a clean window.")
+epochs = click.option(
+    "--epochs", type=click.IntRange(1, 10**12), metavar="N", help="Total epochs, if not printed."
+)
+duration = click.option(
+    "--duration", metavar="D", help="How long it runs, such as 2h. Skips the pilot."
+)
+
+grid = _together(
+    click.option("--region", metavar="R", help="Grid zone or country, by code or name."),
+    click.option(
+        "--intensity",
+        metavar="FILE_OR_NUMBER",
+        help="A time,intensity CSV, or a constant in g/kWh.",
+    ),
+    click.option("--offline", is_flag=True, expose_value=False, help="Use no grid service."),
+)
+
+job = _together(
+    grid,
+    click.option("--name", metavar="TEXT", help="A name for the job. Default: its script's."),
+    click.option("--cpus", type=click.IntRange(1, 10**9), metavar="N", help="CPUs to reserve."),
+    click.option("--gpus", type=click.IntRange(0, 10**9), metavar="N", help="GPUs to reserve."),
+    click.option("--pue", metavar="X", help="The building's overhead factor. Default: 1."),
+    as_json,
+)
+
+planning = _together(
+    deadline,
+    click.option("--not-before", metavar="WHEN", help="The earliest start."),
+    now,
+    click.option("--min-saving", metavar="PCT", help="Wait only to save this much. Default: 2."),
+    epochs,
+    click.option(
+        "--steps", type=click.IntRange(1, 10**12), metavar="N", help="Total steps, if not printed."
+    ),
+    duration,
+    click.option("--power", metavar="WATTS", help="Its mean power, before PUE."),
+    click.option("--pilot-time", metavar="D", help="The longest that the pilot may run."),
+)

@@ -1,0 +1,162 @@
+"""The steps of `submit`, `estimate` and `run`."""
+
+import os
+import signal
+import sys
+import time
+
+import click
+
+from ecosched import config
+from ecosched.cli import arguments, piloting, session
+from ecosched.cli.arguments import JobOptions
+from ecosched.cli.options import print_json
+from ecosched.data.grid import Grid
+from ecosched.errors import EcoschedError, InputError
+from ecosched.reports import documents, text
+from ecosched.reports.view import JobView
+from ecosched.scheduler import submission
+from ecosched.scheduler.jobs import Job, Kind, Outcome, State
+from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.records import Request
+
+
+class Submission:
+    def __init__(self, options: JobOptions, kind: Kind) -> None:
+        now = time.time()
+        self._options = options
+        self._queue: Queue = session.open_queue()
+        self._config = settings = config.load(self._queue.home.config)
+        request = Request(
+            command=list(options.command),
+            directory=os.getcwd(),
+            pue=arguments.setting(options.pue, "pue", settings),
+            min_saving_pct=arguments.setting(options.min_saving, "min_saving", settings),
+            deadline=arguments.when(options.deadline, "--deadline", now),
+            not_before=arguments.when(options.not_before, "--not-before", now),
+            now=options.now,
+            duration_s=arguments.span_s(options.duration, "--duration"),
+            power_w=arguments.watts(options.power),
+            cpus=options.cpus,
+            gpus=options.gpus,
+            snapshot=options.snapshot,
+        )
+        limit_s = arguments.span_s(options.pilot_time or settings.pilot_time, "--pilot-time")
+        self._wishes = submission.PilotWishes(options.epochs, options.steps, limit_s)
+        self._grid: Grid = arguments.pick_grid(options.region, options.intensity, settings)
+        self._job = submission.draft(self._queue, kind, options.name, request, self._grid, now)
+
+    def _prepare(self) -> None:
+        submission.prepare(self._queue, self._job, self._grid, self._wishes, self._config)
+        if self._job.request.pilot:
+            piloting.announce(self._job.request.pilot)
+
+    def _enqueue(self, attend: bool) -> Job:
+        """Store the job, and see its pilot through if asked to and a slot is free."""
+        queue = self._queue
+        self._prepare()
+        job = submission.enqueue(queue, self._job)
+        assert job.id is not None
+        pilots = job.state == State.PILOTING
+        try:
+            session.advance(queue)
+            job = queue.store.get(job.id)
+            if not (pilots and attend) or not (job.run_name or self._options.wait):
+                return job
+            if not job.run_name:
+                click.echo("No slot is free for the pilot; waiting for one.", err=True)
+            job = piloting.attend(queue, job)
+        except KeyboardInterrupt:
+            if not pilots:
+                raise
+            piloting.withdraw(queue, job)
+            raise EcoschedError("The pilot was interrupted.", "Nothing was queued.") from None
+        if job.estimate is None:
+            session.print_warnings(job.warnings)
+            error = piloting.failure(queue, job)
+            piloting.withdraw(queue, job)
+            raise error
+        return job
+
+    def _show_plan(self, job: Job) -> None:
+        view = JobView(job, None, job.warnings)
+        if not self._options.as_json:
+            click.echo(text.plan(view, self._grid, time.time()))
+        elif not self._options.wait:
+            print_json(documents.job_document(view))
+        for line in text.remarks(job.warnings, view.notes if self._options.as_json else []):
+            click.echo(line, err=True)
+
+    def estimate(self) -> None:
+        if self._job.estimate:
+            return self._show_plan(submission.estimate_only(self._queue, self._job, self._grid))
+        if not self._options.command:
+            raise InputError(
+                "There is nothing to estimate.", "Name a script, or give --duration and --power."
+            )
+        job = self._enqueue(attend=True)
+        piloting.withdraw(self._queue, job)
+        if job.estimate is None:
+            raise EcoschedError(
+                "No slot is free for a pilot.",
+                "Try again later, give --duration, or use `submit`, which queues the pilot.",
+            )
+        self._show_plan(job)
+
+    def submit(self) -> int:
+        options = self._options
+        job = self._enqueue(attend=not options.detach)
+        if job.estimate is None:
+            waits = (
+                "is piloting" if job.run_name else "is queued; no slot is free, so its pilot waits"
+            )
+            message = f"Job {job.id} {waits}. `ecosched show {job.id}` will have its plan."
+            session.print_job(self._queue, job, options.as_json, message)
+            if options.as_json:
+                click.echo(message, err=True)
+            session.print_warnings(job.warnings)
+            return 0
+        self._show_plan(job)
+        if not options.wait:
+            if not options.as_json:
+                click.echo(
+                    f"Queued. Next: `ecosched logs {job.id} -f`, `ecosched report {job.id}`."
+                )
+            return 0
+        try:
+            job = session.follow(self._queue, job, self._tails(job))
+        except KeyboardInterrupt:
+            raise EcoschedError(
+                f"Stopped waiting; job {job.id} stays in the queue.",
+                f"`ecosched cancel {job.id}` ends it.",
+            ) from None
+        session.print_job(
+            self._queue, job, options.as_json, "\n" + text.report(JobView.of(self._queue, job))
+        )
+        return 0 if job.outcome == Outcome.SUCCEEDED else 1
+
+    def _tails(self, job: Job) -> list[session.Tail]:
+        stdout = sys.stderr if self._options.as_json else sys.stdout
+        return session.output_tails(self._queue, job, stdout.buffer, sys.stderr.buffer)
+
+    def run(self) -> int:
+        self._prepare()
+        run = self._queue.folder(self._job).run("run-1")
+        received: list[int] = []
+
+        def forward(number: int, _: object) -> None:
+            # The job has its own session, so the terminal's Ctrl-C does not reach it by itself.
+            received.append(number)
+            run.request_stop(number if len(received) == 1 else signal.SIGKILL)
+
+        job = submission.run_now(self._queue, self._job)
+        signal.signal(signal.SIGINT, forward)
+        signal.signal(signal.SIGTERM, forward)
+        session.print_warnings(job.warnings)
+        job = session.follow(self._queue, job, self._tails(job))
+        view = JobView.of(self._queue, job)
+        if self._options.as_json:
+            print_json(documents.job_document(view))
+        else:  # stdout is the job's alone, so that it can be piped
+            click.echo("\n" + text.report(view), err=True)
+        return 1 if job.exit_code is None else job.exit_code

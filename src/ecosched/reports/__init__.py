@@ -1,0 +1,1 @@
+"""Jobs in; terminal text and JSON out."""

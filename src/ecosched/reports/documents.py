@@ -1,0 +1,106 @@
+"""The JSON documents. Their keys are a promise: add to them, never rename or remove."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ecosched.data.grid import Source
+from ecosched.data.series import Series
+from ecosched.reports.view import JobView
+from ecosched.scheduler.jobs import Event, Job, Kind
+from ecosched.scheduler.records import Usage
+from ecosched.times import iso
+
+Document = dict[str, Any]
+
+
+def _time(moment: float | None) -> str | None:
+    return None if moment is None else iso(moment)
+
+
+def _usage(usage: Usage) -> Document:
+    return {
+        "duration_s": usage.duration_s,
+        "energy_kwh": usage.energy_kwh,
+        "co2_g": usage.co2_g,
+        "cpu_s": usage.cpu_s,
+        "components": {name: asdict(part) for name, part in usage.components.items()},
+    }
+
+
+def _predicted(job: Job) -> Document | None:
+    if not (job.estimate and job.prediction):
+        return None
+    return asdict(job.estimate) | {
+        "co2_g": job.prediction.co2_g,
+        "co2_range_g": job.prediction.co2_range_g,
+    }
+
+
+def _source(source: Source) -> Document:
+    return {"source": source.description, "kind": source.kind, "basis": source.basis}
+
+
+def job_document(view: JobView, events: Sequence[Event] | None = None) -> Document:
+    job, stored = view.job, view.job.kind != Kind.ESTIMATE
+    document = {
+        "id": job.id if stored else None,
+        "name": job.name,
+        "command": job.request.command,
+        "directory": job.request.directory,
+        "site": "local",
+        "region": job.source.region,
+        "state": job.state if stored else None,
+        "outcome": job.outcome,
+        "exit_code": job.exit_code,
+        "reason": job.reason,
+        "submitted_at": iso(job.submitted_at),
+        "deadline": _time(job.deadline),
+        "not_before": _time(job.request.not_before),
+        "planned_start": _time(job.planned_start),
+        "started_at": _time(job.started_at),
+        "finished_at": _time(job.finished_at),
+        "cpus": job.cpus,
+        "gpus": job.gpus,
+        "pue": job.request.pue,
+        "attempt": job.attempt,
+        "intensity": _source(job.source),
+        "predicted": _predicted(job),
+        "actual": view.actual and _usage(view.actual) | {"partial": view.partial},
+        "pilot": job.pilot and _usage(job.pilot),
+        "earlier_runs": [_usage(usage) for usage in job.earlier_runs],
+        "error_pct": view.error_pct(),
+        "run_now_co2_g": view.run_now_co2_g,
+        "saved_co2_g": view.saved_co2_g,
+        "warnings": view.warnings,
+        "notes": view.notes,
+    }
+    if events is not None:
+        document["events"] = [{"at": iso(event.at), "text": event.text} for event in events]
+    return document
+
+
+def _sum(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def totals(views: Sequence[JobView]) -> Document:
+    """Only what was really used: a job that has not run adds no prediction."""
+    runs = [view.actual for view in views if view.actual]
+    extra = [u for view in views for u in (view.job.pilot, *view.job.earlier_runs) if u]
+    return {
+        "jobs": len(views),
+        "duration_s": _sum(run.duration_s for run in runs),
+        "energy_kwh": _sum(run.energy_kwh for run in runs),
+        "co2_g": _sum(run.co2_g for run in runs),
+        "overhead_energy_kwh": _sum(usage.energy_kwh for usage in extra),
+        "overhead_co2_g": _sum(usage.co2_g for usage in extra),
+        "run_now_co2_g": _sum(view.run_now_co2_g for view in views if view.actual),
+        "saved_co2_g": _sum(view.saved_co2_g for view in views if view.actual),
+    }
+
+
+def grid_document(source: Source, series: Series) -> Document:
+    slots = [{"start": iso(a), "end": iso(b), "g_per_kwh": g} for a, b, g in series.slots()]
+    return {"region": source.region, **_source(source), "notes": source.notes, "slots": slots}

@@ -1,0 +1,68 @@
+"""A job with everything that a report on it needs."""
+
+from dataclasses import dataclass
+
+from ecosched.scheduler import edits
+from ecosched.scheduler.jobs import Job, Outcome, State
+from ecosched.scheduler.pricing import price_run
+from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.records import Usage
+
+
+@dataclass(frozen=True)
+class JobView:
+    job: Job
+    actual: Usage | None  # so far, for a running job
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, queue: Queue, job: Job, check_edits: bool = False) -> "JobView":
+        actual, warnings = job.actual, list(job.warnings)
+        if job.state == State.RUNNING:
+            folder = queue.folder(job)
+            actual, _ = price_run(job, folder, folder.run())
+        elif job.state != State.DONE and check_edits:
+            warnings += edits.warnings(job.request.digests)
+        return cls(job, actual, warnings)
+
+    @property
+    def partial(self) -> bool:
+        return self.job.outcome != Outcome.SUCCEEDED
+
+    @property
+    def notes(self) -> list[str]:
+        usage = self.actual or self.job.pilot
+        return self.job.source.notes + (usage.notes if usage else [])
+
+    @property
+    def _compared(self) -> tuple[float | None, float | None]:
+        """Emissions when started at submission, and as scheduled: actual once there is a run."""
+        if self.actual:
+            return self.actual.run_now_co2_g, self.actual.co2_g
+        if self.job.prediction and self.job.state != State.DONE:
+            return self.job.prediction.run_now_co2_g, self.job.prediction.co2_g
+        return None, None
+
+    @property
+    def run_now_co2_g(self) -> float | None:
+        return self._compared[0]
+
+    @property
+    def saved_co2_g(self) -> float | None:
+        run_now_g, scheduled_g = self._compared
+        pilot_g = self.job.pilot.co2_g if self.job.pilot else 0.0
+        if run_now_g is None or scheduled_g is None or pilot_g is None:
+            return None
+        return run_now_g - scheduled_g - pilot_g
+
+    def error_pct(self) -> dict[str, float | None] | None:
+        """How far each prediction was above what a whole run used."""
+        estimate, prediction, actual = self.job.estimate, self.job.prediction, self.actual
+        if self.partial or not (estimate and prediction and actual):
+            return None
+        pairs = {
+            "duration": (estimate.duration_s, actual.duration_s),
+            "energy": (estimate.energy_kwh, actual.energy_kwh),
+            "co2": (prediction.co2_g, actual.co2_g),
+        }
+        return {name: 100 * (p / a - 1) if a else None for name, (p, a) in pairs.items()}
