@@ -42,6 +42,8 @@ def test_a_deadline_too_near_starts_the_job_at_once_with_a_warning(user):
     result = user("submit", "--region=DE", "--duration=2h", "--deadline=1h", "true")
     assert "deadline is too near" in result.stderr
     assert user.finish({"id": 1})["outcome"] == "succeeded"
+    late = user.json("submit", "--wait", "--duration=1h", "--deadline=1s", "sleep", "1.5")
+    assert "after its deadline" in late["warnings"][-1]
 
 
 def test_region_comes_from_option_then_environment_then_config_then_time_zone(user):

@@ -143,6 +143,18 @@ def test_a_real_tqdm_bar_after_a_preprocessing_bar(user):
     assert predicted["duration_s"] > 100
 
 
+def test_real_nested_tqdm_bars(user):
+    script = """
+        import time, tqdm
+        for _ in tqdm.trange(300):
+            for _ in tqdm.trange(25, leave=False): time.sleep(0.02)
+    """
+    user.write("train.py", script)
+    predicted = user.json("estimate", "train.py")["predicted"]
+    assert "of 300 epochs" in predicted["basis"]
+    assert predicted["duration_s"] > 150
+
+
 def test_a_pilot_without_a_free_slot_is_queued(user):
     user.configure("max_cpus = 1")
     user.write("train.py", epochs_script())
@@ -285,6 +297,14 @@ def test_run_passes_streams_and_status_through(user):
     job = user.json("run", "true")
     assert job["actual"]["energy_kwh"] > 0
     assert job["predicted"] is None
+
+
+def test_a_closed_pipe_ends_a_foreground_job(user):
+    process = user.start("run", "sh", "-c", "while echo more; do sleep 0.1; done")
+    process.stdout.readline()
+    process.stdout.close()
+    assert user.finish({"id": 1}, status=1)["outcome"] == "cancelled"
+    assert "Traceback" not in process.stderr.read()
 
 
 def test_ctrl_c_reaches_a_foreground_job(user):

@@ -196,6 +196,12 @@ def test_a_gpu_that_stops_answering_leaves_a_reported_gap(user, driver):
     assert "gave no readings" in " ".join(job["notes"])
 
 
+def test_a_job_whose_gpu_has_gone_says_why_it_waits(user, driver):
+    user("submit", "--duration=1h", "--not-before=1h", "true")
+    assert user.json("show", 1)["warnings"] == []
+    assert "absent" in user.json("show", 1, env={"LD_LIBRARY_PATH": ""})["warnings"][0]
+
+
 @pytest.mark.gpu
 def test_a_real_gpu_agrees_with_nvidia_smi(user):
     if not list_gpus():

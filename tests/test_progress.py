@@ -60,6 +60,10 @@ FORMATS = {
     "bar per epoch": lambda e: steps(lambda s: bar(s, 20, f"Epoch {e + 1}/100: ")),
     "bar of epochs": lambda e: [(0, bar(e, 100, "Epochs: "))],
     "relabelled bar of epochs": lambda e: [(0, bar(e, 100, f"Epoch {e + 1}/100: "))],
+    "as many steps as epochs": lambda e: steps(lambda s: bar(s, 100, f"Epoch {e + 1}/100: "), 100),
+    "metrics in the label": lambda e: steps(
+        lambda s: bar(s, 20, f"Epoch {e + 1}/100 val_loss .3: ")
+    ),
     "one bar": lambda e: steps(lambda s: bar(20 * e + s, 2000)),
     "nested bars": lambda e: [
         (0, bar(e, 100) + "\n"),
@@ -68,7 +72,7 @@ FORMATS = {
     "trainer": lambda e: [
         *steps(lambda s: bar(20 * e + s, 2000)),
         (0.5, f"\r{{'loss': 0.3, 'epoch': {e + 0.5}}}\n"),
-        (0.99, "\n" + bar(0, 8) + bar(8, 8) + "\n"),
+        (0.99, "\n" + bar(0, 8) + "\x1b[A\n" + bar(8, 8) + "\x1b[A"),
     ],
     "global steps": lambda e: steps(lambda s: f"step {20 * e + s}/2,000 loss 0.3\n")[1:],
 }

@@ -16,7 +16,11 @@ def spawn(module: str, arguments: list[str], *, log: Path, lock: int, stdin: boo
     Handing the lock over leaves no moment in which the child is starting but looks dead.
     """
     reap()
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name == "PYTHONHOME" or not name.startswith("PYTHON")  # those are the job's settings
+    }
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(p) for p in sys.path if p)
     try:
         with open(log, "ab", opener=private_opener) as output:

@@ -52,7 +52,7 @@ def show(job_id: int, as_json: bool) -> None:
 
     jobs = session.open_queue()
     job = jobs.store.get(job_id)
-    view, events = JobView.of(jobs, job, check_edits=True), jobs.store.events(job)
+    view, events = JobView.of(jobs, job, look_ahead=True), jobs.store.events(job)
     if as_json:
         print_json(documents.job_document(view, events))
     else:

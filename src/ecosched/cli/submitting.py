@@ -153,7 +153,11 @@ class Submission:
         signal.signal(signal.SIGINT, forward)
         signal.signal(signal.SIGTERM, forward)
         session.print_warnings(job.warnings)
-        job = session.follow(self._queue, job, self._tails(job))
+        try:
+            job = session.follow(self._queue, job, self._tails(job))
+        except BrokenPipeError:  # `| head` ends the job, as it would without us
+            run.request_stop(signal.SIGTERM)
+            raise
         view = JobView.of(self._queue, job)
         if self._options.as_json:
             print_json(documents.job_document(view))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ecosched import units
 from ecosched.scheduler import edits
 from ecosched.scheduler.jobs import Job, Outcome, State
 from ecosched.scheduler.pricing import price_run
@@ -16,13 +17,19 @@ class JobView:
     warnings: list[str]
 
     @classmethod
-    def of(cls, queue: Queue, job: Job, check_edits: bool = False) -> "JobView":
+    def of(cls, queue: Queue, job: Job, look_ahead: bool = False) -> "JobView":
+        """`look_ahead` checks what a waiting job would meet: too slow for a long list."""
         actual, warnings = job.actual, list(job.warnings)
         if job.state == State.RUNNING:
             folder = queue.folder(job)
             actual, _ = price_run(job, folder, folder.run())
-        elif job.state != State.DONE and check_edits:
+        elif job.state == State.WAITING and look_ahead:
             warnings += edits.warnings(job.request.digests)
+            if job.gpus > sum(gpu.uuid in job.request.visible_gpus for gpu in queue.gpus):
+                warnings.append("The GPUs it was submitted with are absent; it waits for them.")
+        if actual and job.deadline and (job.finished_at or 0) > job.deadline:
+            late = units.duration((job.finished_at or 0) - job.deadline)
+            warnings.append(f"It ended {late} after its deadline.")
         return cls(job, actual, warnings)
 
     @property

@@ -60,6 +60,8 @@ def place(
         plan = Plan(now, "You asked for no delay.", warning=late)
     else:
         plan = planner.plan(ask, series, machine, bookings)
+    held_back = plan.start == request.not_before
+    reason = "It starts as early as --not-before allows. " * held_back + plan.reason
     warnings = [plan.warning] if plan.warning else []
     if not series.covers(plan.start, plan.start + estimate.duration_s):
         warnings.append(
@@ -70,7 +72,7 @@ def place(
         "deadline": deadline,
         "planned_start": plan.start,
         "crowded": plan.crowded,
-        "reason": plan.reason,
+        "reason": reason,
         "warnings": list(dict.fromkeys(job.warnings + warnings)),
         "prediction": job.prediction or _predict(estimate, series, plan.start, job.queued_at),
     }

@@ -13,7 +13,6 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 from ecosched import config, locks
@@ -39,13 +38,16 @@ class Queue:
         self.home = home
         self.store = Store(home.database)
         self._max_cpus: int | None = None
+        self._gpus: list[nvidia.Gpu] = []
 
     def folder(self, job: Job) -> JobFolder:
         return JobFolder(self.home, job)
 
-    @cached_property
+    @property
     def gpus(self) -> list[nvidia.Gpu]:
-        return nvidia.list_gpus()
+        # Asking wakes a laptop's GPU, so ask again only while the driver has not come up.
+        self._gpus = self._gpus or nvidia.list_gpus()
+        return self._gpus
 
     def machine(self) -> Machine:
         try:

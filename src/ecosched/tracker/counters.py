@@ -4,13 +4,15 @@ import re
 from dataclasses import dataclass
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
+_CURSOR_UP = "\x1b[A"
 _LONGEST_LINE = 1000
 _COUNT = r"(\d{1,3}(?:,\d{3})+|\d{1,12})"
 _GAP = r"""['"]?[\s:=#\[(]*"""
 _OF_TOTAL = rf"(?:\s*(?:/|out of|of)\s*{_COUNT})?"
 _EPOCH = re.compile(rf"(?<![\w-])epoch{_GAP}{_COUNT}(\.\d+)?{_OF_TOTAL}", re.I)
 _STEP = re.compile(
-    rf"(?<![\w/-])(?:(?:global[ _])?step|iter|iteration|batch){_GAP}{_COUNT}{_OF_TOTAL}", re.I
+    rf"(?<![\w/-])(?:(?:global[ _])?step|iter|iteration|batch|round|episode){_GAP}{_COUNT}{_OF_TOTAL}",
+    re.I,
 )
 _BRACKETED = re.compile(rf"(?:^|\[)\s*{_COUNT}\s*/\s*{_COUNT}(?![\d/])")
 _BAR = re.compile(r"(.*?)\s*\d+%\|[^|]*\|\s*(\d+(?:\.\d+)?[kMG]?)/(\d+(?:\.\d+)?[kMG]?)\s*\[(.*)")
@@ -34,6 +36,7 @@ class Line:
     step: Count | None = None
     label: str = ""  # tells one step counter from another
     is_bar: bool = False
+    nested: bool = False  # drawn beneath another bar
     has_results: bool = False  # a loss or the like, so the epoch it names has run
 
 
@@ -53,9 +56,10 @@ def without_escapes(text: str) -> str:
 
 
 def parse_line(text: str) -> Line | None:
+    nested = text.endswith(_CURSOR_UP)
     text = without_escapes(text[:_LONGEST_LINE]).strip()
     if "%|" in text and (bar := _BAR.match(text)):
-        return _parse_bar(bar[1].rstrip(": "), _count(bar[2], bar[3]), bar[4])
+        return _parse_bar(bar[1].rstrip(": "), _count(bar[2], bar[3]), bar[4], nested)
     epoch, rest = None, text
     if match := _EPOCH.search(text):
         epoch = _count(match[1] + (match[2] or ""), match[3])
@@ -71,13 +75,13 @@ def parse_line(text: str) -> Line | None:
     return Line(epoch, step, has_results=has_results)
 
 
-def _parse_bar(label: str, count: Count, tail: str) -> Line | None:
-    # A download, or work that is not the training loop.
-    if re.search(r"B/s|s/\w*B\b", tail) or _SIDE_WORK.search(label):
+def _parse_bar(label: str, count: Count, tail: str, nested: bool) -> Line | None:
+    first_word = label.lower().split(" ")[0]
+    shows_metrics = re.search("loss|acc", label, re.I) and not _SIDE_WORK.match(first_word)
+    if re.search(r"B/s|s/\w*B\b", tail) or (_SIDE_WORK.search(label) and not shows_metrics):
         return None
     named = _EPOCH.search(label)
-    epoch = _count(named[1], named[3]) if named else None
-    counts_epochs = "epoch" in label.lower() if not epoch else epoch.total == count.total
-    if counts_epochs or re.search(r"epochs?/s|s/epoch", tail):
+    if ("epoch" in label.lower() and not named) or re.search(r"epochs?/s|s/epoch", tail):
         return Line(epoch=count, is_bar=True)
-    return Line(epoch, count, re.sub(r"[^a-z]", "", label.lower().split(" ")[0]), is_bar=True)
+    epoch = _count(named[1], named[3]) if named else None
+    return Line(epoch, count, re.sub(r"[^a-z]", "", first_word), is_bar=True, nested=nested)

@@ -1,5 +1,6 @@
 """How far a job has come, judged from the counters in its output."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -48,6 +49,7 @@ class ProgressReader:
         self._pending = ""
         self._epochs = _Track(None)
         self._first_epoch_line = Line()
+        self._outer_total = math.inf  # of an unlabelled bar that turned out to count epochs
         self._epoch_holds_steps = False  # its number appeared before its steps had run
         self._steps: dict[tuple[str, float | None], list[_Track]] = {}
 
@@ -58,12 +60,42 @@ class ProgressReader:
         if "%|" in self._pending and "]" in self._pending.partition("%|")[2]:
             lines.append(self._pending)
         for line in filter(None, map(parse_line, lines)):
+            if line.nested and not self._is_epoch_loop(line):
+                continue
+            if (
+                line.step
+                and not line.nested
+                and line.is_bar
+                and line.step.total == self._outer_total
+            ):
+                line = Line(epoch=line.step, is_bar=True)
             if line.epoch:
                 self._see_epoch(line, line.epoch, elapsed_s)
             if line.step:
                 self._see_step(line, line.step, elapsed_s)
 
+    def _is_epoch_loop(self, inner: Line) -> bool:
+        """Tell an epoch's steps from an evaluation, by when the bar opened within its outer one."""
+        key = (inner.label, inner.step.total if inner.step else None)
+        outer_key = next((other for other in reversed(self._steps) if other != key), None)
+        if self._counts_by_bar or not outer_key or not outer_key[1]:
+            return True
+        outer = self._steps[outer_key][-1]
+        if outer.done > 0:
+            self._steps.pop(key, None)
+            return False
+        del self._steps[outer_key]
+        self._epochs, self._first_epoch_line = outer, Line(is_bar=True)
+        self._outer_total = outer_key[1]
+        return True
+
+    @property
+    def _counts_by_bar(self) -> bool:
+        return self._first_epoch_line.is_bar and not self._first_epoch_line.step
+
     def _see_epoch(self, line: Line, epoch: Count, elapsed_s: float) -> None:
+        if self._counts_by_bar and (line.step or not line.is_bar):
+            return  # a bar over epochs already counts them, perhaps from another base
         # "Resuming at epoch 0" or a printed setting may precede the real counter.
         if len(self._epochs.marks) == 1 and (
             epoch.done < self._epochs.done or (epoch.total and not self._epochs.total)
@@ -71,8 +103,6 @@ class ProgressReader:
             self._epochs = _Track(None)
         if not self._epochs.marks:
             self._first_epoch_line = line
-        if self._first_epoch_line.is_bar and not self._first_epoch_line.step and not line.is_bar:
-            return  # a bar over epochs already counts them, perhaps from another base
         self._epochs.total = self._epochs.total or epoch.total
         self._epochs.add(elapsed_s, epoch.done)
 
@@ -104,7 +134,7 @@ class ProgressReader:
         if not marks:
             return None
         total = self._given_epochs or self._epochs.total
-        if (first_line.is_bar and not first_line.step) or any(done % 1 for _, done in marks):
+        if self._counts_by_bar or any(done % 1 for _, done in marks):
             return Progress("epoch", list(marks), total)  # these count finished work
         from_zero = marks[0][1] == 0
         # "Epoch 3" may announce the third epoch or report on it.
@@ -135,10 +165,16 @@ class ProgressReader:
             or (len(epoch_marks) > 1 and latest.marks[0][0] < epoch_marks[-1][0] < marks[-1][0])
         )
         total_epochs = self._given_epochs or self._epochs.total
-        if spans_epochs or (len(rounds) == 1 and total_epochs and latest.total == total_epochs):
+        within_one_epoch = len(epoch_marks) == 1 and latest.done > 1
+        counts_epochs = len(rounds) == 1 and latest.total == total_epochs and not within_one_epoch
+        if spans_epochs or (total_epochs and counts_epochs):
             return Progress("step", marks, latest.total)
         if total_epochs and (latest.total or len(rounds) > 1):
             first = max(epoch_marks[0][1], 0) if epoch_marks and self._epoch_holds_steps else 0
+            if len(rounds) >= 3:  # start to start takes in what happens between the rounds
+                marks = [
+                    (t.marks[0][0], n * per_round + t.marks[0][1]) for n, t in enumerate(rounds)
+                ]
             in_epochs = [(at_s, first + done / per_round) for at_s, done in marks]
             return Progress(
                 "epoch",

@@ -1,7 +1,6 @@
 """NVIDIA GPUs through NVML. No other module sees pynvml's types or errors."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import psutil
@@ -29,13 +28,8 @@ def _ask(function: str, *arguments: Any) -> Any:
         return None
 
 
-@cache
-def _start() -> None:
-    _ask("nvmlInit")
-
-
 def _handle(uuid: str) -> Any:
-    _start()
+    _ask("nvmlInit")
     return _ask("nvmlDeviceGetHandleByUUID", uuid)
 
 
@@ -45,7 +39,7 @@ def _limit_w(handle: Any) -> float | None:
 
 
 def list_gpus() -> list[Gpu]:
-    _start()
+    _ask("nvmlInit")
     indices = range(_ask("nvmlDeviceGetCount") or 0)
     handles = filter(None, (_ask("nvmlDeviceGetHandleByIndex", index) for index in indices))
     return [Gpu(uuid, _limit_w(h)) for h in handles if (uuid := _ask("nvmlDeviceGetUUID", h))]
