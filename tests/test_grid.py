@@ -98,9 +98,10 @@ SAVED_AS = {
     "no header": CLEAN.partition("\n")[2].encode(),
     "title and blanks": ("My grid,\n,\n" + CLEAN.upper().replace("\n", "\n\n")).encode(),
     "german": b"Zeit;Wert\n13.01.2030 10:00:00;300,5\n13.01.2030 10:00:30;100\n13.01.2030 12:00;0",
-    "american": b"time,intensity\n1/13/30 10:00 AM,300.5\n1/13/30 10:00:30 AM,100\n1/13/30 12:00 PM,0",
+    "american": b"time,g\n1/13/30 10:00 AM,300.5\n1/13/30 10:00:30 AM,100\n1/13/30 12:00 PM,0",
     "unix, reversed": b"intensity,time\n0,1894536000\n100,1894528830\n300.5,1894528800",
-    "offsets and kg": b"time,kg/kWh\n2030-01-13T11:00+01:00,.3005\n2030-01-13T10:00:30Z,.1\n2030-01-13 07:00-05:00,0",
+    "offsets and kg": b"time,kg/kWh\n2030-01-13T11:00+01:00,.3005\n"
+    b"2030-01-13T10:00:30Z,.1\n2030-01-13 07:00-05:00,0",
 }
 
 

@@ -11,7 +11,7 @@ from conftest import epochs_script, fingerprint, skip_outside_ci
 AS_ORDINARY_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
 NAMESPACES_FORBIDDEN = [
     *("unshare", "--user", "--map-root-user", "sh", "-c"),
-    'echo 0 | tee /proc/sys/user/max_user_namespaces > /proc/sys/user/max_mnt_namespaces && exec "$@"',
+    'for n in user mnt; do echo 0 > /proc/sys/user/max_${n}_namespaces || exit; done; exec "$@"',
     "sh",
 ]
 
@@ -82,7 +82,8 @@ def test_an_overlay_covers_hard_coded_paths_but_keeps_downloads(user, who):
     (user.home / "log").write_text("mine")
     script = f"""
         import os, socket
-        for path in ("~/checkpoint", "~/log", "{user.root}/scratch", "~/.cache/model", "~/.cache/out"):
+        cached = ("~/.cache/model", "~/.cache/out")
+        for path in ("~/checkpoint", "~/log", "{user.root}/scratch", *cached):
             open(os.path.expanduser(path), "a").write("pilot")
         socket.socket(socket.AF_UNIX).connect("{user.root}/s")
     """
@@ -98,6 +99,16 @@ def test_an_overlay_covers_hard_coded_paths_but_keeps_downloads(user, who):
 
     user("estimate", "train.py", "--out", user.home / ".cache/out", status=1)  # the socket is gone
     assert (user.home / ".cache/out").read_text() == "pilot"
+
+
+@pytest.mark.parametrize("who", ["self", "ordinary"])
+def test_a_link_from_the_working_directory_into_a_cache_is_covered(user, who):
+    become(user, who)
+    target = user.home / ".cache" / "runs"
+    target.mkdir(parents=True)
+    (user.project / "runs").symlink_to(target)
+    user("estimate", "sh", "-c", "cd runs && touch checkpoint")
+    assert list(target.iterdir()) == []
 
 
 def test_an_ordinary_user_can_write_in_a_group_folder(user):

@@ -251,7 +251,8 @@ def test_a_job_moves_up_when_the_one_before_it_ends_early(user):
 def test_cancel_ends_a_grandchild_in_its_own_session(user):
     script = """
         import subprocess, time
-        subprocess.run(["sh", "-c", "sleep 100 & echo $! > new; mv new pid"], start_new_session=True)
+        orphan = "sleep 100 & echo $! > new; mv new pid"
+        subprocess.run(orphan, shell=True, start_new_session=True)
         time.sleep(100)
     """
     user.write("job.py", script)

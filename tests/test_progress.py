@@ -133,6 +133,12 @@ def test_long_epochs_are_estimated_from_their_steps():
     assert stopped_s < 60
 
 
+def test_a_brief_pilot_gives_a_wider_range_than_a_long_one():
+    brief, long = (pilot(epochs_of(FORMATS["at the end"], epoch_s=s))[1] for s in (1, 40))
+    assert brief.duration_range_s[1] / brief.duration_s > 1.2
+    assert 1.1 < long.duration_range_s[1] / long.duration_s < 1.15
+
+
 def test_the_first_epoch_counts_once():
     estimate = estimate_run([(50, 900), (9, 190), (11, 210)], total=100)
     assert (estimate.duration_s, estimate.energy_j) == pytest.approx((50 + 990, 900 + 99 * 200))

@@ -62,15 +62,19 @@ class Queue:
         owner = self.store.owner()
         return owner if owner not in (None, socket.gethostname()) and self.store.live() else None
 
+    def check_owner(self) -> None:
+        if owner := self.foreign_owner():
+            raise EcoschedError(
+                f"This queue has unfinished jobs on the host {owner}.",
+                "Use it from there, or set ECOSCHED_HOME to a folder for this host. If that "
+                "host is gone or was renamed, run `ecosched daemon start --take-over`.",
+            )
+
     @contextmanager
     def exclusive(self, take_over: bool = False) -> Iterator[None]:
         with locks.holding(self.home.tick_lock):
-            if (owner := self.foreign_owner()) and not take_over:
-                raise EcoschedError(
-                    f"This queue has unfinished jobs on the host {owner}.",
-                    "Use it from there, or set ECOSCHED_HOME to a folder for this host. If that "
-                    "host is gone or was renamed, run `ecosched daemon start --take-over`.",
-                )
+            if not take_over:
+                self.check_owner()
             if self.store.owner() != socket.gethostname():
                 self.store.set_owner(socket.gethostname())
             yield

@@ -113,6 +113,7 @@ def choose_pilot(
 
 def prepare(queue: Queue, job: Job, grid: Grid, wishes: PilotWishes, config: Config) -> None:
     """Write all that the job will need to its folder, or nothing."""
+    queue.check_owner()
     launch, folder = capture(job.request.command), queue.folder(job)
     atomic.make_private_dir(folder.path)
     try:

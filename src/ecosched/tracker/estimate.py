@@ -10,7 +10,7 @@ from ecosched.errors import InputError
 # Student's t at 90%, two-sided, for 1, 2, ... degrees of freedom.
 _T90 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86, 1.83, 1.81)
 # Relative error that no pilot can see: later epochs, clocks and neighbours differ.
-_DRIFT = 0.12
+DRIFT = 0.12
 _ONE_STEADY_EPOCH = 0.25
 _ONLY_WARM_UP = 0.6
 
@@ -30,21 +30,26 @@ def relative_error(costs: Sequence[float]) -> float:
     return t90 * statistics.stdev(costs) / math.sqrt(len(costs)) / mean if mean else 0.0
 
 
-def _extrapolate(costs: Sequence[float], remaining: float) -> tuple[float, tuple[float, float]]:
+def _extrapolate(
+    costs: Sequence[float], remaining: float, drift: float
+) -> tuple[float, tuple[float, float]]:
     steady = costs[1:] or costs
     if len(steady) > 1:
-        spread = math.hypot(min(relative_error(steady), _ONLY_WARM_UP), _DRIFT)
+        spread = math.hypot(min(relative_error(steady), _ONLY_WARM_UP), drift)
     else:
-        spread = _ONE_STEADY_EPOCH if len(costs) > 1 else _ONLY_WARM_UP
+        spread = max(_ONE_STEADY_EPOCH if len(costs) > 1 else _ONLY_WARM_UP, drift)
     seen, rest = sum(costs), statistics.fmean(steady) * remaining
     return seen + rest, (seen + rest / (1 + spread), seen + rest * (1 + spread))
 
 
-def estimate_run(epochs: Sequence[tuple[float, float]], total: float) -> RunEstimate:
+def estimate_run(
+    epochs: Sequence[tuple[float, float]], total: float, *, drift: float = DRIFT
+) -> RunEstimate:
     """Estimate `total` epochs from the (seconds, joules) of the first ones.
 
     The first holds start-up and warm-up, so it counts once, as measured, and the others
-    give the steady cost. The ranges are meant to hold the truth nine times in ten.
+    give the steady cost. The ranges are meant to hold the truth nine times in ten;
+    `drift` is the share by which later epochs may differ from these.
     """
     if not epochs or not all(math.isfinite(x) and x >= 0 for epoch in epochs for x in epoch):
         raise InputError(
@@ -57,6 +62,6 @@ def estimate_run(epochs: Sequence[tuple[float, float]], total: float) -> RunEsti
             "Pass the number of epochs in the whole run.",
         )
     seconds, joules = zip(*epochs, strict=True)
-    duration_s, duration_range_s = _extrapolate(seconds, total - len(epochs))
-    energy_j, energy_range_j = _extrapolate(joules, total - len(epochs))
+    duration_s, duration_range_s = _extrapolate(seconds, total - len(epochs), drift)
+    energy_j, energy_range_j = _extrapolate(joules, total - len(epochs), drift)
     return RunEstimate(duration_s, energy_j, duration_range_s, energy_range_j)

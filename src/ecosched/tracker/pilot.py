@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ecosched import atomic
-from ecosched.tracker.estimate import RunEstimate, estimate_run, relative_error
+from ecosched.tracker.estimate import DRIFT, RunEstimate, estimate_run, relative_error
 from ecosched.tracker.progress import Mark, Progress
 from ecosched.tracker.rundir import RunDir, from_stored
 
@@ -32,6 +32,8 @@ _SETTLED_ERROR = 0.05
 _UNSURE_WATCH_S = 8.0
 _SEE_THE_END_S = {False: 15.0, True: 120.0}  # by whether the job is known to have epochs
 _UNSEEN_VALIDATION = 0.25
+# A machine's speed wanders over tens of seconds, so a brief look can be steady and still be off.
+_BRIEF_S, _BRIEF_DRIFT = 60.0, 0.25
 
 
 def _interpolate(points: Sequence[tuple[float, float]], x: float) -> float:
@@ -128,9 +130,10 @@ def extrapolate(progress: Progress, energy_j_at: list[tuple[float, float]]) -> R
     points = [(0.0, 0.0), *((at_s, _interpolate(energy_j_at, at_s)) for at_s, _ in steady)]
     stretches = [(max(b[0] - a[0], 0), max(b[1] - a[1], 0)) for a, b in pairwise(points)]
     stretch_units = steady[1][1] - steady[0][1]
+    drift = _BRIEF_DRIFT if steady[-1][0] - steady[0][0] < _BRIEF_S else DRIFT
 
     def for_units(remaining: float) -> RunEstimate:
-        return estimate_run(stretches, len(stretches) + remaining / stretch_units)
+        return estimate_run(stretches, len(stretches) + remaining / stretch_units, drift=drift)
 
     remaining = progress.total - steady[-1][1]
     likely = for_units(remaining)

@@ -130,6 +130,8 @@ class View:
             *self._protected,
             *(m for m in self._mounts if paths.is_within(m, _REMOVABLE_DISKS)),
         ]
+        wanted += map(os.path.realpath, filter(os.path.islink, paths.children(self._protected[0])))
+        wanted = [path for path in wanted if not paths.is_kernel_path(path)]
         existing = {paths.nearest_existing(p) for p in wanted if paths.within_any(p, exposed)}
         return {p if os.path.isdir(p) else os.path.dirname(p) for p in existing}
 
