@@ -10,10 +10,8 @@ _COUNT = r"(\d{1,3}(?:,\d{3})+|\d{1,12})"
 _GAP = r"""['"]?[\s:=#\[(]*"""
 _OF_TOTAL = rf"(?:\s*(?:/|out of|of)\s*{_COUNT})?"
 _EPOCH = re.compile(rf"(?<![\w-])epoch{_GAP}{_COUNT}(\.\d+)?{_OF_TOTAL}", re.I)
-_STEP = re.compile(
-    rf"(?<![\w/-])(?:(?:global[ _])?step|iter|iteration|batch|round|episode){_GAP}{_COUNT}{_OF_TOTAL}",
-    re.I,
-)
+_STEP_WORDS = "(?:global[ _])?step|iter|iteration|batch|round|episode"
+_STEP = re.compile(rf"(?<![\w/-])(?:{_STEP_WORDS}){_GAP}{_COUNT}{_OF_TOTAL}", re.I)
 _BRACKETED = re.compile(rf"(?:^|\[)\s*{_COUNT}\s*/\s*{_COUNT}(?![\d/])")
 _BAR = re.compile(r"(.*?)\s*\d+%\|[^|]*\|\s*(\d+(?:\.\d+)?[kMG]?)/(\d+(?:\.\d+)?[kMG]?)\s*\[(.*)")
 _SIDE_WORK = re.compile(
