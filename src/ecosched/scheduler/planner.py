@@ -108,7 +108,7 @@ def _choose(ask: Ask, series: Series, allowed: list[Span]) -> tuple[float, str]:
     if len(set(series.g_per_kwh)) == 1:
         return (
             soonest,
-            "The intensity figures are the same at every hour, so waiting gains nothing.",
+            "The intensity is flat until the deadline, so waiting gains nothing.",
         )
     soonest_mean = series.mean(soonest, soonest + ask.duration_s)
     saving_pct = 0.0
