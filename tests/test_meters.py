@@ -37,6 +37,12 @@ def test_cpu_time_of_the_whole_tree(user, name):
     assert job["actual"]["cpu_s"] == pytest.approx(truth_s, rel=0.08)
 
 
+def test_a_job_is_not_over_while_it_hands_on_from_process_to_process(user):
+    script = "import os\nfor _ in range(500):\n    os.fork() and os._exit(0)\nprint('last')"
+    user.write("job.py", script)
+    assert user("run", "job.py").stdout == "last\n"
+
+
 def test_a_sleeping_job_is_not_charged_for_its_neighbour(user):
     neighbour = subprocess.Popen([sys.executable, "-c", "while True: pass"])
     try:

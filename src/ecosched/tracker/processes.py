@@ -74,12 +74,15 @@ def _child_pids(pid: int) -> list[int]:
 class ProcessTree:
     """This process's descendants, and any adopted processes with theirs."""
 
-    def __init__(self, adopted: list[psutil.Process] | None = None) -> None:
-        self._members = {process.pid: process for process in adopted or []}
+    def __init__(self) -> None:
+        self._members: dict[int, psutil.Process] = {}
         self._kernel_lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
         self._own_cpu_s: dict[psutil.Process, float] = {}
         self._polled_cpu_s = 0.0
         self._cpu_s = 0.0
+
+    def adopt(self, others: list[psutil.Process]) -> None:
+        self._members |= {process.pid: process for process in others}
 
     def _children(self, pid: int) -> list[int]:
         if self._kernel_lists_children:

@@ -138,7 +138,7 @@ class Supervisor:
         self._adopted = Identity(**stored) if stored else None
         leader = self._adopted and self._adopted.find()
         survivors = processes.marked_processes(str(self._run.path)) + ([leader] if leader else [])
-        self._tree = ProcessTree(survivors)
+        self._tree.adopt(survivors)
         now = time.time()
         last = self._run.last_sample() or Sample(now, 0, 0, 0, 0, 0)
         finished_at = last.time
@@ -169,9 +169,8 @@ class Supervisor:
             self._wait(min(due_s - time.monotonic(), _POLL_S), began_s)
             now_s = time.monotonic()
             leader_alive = self._leader_alive()
-            over = not leader_alive and not self._tree.alive()
+            over = not leader_alive and self._nothing_is_left()
             if over or now_s >= due_s:
-                self._reap()
                 sample, sampled_s = self._sample(sample), now_s
                 if self._pilot and not self._stopping:
                     enough = self._pilot.has_seen_enough(now_s - began_s)
@@ -214,11 +213,23 @@ class Supervisor:
         grace_s = _PILOT_GRACE_S if self._spec.pilot else GRACE_S
         self._kill_at_s = self._kill_at_s or time.monotonic() + grace_s
 
-    def _reap(self) -> None:
-        with suppress(ChildProcessError):
+    def _reap(self) -> bool:
+        """Collect the children that have ended. False once there are none at all."""
+        try:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 if self._job and self._job.returncode is None and reaped[0] == self._job.pid:
                     self._job.returncode = os.waitstatus_to_exitcode(reaped[1])
+        except ChildProcessError:
+            return False
+        return True
+
+    def _nothing_is_left(self) -> bool:
+        # A walk of the tree can miss a process that is being re-parented; waitpid cannot.
+        if self._reap() or self._tree.alive():
+            return False
+        if not self._job:  # an adopted job's orphans are not our children
+            self._tree.adopt(processes.marked_processes(str(self._run.path)))
+        return not self._tree.alive()
 
     def _leader_alive(self) -> bool:
         self._reap()
