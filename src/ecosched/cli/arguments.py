@@ -1,20 +1,10 @@
 """From option text to checked values. An option beats the environment, which beats the config."""
 
-import os
 from dataclasses import dataclass
 
 from ecosched import times
+from ecosched.cli.grid_options import GridOptions
 from ecosched.config import PARSERS, Config, parse_number
-from ecosched.data.grid import Grid, choose_grid
-
-
-def pick_grid(region: str | None, intensity: str | None, config: Config) -> Grid:
-    if region is None:
-        region = os.environ.get("ECOSCHED_REGION") or None
-    if region is None:
-        region = config.region
-        intensity = config.intensity if intensity is None else intensity
-    return choose_grid(region, intensity, str(times.local_zone()))
 
 
 def when(text: str | None, option: str, now: float) -> float | None:
@@ -40,8 +30,7 @@ class JobOptions:
 
     command: tuple[str, ...]
     as_json: bool
-    region: str | None
-    intensity: str | None
+    grid: GridOptions
     name: str | None
     cpus: int | None
     gpus: int | None

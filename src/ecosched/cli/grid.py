@@ -1,26 +1,26 @@
-"""`grid` and `regions`."""
+"""`grid`."""
 
 import time
+from typing import Any
 
 import click
 
 from ecosched import units
-from ecosched.cli import options
+from ecosched.cli import grid_options, options
 from ecosched.cli.options import print_json
 from ecosched.cli.setup import revive_quietly
 
 
 @click.command()
-@options.grid
+@grid_options.declare
 @click.option("--from", "start_text", metavar="WHEN", help="The first moment. Default: now.")
 @click.option("--hours", "hours_text", default="24", metavar="N", help="How many. Default: 24.")
 @options.as_json
 def grid(
-    region: str | None,
-    intensity: str | None,
     start_text: str | None,
     hours_text: str,
     as_json: bool,
+    **typed: Any,
 ) -> None:
     """Chart the grid's carbon intensity over the coming hours.
 
@@ -32,11 +32,11 @@ def grid(
     from ecosched.cli import arguments
     from ecosched.errors import InputError
     from ecosched.home import Home
-    from ecosched.reports import documents, layout, text
+    from ecosched.reports import layout, sources, text
     from ecosched.reports.chart import chart
 
     revive_quietly()
-    chosen = arguments.pick_grid(region, intensity, config.load(Home.find().config))
+    chosen = grid_options.GridOptions.take(typed).pick(config.load(Home.find().config))
     now, rows = time.time(), chosen.rows
     start = arguments.when(start_text, "--from", now)
     if start is None:
@@ -51,8 +51,8 @@ def grid(
             )
     series = chosen.series(start, end)
     if as_json:
-        return print_json(documents.grid_document(chosen.source, series))
-    lines = [layout.paragraph(text.grid_line(chosen.source))]
+        return print_json(sources.grid_document(chosen.source, series))
+    lines = [layout.paragraph(sources.grid_line(chosen.source))]
     if chosen.source.flat_g_per_kwh is not None:
         lines.append(layout.field("Always", f"{units.number(series.g_per_kwh[0])} g/kWh"))
     else:
@@ -64,28 +64,3 @@ def grid(
                 layout.field(label, f"{units.number(value)} g/kWh from {layout.clock(at)}")
             )
     click.echo("\n".join(lines + text.remarks([], chosen.source.notes)))
-
-
-@click.command()
-@click.argument("query", required=False)
-@options.as_json
-def regions(query: str | None, as_json: bool) -> None:
-    """List or search the bundled regions.
-
-    \b
-    Example:
-      ecosched regions california
-    """
-    from ecosched.data import regions as known
-    from ecosched.reports import layout
-
-    revive_quietly()
-    found = known.search(query or "")
-    if as_json:
-        keys = ("code", "name", "g_per_kwh", "hourly")
-        print_json({"regions": [{key: getattr(region, key) for key in keys} for region in found]})
-    elif found:
-        rows = [[r.code, r.name, f"{r.g_per_kwh:.0f}", "yes" if r.hourly else "no"] for r in found]
-        click.echo(layout.table(["Code", "Name", "g/kWh", "By hour"], rows, may_wrap=1))
-    else:
-        click.echo("No region matches. `ecosched regions` lists them all.")

@@ -1,26 +1,17 @@
 """Options that several commands share."""
 
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+from ecosched.cli import grid_options
+from ecosched.cli.decorating import together
 
 JOB_ID = click.IntRange(min=0)
 JOB_ID.name = "job id"
 # Everything after the script is the job's.
 ENDS_AT_COMMAND = {"allow_interspersed_args": False}
-
-
-def _together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def apply(command: Command) -> Command:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
 
 
 def print_json(document: Any) -> None:
@@ -41,18 +32,8 @@ duration = click.option(
     "--duration", metavar="D", help="How long it runs, such as 2h. Skips the pilot."
 )
 
-grid = _together(
-    click.option("--region", metavar="R", help="Grid zone or country, by code or name."),
-    click.option(
-        "--intensity",
-        metavar="FILE_OR_NUMBER",
-        help="A time,intensity CSV, or a constant in g/kWh.",
-    ),
-    click.option("--offline", is_flag=True, expose_value=False, help="Use no grid service."),
-)
-
-job = _together(
-    grid,
+job = together(
+    grid_options.declare,
     click.option("--name", metavar="TEXT", help="A name for the job. Default: its script's."),
     click.option("--cpus", type=click.IntRange(1, 10**9), metavar="N", help="CPUs to reserve."),
     click.option("--gpus", type=click.IntRange(0, 10**9), metavar="N", help="GPUs to reserve."),
@@ -60,7 +41,7 @@ job = _together(
     as_json,
 )
 
-planning = _together(
+planning = together(
     deadline,
     click.option("--not-before", metavar="WHEN", help="The earliest start."),
     now,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ecosched.cli import options
+from ecosched.cli.grid_options import GridOptions
 
 if TYPE_CHECKING:
     from ecosched.cli.submitting import Submission
@@ -18,7 +19,8 @@ def _submission(kind: str, typed: dict[str, Any]) -> "Submission":
     from ecosched.cli.submitting import Submission
     from ecosched.scheduler.jobs import Kind
 
-    return Submission(JobOptions(**typed), Kind(kind))
+    grid = GridOptions.take(typed)
+    return Submission(JobOptions(grid=grid, **typed), Kind(kind))
 
 
 @click.command(context_settings=options.ENDS_AT_COMMAND)

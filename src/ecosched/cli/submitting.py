@@ -43,7 +43,7 @@ class Submission:
         )
         limit_s = arguments.span_s(options.pilot_time or settings.pilot_time, "--pilot-time")
         self._wishes = submission.PilotWishes(options.epochs, options.steps, limit_s)
-        self._grid: Grid = arguments.pick_grid(options.region, options.intensity, settings)
+        self._grid: Grid = options.grid.pick(settings)
         self._job = submission.draft(self._queue, kind, options.name, request, self._grid, now)
 
     def _prepare(self) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ecosched.data.grid import Source
-from ecosched.data.series import Series
+from ecosched.reports.sources import source_document
 from ecosched.reports.view import JobView
 from ecosched.scheduler.jobs import Event, Job, Kind
 from ecosched.scheduler.records import Usage
@@ -37,10 +36,6 @@ def _predicted(job: Job) -> Document | None:
     }
 
 
-def _source(source: Source) -> Document:
-    return {"source": source.description, "kind": source.kind, "basis": source.basis}
-
-
 def job_document(view: JobView, events: Sequence[Event] | None = None) -> Document:
     job, stored = view.job, view.job.kind != Kind.ESTIMATE
     document = {
@@ -64,7 +59,7 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "gpus": job.gpus,
         "pue": job.request.pue,
         "attempt": job.attempt,
-        "intensity": _source(job.source),
+        "intensity": source_document(job.source),
         "predicted": _predicted(job),
         "actual": view.actual and _usage(view.actual) | {"partial": view.partial},
         "pilot": job.pilot and _usage(job.pilot),
@@ -99,8 +94,3 @@ def totals(views: Sequence[JobView]) -> Document:
         "run_now_co2_g": _sum(view.run_now_co2_g for view in views if view.actual),
         "saved_co2_g": _sum(view.saved_co2_g for view in views if view.actual),
     }
-
-
-def grid_document(source: Source, series: Series) -> Document:
-    slots = [{"start": iso(a), "end": iso(b), "g_per_kwh": g} for a, b, g in series.slots()]
-    return {"region": source.region, **_source(source), "notes": source.notes, "slots": slots}

@@ -4,16 +4,16 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from ecosched import units
-from ecosched.data.grid import Grid, Source
+from ecosched.data.grid import Grid
 from ecosched.reports.chart import chart
 from ecosched.reports.documents import totals
 from ecosched.reports.layout import clock, field, harmless, paragraph, table
+from ecosched.reports.sources import caveats, grid_line
 from ecosched.reports.view import JobView
 from ecosched.scheduler.jobs import Event, Job, Kind, State
 from ecosched.scheduler.records import Usage
 
 _UNKNOWN = "-"
-_BASES = {"lifecycle": "life-cycle"}
 
 
 def _shown(value: float | None, as_text: Callable[[float], str]) -> str:
@@ -38,12 +38,6 @@ def _title(job: Job) -> str:
     if job.kind == Kind.ESTIMATE:
         return f"Estimate for {harmless(job.name)}" if job.request.command else "Estimate"
     return f"Job {job.id}, {harmless(job.name)}: {status(job)}"
-
-
-def grid_line(source: Source) -> str:
-    place = f"{source.region} ({source.region_name}): " if source.region else ""
-    basis = f", {_BASES.get(source.basis, source.basis)}" if source.basis else ""
-    return f"{place}{source.description}{basis}"
 
 
 def _saving(view: JobView) -> list[str]:
@@ -179,9 +173,7 @@ def report(view: JobView) -> str:
         for name, part in actual.components.items():
             lines.append(field(name.upper(), f"{units.energy(part.energy_kwh)}, {part.method}"))
     lines += [*_provenance(job), *_saving(view)]
-    notes = list(view.notes)
-    if actual and job.source.kind in ("typical", "annual"):
-        notes.append("CO2 rests on average intensity, not on what the grid did during this run.")
+    notes = view.notes + (caveats(job.source) if actual else [])
     return "\n".join(lines + remarks(view.warnings, notes))
 
 
