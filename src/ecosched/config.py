@@ -10,7 +10,7 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from ecosched import atomic
+from ecosched import atomic, hours
 from ecosched.errors import InputError
 from ecosched.times import parse_duration
 
@@ -24,6 +24,8 @@ class Config:
     pue: float = 1.0
     min_saving: float = 2.0
     max_cpus: int | None = None
+    max_memory_gb: float | None = None
+    available_hours: str | None = None
     pilot_time: str | None = None
     pilot_isolation: str = "auto"
     pilot_copy_limit_mb: float = 1000.0
@@ -63,6 +65,8 @@ PARSERS: dict[str, Callable[[str, str], Any]] = {
     "pue": lambda text, name: parse_number(text, name, 1, 10),
     "min_saving": lambda text, name: parse_number(text.removesuffix("%"), name, 0, 100),
     "max_cpus": _count,
+    "max_memory_gb": lambda text, name: parse_number(text, name, 0.001),
+    "available_hours": hours.check,
     "pilot_time": _duration,
     "pilot_isolation": _isolation,
     "pilot_copy_limit_mb": lambda text, name: parse_number(text, name, 0),
