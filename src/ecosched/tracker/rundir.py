@@ -50,6 +50,9 @@ class MeterState:
     methods: dict[str, str] = field(default_factory=dict)
     gpus_used: int = 0
     notes: list[str] = field(default_factory=list)
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    details: dict[str, str] = field(default_factory=dict)  # each component's sensor or model
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Sample(NamedTuple):
     cpu_j: float
     gpu_j: float
     ram_j: float
+    paused_s: float = 0.0  # the part of `elapsed_s` that the job spent paused
 
     @property
     def energy_j(self) -> float:
