@@ -4,14 +4,23 @@ import ctypes
 import os
 import resource
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import psutil
+from ecosched.tracker import readings
+from ecosched.tracker.readings import Reading
+from ecosched.tracker.task_clock import TaskClock
+
+if TYPE_CHECKING:
+    import psutil
 
 RUN_MARKER = "ECOSCHED_RUN"
 _PR_SET_CHILD_SUBREAPER = 36
+_FULL_WALK_S = 5.0  # the shortcuts in between can find a process late, but lose none of its time
+_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
 @dataclass(frozen=True)
@@ -25,12 +34,16 @@ class Identity:
     @classmethod
     def of(cls, pid: int) -> "Identity":
         if sys.platform != "linux":
+            import psutil
+
             return cls(pid, "", psutil.Process(pid).create_time())
         # Clock ticks since boot: unlike create_time(), a clock change does not move them.
         ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
         return cls(pid, Path("/proc/sys/kernel/random/boot_id").read_text().strip(), int(ticks))
 
-    def find(self) -> psutil.Process | None:
+    def find(self) -> "psutil.Process | None":
+        import psutil
+
         with suppress(OSError, psutil.Error):
             process = psutil.Process(self.pid)
             if Identity.of(self.pid) == self and process.status() != psutil.STATUS_ZOMBIE:
@@ -43,6 +56,8 @@ class TreeUsage:
     pids: set[int]
     cpu_s: float
     memory_bytes: int
+    largest_ended_bytes: int = 0  # the peak of one process that has ended, however briefly it ran
+    misses_children: bool = False  # nobody waits for some, and the kernel will not count them
 
 
 def keep_orphans() -> None:
@@ -51,8 +66,10 @@ def keep_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def marked_processes(marker: str) -> list[psutil.Process]:
+def marked_processes(marker: str) -> "list[psutil.Process]":
     """Processes that inherited a run's marker, however they were re-parented since."""
+    import psutil
+
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -61,76 +78,147 @@ def marked_processes(marker: str) -> list[psutil.Process]:
     return found
 
 
-def _child_pids(pid: int) -> list[int]:
-    # Far cheaper than psutil's scan of every process on a busy host.
-    pids: list[int] = []
-    with suppress(OSError):
-        for task in os.listdir(f"/proc/{pid}/task"):
-            with suppress(OSError), open(f"/proc/{pid}/task/{task}/children", "rb") as file:
-                pids += map(int, file.read().split())
-    return pids
-
-
 class ProcessTree:
-    """This process's descendants, and any adopted processes with theirs."""
+    """This process's descendants, and any adopted processes with theirs.
 
-    def __init__(self) -> None:
-        self._members: dict[int, psutil.Process] = {}
-        self._kernel_lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
-        self._own_cpu_s: dict[psutil.Process, float] = {}
-        self._polled_cpu_s = 0.0
-        self._cpu_s = 0.0
+    Make it before the job starts. Given a `root`, it is that process and its descendants
+    instead, leaving out this process and its own.
+    """
 
-    def adopt(self, others: list[psutil.Process]) -> None:
-        self._members |= {process.pid: process for process in others}
+    def __init__(self, root: int | None = None) -> None:
+        self._own_pid = os.getpid()
+        self._is_parent = root is None
+        self._members: dict[int, Reading] = {}
+        self._inherited_bytes: dict[tuple[int, int], int] = {}  # by pid and parent
+        self._kernel_lists_children = readings.kernel_lists_children()
+        self._newest_pid: bytes | None = None
+        self._walked_s = -_FULL_WALK_S
+        self._task_clock = TaskClock.open() if self._is_parent else None
+        self._children_are_discarded = False
+        self._before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self._unwaited_cpu_s = self._polled_cpu_s = self._cpu_s = 0.0
+        if root is not None:
+            self._add(root)
 
-    def _children(self, pid: int) -> list[int]:
-        if self._kernel_lists_children:
-            return _child_pids(pid)
-        with suppress(psutil.Error):
-            return [child.pid for child in psutil.Process(pid).children()]
-        return []
+    def adopt(self, others: "list[psutil.Process]") -> None:
+        for process in others:
+            if process.pid not in self._members and process.is_running():
+                self._add(process.pid)
+        self._walked_s = -_FULL_WALK_S
 
-    def _refresh(self) -> list[psutil.Process]:
-        """Members, parents first: a child reaped in between is then missed once, never doubled."""
-        members = {pid: p for pid, p in self._members.items() if p.is_running()}
-        pending = [os.getpid(), *members]
+    def _add(self, pid: int) -> bool:
+        reading = readings.read_process(pid, readings.cpu_clock_s(pid))
+        if not reading:
+            return False
+        self._members[pid] = reading
+        self._polled_cpu_s += reading.cpu_s
+        if reading.inherited_bytes and (parent := self._members.get(reading.parent)):
+            inherited_bytes = min(reading.inherited_bytes, parent.private_bytes)
+            self._inherited_bytes[pid, reading.parent] = inherited_bytes
+        return True
+
+    def _reread(self, everyone: bool) -> list[int]:
+        """Bring the members up to date, and return those that have run since the last time.
+
+        Parents come first: a child reaped in between is then missed once, never doubled.
+        """
+        active, gone = [], {}
+        for pid, before in self._members.items():
+            clock_s = readings.cpu_clock_s(pid)
+            if clock_s == before.cpu_s and not everyone and not gone:
+                continue
+            reading = readings.read_process(pid, clock_s)
+            if reading and reading.start == before.start:
+                if reading.cpu_s < before.cpu_s:  # macOS says nothing of a zombie
+                    reading = reading._replace(cpu_s=before.cpu_s)
+                self._members[pid] = reading
+                self._polled_cpu_s += reading.cpu_s - before.cpu_s
+                active.append(pid)
+            else:
+                gone[pid] = before
+        for last in gone.values():
+            if self._went_unwaited(last, gone):
+                self._unwaited_cpu_s += last.cpu_s + last.children_cpu_s
+        if gone:
+            self._members = {pid: r for pid, r in self._members.items() if pid not in gone}
+            inherited = self._inherited_bytes.items()
+            self._inherited_bytes = {key: size for key, size in inherited if key[0] not in gone}
+        return active
+
+    def _went_unwaited(self, last: Reading, gone: dict[int, Reading]) -> bool:
+        """Whether an ended process's time was surely added to nobody's whom we count."""
+        if parent := self._members.get(last.parent):
+            return parent.discards_children and not parent.ended and last.parent not in gone
+        return not (self._is_parent and last.parent == self._own_pid)
+
+    def _refresh(self, thorough: bool) -> None:
+        now_s, newest_pid = time.monotonic(), readings.newest_pid()
+        thorough = thorough or now_s - self._walked_s >= _FULL_WALK_S
+        pending = self._reread(everyone=thorough)
+        if not thorough and newest_pid and newest_pid == self._newest_pid:
+            return
+        self._newest_pid = newest_pid
+        if thorough:
+            self._walked_s = now_s
+        scanned = None if self._kernel_lists_children else readings.scanned_children()
+        if self._is_parent:
+            pending.append(self._own_pid)
         while pending:
-            for pid in self._children(pending.pop()):
-                if pid not in members:
-                    with suppress(psutil.Error):
-                        members[pid] = psutil.Process(pid)
-                        pending.append(pid)
-        self._members = members
-        return list(members.values())
+            parent = pending.pop()
+            found = readings.listed_children(parent) if scanned is None else scanned.get(parent, [])
+            for pid in found:
+                if pid not in self._members and pid != self._own_pid and self._add(pid):
+                    pending.append(pid)
 
-    def alive(self) -> list[psutil.Process]:
+    def alive(self) -> "list[psutil.Process]":
+        self._refresh(thorough=True)
         living = []
-        for process in self._refresh():
-            with suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    living.append(process)
+        for pid, reading in self._members.items():
+            if not reading.ended:
+                import psutil
+
+                with suppress(psutil.Error):
+                    living.append(psutil.Process(pid))
         return living
 
     def usage(self) -> TreeUsage:
-        reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
-        waited_cpu_s = reaped.ru_utime + reaped.ru_stime
-        own_cpu_s, private_bytes, largest_bytes = {}, 0, 0
-        for process in self._refresh():
-            with suppress(psutil.Error), process.oneshot():
-                times, memory = process.cpu_times(), process.memory_info()
-                own_cpu_s[process] = times.user + times.system
-                waited_cpu_s += own_cpu_s[process] + times.children_user + times.children_system
-                self._polled_cpu_s += own_cpu_s[process] - self._own_cpu_s.get(process, 0.0)
-                shared_bytes = getattr(memory, "shared", 0)
-                private_bytes += memory.rss - shared_bytes
-                largest_bytes = max(largest_bytes, shared_bytes)
-        self._own_cpu_s = own_cpu_s
-        # Both are lower bounds: polling misses brief children, waiting misses unwaited ones.
-        self._cpu_s = max(self._cpu_s, waited_cpu_s, self._polled_cpu_s)
-        return TreeUsage(set(self._members), self._cpu_s, private_bytes + largest_bytes)
+        self._refresh(thorough=False)
+        waited_cpu_s, largest_ended_bytes = self._reaped() if self._is_parent else (0.0, 0)
+        private_bytes = shared_bytes = 0
+        for pid, member in self._members.items():
+            waited_cpu_s += member.cpu_s + member.children_cpu_s
+            inherited_bytes = self._inherited_bytes.get((pid, member.parent), 0)
+            if not member.inherited_bytes and member.private_bytes < inherited_bytes:
+                self._inherited_bytes[pid, member.parent] = inherited_bytes = 0  # it has exec'd
+            private_bytes += max(member.private_bytes - inherited_bytes, 0)
+            shared_bytes = max(shared_bytes, member.shared_bytes)
+            self._children_are_discarded |= member.discards_children
+        # All are lower bounds: polling misses brief children, waiting misses unwaited ones.
+        self._cpu_s = max(self._cpu_s, waited_cpu_s + self._unwaited_cpu_s, self._polled_cpu_s)
+        # The task clock also counts time that a hypervisor took away, so it is a last resort.
+        if self._children_are_discarded and self._task_clock:
+            self._cpu_s = max(self._cpu_s, self._task_clock.cpu_s())
+        return TreeUsage(
+            set(self._members),
+            self._cpu_s,
+            private_bytes + shared_bytes,
+            largest_ended_bytes,
+            self._children_are_discarded and not self._task_clock,
+        )
+
+    def _reaped(self) -> tuple[float, int]:
+        """The CPU time of the children that this process has waited for, and their top memory."""
+        now, before = resource.getrusage(resource.RUSAGE_CHILDREN), self._before
+        cpu_s = now.ru_utime + now.ru_stime - before.ru_utime - before.ru_stime
+        # Until it execs, a child is a copy of this process, and that size says nothing of the job.
+        known = now.ru_maxrss > before.ru_maxrss and (
+            now.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        )
+        return cpu_s, now.ru_maxrss * _MAXRSS_BYTES if known else 0
 
     def signal(self, signal_number: int) -> None:
+        import psutil
+
         for process in self.alive():
             with suppress(psutil.Error):
                 process.send_signal(signal_number)

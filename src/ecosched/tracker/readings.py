@@ -1,0 +1,126 @@
+"""What the kernel says about one process: straight from /proc on Linux, else through psutil.
+
+These run every second for every process of a job, and psutil costs ten times as much.
+"""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+HAS_PROC = sys.platform == "linux"
+TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_FORKED_WITHOUT_EXEC = 0x40
+_SIGCHLD_BIT = 1 << (signal.SIGCHLD - 1)
+
+
+class Reading(NamedTuple):
+    parent: int
+    start: float
+    ended: bool
+    cpu_s: float
+    private_bytes: int
+    shared_bytes: int = 0
+    children_cpu_s: float = 0.0  # of those that it has waited for
+    discards_children: bool = False  # it ignores SIGCHLD, so their CPU time is added to nobody's
+    inherited_bytes: int = 0  # at most this much of `private_bytes` is still its parent's
+
+
+def read_bytes(path: str, limit: int = 4096) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, limit)
+    finally:
+        os.close(descriptor)
+
+
+def cpu_clock_s(pid: int) -> float | None:
+    """A process's own CPU time, finer than /proc's ticks and for one system call."""
+    if not HAS_PROC:
+        return None
+    try:
+        return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid(3) makes the id
+    except OSError:
+        return None
+
+
+def read_process(pid: int, clock_s: float | None) -> Reading | None:
+    """None once it is gone."""
+    if not HAS_PROC:
+        return _read_with_psutil(pid)
+    try:
+        # proc_pid_stat(5) numbers these fields from 3.
+        stat = read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        resident, shared = map(int, read_bytes(f"/proc/{pid}/statm").split()[1:3])
+        forked = int(stat[6]) & _FORKED_WITHOUT_EXEC
+        return Reading(
+            int(stat[1]),
+            int(stat[19]),
+            stat[0] in b"ZX" and int(stat[17]) <= 1,  # threads can outlive the main one
+            clock_s or (int(stat[11]) + int(stat[12])) * TICK_S,
+            (resident - shared) * _PAGE_BYTES,
+            shared * _PAGE_BYTES,
+            (int(stat[13]) + int(stat[14])) * TICK_S,
+            bool(int(stat[30]) & _SIGCHLD_BIT),
+            # It made each page of its own by a page fault.
+            max(resident - shared - int(stat[7]), 0) * _PAGE_BYTES if forked else 0,
+        )
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def _read_with_psutil(pid: int) -> Reading | None:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        with process.oneshot():
+            ended = process.status() == psutil.STATUS_ZOMBIE
+            cpu_s, resident_bytes = 0.0, 0
+            with suppress(psutil.AccessDenied, psutil.ZombieProcess):
+                cpu_s, resident_bytes = sum(process.cpu_times()[:2]), process.memory_info().rss
+            return Reading(process.ppid(), process.create_time(), ended, cpu_s, resident_bytes)
+    except psutil.Error:
+        return None
+
+
+def kernel_lists_children() -> bool:
+    return HAS_PROC and os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+
+def listed_children(pid: int) -> list[int]:
+    """Far cheaper than a scan of every process on a busy host."""
+    pids: list[int] = []
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return pids
+    for thread in threads:
+        try:
+            with open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as file:
+                pids += map(int, file.readall().split())
+        except OSError:
+            continue
+    return pids
+
+
+def scanned_children() -> dict[int, list[int]]:
+    """Every process's children."""
+    import psutil
+
+    children: dict[int, list[int]] = {}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            children.setdefault(process.ppid(), []).append(process.pid)
+    return children
+
+
+def newest_pid() -> bytes | None:
+    """While this stays the same, nothing on the machine has started a process."""
+    try:
+        return read_bytes("/proc/loadavg").rpartition(b" ")[2]
+    except OSError:
+        return None
