@@ -217,7 +217,8 @@ def test_job_gets_its_submitters_surroundings_not_the_daemons(user):
     for flags in ([], ["--pilot"]):
         argv, directory, prefix, seen, umask = json.loads(user("logs", 2, *flags).stdout)
         assert (argv, directory, prefix) == (arguments, str(user.project / "sub"), str(venv))
-        assert (seen["TOKEN"], seen["PYTHONPATH"], umask) == ("s3cret", ".", 0o027)
+        assert (seen["TOKEN"], umask) == ("s3cret", 0o027)
+        assert seen["PYTHONPATH"].split(":")[1:] == ["."]  # after the hook's folder
         assert "DAEMON_ONLY" not in seen
         assert ("ECOSCHED_PILOT" in seen) == bool(flags)
     files = [path for path in user.state.rglob("*") if path.is_file()]

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from ecosched import times
+from ecosched import quantities, times
 from ecosched.cli.grid_options import GridOptions
 from ecosched.config import PARSERS, Config, parse_number
+from ecosched.errors import InputError
 
 
 def when(text: str | None, option: str, now: float) -> float | None:
@@ -22,6 +23,14 @@ def setting(text: str | None, key: str, config: Config) -> float:
 
 def watts(text: str | None) -> float | None:
     return None if text is None else parse_number(text.rstrip("wW "), "--power", 0.001, 1e10)
+
+
+def grams(text: str | None) -> float | None:
+    return None if text is None else quantities.parse_grams(text, "--max-co2")
+
+
+def kwh(text: str | None) -> float | None:
+    return None if text is None else quantities.parse_kwh(text, "--max-energy")
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,33 @@ class JobOptions:
     duration: str | None = None
     power: str | None = None
     pilot_time: str | None = None
+    pilot: bool = False
+    progress: str | None = None
+    no_hook: bool = False
+    max_co2: str | None = None
+    max_energy: str | None = None
+    flops: str | None = None
+    tflops: str | None = None
     snapshot: bool = False
     wait: bool = False
     detach: bool = False
+
+
+def flops(options: JobOptions) -> tuple[float, float] | None:
+    """The work and each device's speed, for an estimate with nothing to run."""
+    if options.flops is None and options.tflops is None:
+        return None
+    if not (options.flops and options.tflops and options.power):
+        raise InputError(
+            "--flops, --tflops and --power go together.",
+            "Give all three: the operations in all, and each device's TFLOPS and watts.",
+        )
+    if options.command or options.duration:
+        raise InputError(
+            "--flops gives the duration, so it cannot go with a script or --duration.",
+            "Leave one of them out.",
+        )
+    return (
+        parse_number(options.flops, "--flops", 1, 1e40),
+        parse_number(options.tflops, "--tflops", 1e-9, 1e12),
+    )

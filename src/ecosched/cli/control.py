@@ -72,6 +72,7 @@ def cancel(job_id: int, as_json: bool) -> None:
 @options.now
 @options.epochs
 @options.duration
+@options.budgets
 @options.as_json
 def retry(
     job_id: int,
@@ -79,6 +80,8 @@ def retry(
     now: bool,
     epochs: int | None,
     duration: str | None,
+    max_co2: str | None,
+    max_energy: str | None,
     as_json: bool,
 ) -> None:
     """Queue a failed, cancelled or lost job again, under the same id.
@@ -97,5 +100,7 @@ def retry(
         deadline=arguments.when(deadline, "--deadline", time.time()),
         duration_s=arguments.span_s(duration, "--duration"),
         epochs=epochs,
+        max_co2_g=arguments.grams(max_co2),
+        max_energy_kwh=arguments.kwh(max_energy),
     )
     _advance_and_print(job_id, as_json)

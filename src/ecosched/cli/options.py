@@ -26,10 +26,15 @@ deadline = click.option(
 )
 now = click.option("--now", is_flag=True, help="Do not wait for a clean window.")
 epochs = click.option(
-    "--epochs", type=click.IntRange(1, 10**12), metavar="N", help="Total epochs, if not printed."
+    "--epochs", type=click.IntRange(1, 10**12), metavar="N", help="Total epochs, if not seen."
 )
 duration = click.option(
     "--duration", metavar="D", help="How long it runs, such as 2h. Skips the pilot."
+)
+
+budgets = together(
+    click.option("--max-co2", metavar="MASS", help="Refuse or stop it past this, such as 500g."),
+    click.option("--max-energy", metavar="ENERGY", help="The same for energy, such as 2kWh."),
 )
 
 job = together(
@@ -38,6 +43,17 @@ job = together(
     click.option("--cpus", type=click.IntRange(1, 10**9), metavar="N", help="CPUs to reserve."),
     click.option("--gpus", type=click.IntRange(0, 10**9), metavar="N", help="GPUs to reserve."),
     click.option("--pue", metavar="X", help="The building's overhead factor. Default: 1."),
+    epochs,
+    click.option(
+        "--steps", type=click.IntRange(1, 10**12), metavar="N", help="Total steps, if not seen."
+    ),
+    click.option(
+        "--progress",
+        metavar="PATTERN",
+        help=r"A regex for its progress lines, such as 'tree (\d+) of (\d+)'.",
+    ),
+    click.option("--no-hook", is_flag=True, help="Put no progress hook into Python jobs."),
+    budgets,
     as_json,
 )
 
@@ -46,11 +62,8 @@ planning = together(
     click.option("--not-before", metavar="WHEN", help="The earliest start."),
     now,
     click.option("--min-saving", metavar="PCT", help="Wait only to save this much. Default: 2."),
-    epochs,
-    click.option(
-        "--steps", type=click.IntRange(1, 10**12), metavar="N", help="Total steps, if not printed."
-    ),
     duration,
     click.option("--power", metavar="WATTS", help="Its mean power, before PUE."),
     click.option("--pilot-time", metavar="D", help="The longest that the pilot may run."),
+    click.option("--pilot", is_flag=True, help="Pilot it even if it has run before."),
 )

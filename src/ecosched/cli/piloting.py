@@ -13,9 +13,9 @@ from ecosched.reports.layout import harmless, paragraph
 from ecosched.scheduler import control
 from ecosched.scheduler.jobs import Job, Outcome, State
 from ecosched.scheduler.queue import Queue
-from ecosched.tracker import pilot
 from ecosched.tracker.counters import without_escapes
 from ecosched.tracker.rundir import PilotSpec, last_lines
+from ecosched.tracker.status import Status, read_status
 
 _ERROR_LINES = 20
 # What the throwaway view, rather than the job, can cause.
@@ -40,12 +40,8 @@ def announce(spec: PilotSpec) -> None:
     click.echo(paragraph("\n".join(lines)), err=True)
 
 
-def _seen(status: pilot.PilotStatus) -> str:
-    if not status.progress:
-        return "no progress printed yet"
-    progress = status.progress
-    total = f" of {progress.total:,.10g}" if progress.total else ""
-    return f"{progress.unit} {round(progress.marks[-1][1], 1):,.10g}{total}"
+def _seen(status: Status) -> str:
+    return status.progress.describe() if status.progress else "no progress seen yet"
 
 
 def attend(queue: Queue, job: Job) -> Job:
@@ -63,8 +59,8 @@ def attend(queue: Queue, job: Job) -> Job:
             job = latest
             if job.state != State.PILOTING:
                 break
-            if status := pilot.read_status(queue.folder(job).run()):
-                share = min(status.elapsed_s / max(status.target_s, 0.1), 0.99)
+            if status := read_status(queue.folder(job).run()):
+                share = min(status.elapsed_s / max(status.target_s or 0, 0.1), 0.99)
                 bar.update(task, completed=share, description=_seen(status))
         bar.update(task, completed=1.0)
     return job

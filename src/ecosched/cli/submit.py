@@ -47,6 +47,8 @@ def submit(**typed: Any) -> None:
 @click.command(context_settings=options.ENDS_AT_COMMAND)
 @options.planning
 @options.job
+@click.option("--flops", metavar="N", help="Operations in all, with nothing to run: 3.14e23.")
+@click.option("--tflops", metavar="N", help="Each device's real speed. --power is then each one's.")
 @click.argument("command", nargs=-1, metavar=f"[{_COMMAND}]")
 def estimate(**typed: Any) -> None:
     """Pilot a job and show its plan, but queue nothing.
@@ -55,6 +57,7 @@ def estimate(**typed: Any) -> None:
     Examples:
       ecosched estimate train.py --lr 0.1
       ecosched estimate --region DE --duration 4h --power 300
+      ecosched estimate --flops 1e21 --tflops 150 --power 400 --gpus 8
     """
     _submission("estimate", typed).estimate()
 

@@ -15,10 +15,12 @@ from ecosched.data.grid import Grid
 from ecosched.errors import EcoschedError, InputError
 from ecosched.reports import documents, text
 from ecosched.reports.view import JobView
-from ecosched.scheduler import submission
+from ecosched.scheduler import estimates, submission
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Request
+from ecosched.tracker.counters import compile_pattern
+from ecosched.tracker.rundir import ProgressSpec
 
 
 class Submission:
@@ -39,12 +41,21 @@ class Submission:
             power_w=arguments.watts(options.power),
             cpus=options.cpus,
             gpus=options.gpus,
+            progress=ProgressSpec(
+                options.epochs, options.steps, options.progress, hook=not options.no_hook
+            ),
+            max_co2_g=arguments.grams(options.max_co2),
+            max_energy_kwh=arguments.kwh(options.max_energy),
             snapshot=options.snapshot,
         )
+        if options.progress is not None:
+            compile_pattern(options.progress)
         limit_s = arguments.span_s(options.pilot_time or settings.pilot_time, "--pilot-time")
-        self._wishes = submission.PilotWishes(options.epochs, options.steps, limit_s)
+        self._wishes = submission.PilotWishes(limit_s, always=options.pilot)
         self._grid: Grid = options.grid.pick(settings)
         self._job = submission.draft(self._queue, kind, options.name, request, self._grid, now)
+        if options.command:
+            submission.recall(self._queue, self._job, self._wishes)
 
     def _prepare(self) -> None:
         submission.prepare(self._queue, self._job, self._grid, self._wishes, self._config)
@@ -76,6 +87,9 @@ class Submission:
             error = piloting.failure(queue, job)
             piloting.withdraw(queue, job)
             raise error
+        if job.outcome == Outcome.OVER_BUDGET and not job.actual:
+            piloting.withdraw(queue, job)
+            submission.check_budgets(job)
         return job
 
     def _show_plan(self, job: Job) -> None:
@@ -88,11 +102,16 @@ class Submission:
             click.echo(line, err=True)
 
     def estimate(self) -> None:
+        if work := arguments.flops(self._options):
+            self._job.estimate = estimates.from_flops(self._job.request, *work)
         if self._job.estimate:
-            return self._show_plan(submission.estimate_only(self._queue, self._job, self._grid))
+            job = submission.estimate_only(self._queue, self._job, self._grid)
+            submission.check_budgets(job)
+            return self._show_plan(job)
         if not self._options.command:
             raise InputError(
-                "There is nothing to estimate.", "Name a script, or give --duration and --power."
+                "There is nothing to estimate.",
+                "Name a script, or give --duration and --power, or --flops, --tflops and --power.",
             )
         job = self._enqueue(attend=True)
         piloting.withdraw(self._queue, job)
@@ -163,4 +182,6 @@ class Submission:
             print_json(documents.job_document(view))
         else:  # stdout is the job's alone, so that it can be piped
             click.echo("\n" + text.report(view), err=True)
+        if job.outcome == Outcome.OVER_BUDGET:  # even if it then exited cleanly
+            return job.exit_code or 1
         return 1 if job.exit_code is None else job.exit_code

@@ -7,6 +7,7 @@ from typing import Any
 from ecosched.reports.sources import source_document
 from ecosched.reports.view import JobView
 from ecosched.scheduler.jobs import Event, Job, Kind
+from ecosched.scheduler.outlook import Outlook
 from ecosched.scheduler.records import Usage
 from ecosched.times import iso
 
@@ -23,6 +24,8 @@ def _usage(usage: Usage) -> Document:
         "energy_kwh": usage.energy_kwh,
         "co2_g": usage.co2_g,
         "cpu_s": usage.cpu_s,
+        "peak_memory_bytes": usage.peak_memory_bytes,
+        "peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes,
         "components": {name: asdict(part) for name, part in usage.components.items()},
     }
 
@@ -33,6 +36,19 @@ def _predicted(job: Job) -> Document | None:
     return asdict(job.estimate) | {
         "co2_g": job.prediction.co2_g,
         "co2_range_g": job.prediction.co2_range_g,
+    }
+
+
+def _progress(ahead: Outlook) -> Document:
+    progress = ahead.progress
+    done, total, unit = progress.counted() if progress else (None, None, None)
+    return {
+        "done": done,
+        "total": total,
+        "unit": unit,
+        "share_done": ahead.share_done,
+        "left_s": ahead.left_s,
+        "estimate": ahead.estimate and asdict(ahead.estimate),
     }
 
 
@@ -58,9 +74,12 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "cpus": job.cpus,
         "gpus": job.gpus,
         "pue": job.request.pue,
+        "max_co2_g": job.request.max_co2_g,
+        "max_energy_kwh": job.request.max_energy_kwh,
         "attempt": job.attempt,
         "intensity": source_document(job.source),
         "predicted": _predicted(job),
+        "progress": view.outlook and _progress(view.outlook),
         "actual": view.actual and _usage(view.actual) | {"partial": view.partial},
         "pilot": job.pilot and _usage(job.pilot),
         "earlier_runs": [_usage(usage) for usage in job.earlier_runs],

@@ -11,6 +11,7 @@ from ecosched.reports.layout import clock, field, harmless, paragraph, table
 from ecosched.reports.sources import caveats, grid_line
 from ecosched.reports.view import JobView
 from ecosched.scheduler.jobs import Event, Job, Kind, State
+from ecosched.scheduler.outlook import Outlook
 from ecosched.scheduler.records import Usage
 
 _UNKNOWN = "-"
@@ -42,7 +43,7 @@ def _title(job: Job) -> str:
 
 def _saving(view: JobView) -> list[str]:
     saved_g, run_now_g = view.saved_co2_g, view.run_now_co2_g
-    if saved_g is None or run_now_g is None or view.job.kind == Kind.FOREGROUND:
+    if saved_g is None or run_now_g is None or view.job.kind in (Kind.FOREGROUND, Kind.TRACKED):
         return []
     saved_g = 0.0 if abs(saved_g) < 1e-9 * run_now_g else saved_g
     share = f" ({saved_g / run_now_g:.1%})" if run_now_g else ""
@@ -65,6 +66,18 @@ def _prediction(view: JobView) -> list[str]:
     ]
 
 
+def _outlook(ahead: Outlook | None) -> list[str]:
+    lines = []
+    if ahead and ahead.progress:
+        left = f", about {units.duration(ahead.left_s)} left" if ahead.left_s else ""
+        lines.append(field("Progress", ahead.progress.describe() + left))
+    if ahead and (now := ahead.estimate):
+        duration = _ranged(now.duration_s, now.duration_range_s, units.duration)
+        energy = _ranged(now.energy_kwh, now.energy_range_kwh, units.energy)
+        lines.append(field("Expected", f"{duration} in all, {energy}"))
+    return lines
+
+
 def _provenance(job: Job) -> list[str]:
     lines = [field("Pilot", _usage(job.pilot))] if job.pilot else []
     lines += [field("Earlier", _usage(usage)) for usage in job.earlier_runs]
@@ -80,10 +93,10 @@ def plan(view: JobView, grid: Grid, now: float) -> str:
     """What `submit` and `estimate` print. Warnings are left to the caller, for stderr."""
     job = view.job
     assert job.estimate
-    assert job.planned_start
-    assert job.deadline
-    start, end = job.planned_start, job.planned_start + job.estimate.duration_s
     lines = [_title(job), *_prediction(view), *_provenance(job), ""]
+    if not (job.planned_start and job.deadline):
+        return "\n".join([*lines, field("Why", job.reason), *remarks([], view.notes)])
+    start, end = job.planned_start, job.planned_start + job.estimate.duration_s
     if job.source.flat_g_per_kwh is None:
         first, last = min(now, start), max(job.deadline, end)
         if grid.rows:
@@ -127,7 +140,7 @@ def details(view: JobView, events: Sequence[Event]) -> str:
         if view.actual
         else []
     )
-    lines += [*_provenance(job), *_saving(view), "History"]
+    lines += [*_outlook(view.outlook), *_provenance(job), *_saving(view), "History"]
     lines += [paragraph(e.text, clock(e.at, "  %d %b %H:%M:%S  "), 19) for e in events]
     return "\n".join(lines + remarks(view.warnings, view.notes))
 
@@ -171,8 +184,12 @@ def report(view: JobView) -> str:
     if actual:
         lines.append(field("Started", clock(actual.started_at)))
         for name, part in actual.components.items():
-            lines.append(field(name.upper(), f"{units.energy(part.energy_kwh)}, {part.method}"))
-    lines += [*_provenance(job), *_saving(view)]
+            how = f"{part.method} ({part.detail})" if part.detail else part.method
+            lines.append(field(name.upper(), f"{units.energy(part.energy_kwh)}, {how}"))
+        peaks = {"RAM": actual.peak_memory_bytes, "GPU memory": actual.peak_gpu_memory_bytes}
+        if known := [f"{units.size(size)} {name}" for name, size in peaks.items() if size]:
+            lines.append(field("Peak", ", ".join(known)))
+    lines += [*_outlook(view.outlook), *_provenance(job), *_saving(view)]
     notes = view.notes + (caveats(job.source) if actual else [])
     return "\n".join(lines + remarks(view.warnings, notes))
 
@@ -196,7 +213,11 @@ def queue(views: Sequence[JobView], now: float) -> str:
             co2 = _shown(
                 job.prediction.co2_g if job.prediction else None, lambda g: f"~{units.mass(g)}"
             )
-        rows.append([str(job.id), job.name, status(job), when, duration, co2])
+        state = status(job)
+        if ahead := view.outlook:
+            state += "" if ahead.share_done is None else f" {int(100 * ahead.share_done)}%"
+            duration = _shown(ahead.left_s, lambda s: f"~{units.duration(s)} left")
+        rows.append([str(job.id), job.name, state, when, duration, co2])
     return table(["ID", "Name", "State", "Start", "Duration", "CO2"], rows, may_wrap=1)
 
 

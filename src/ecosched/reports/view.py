@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ecosched import units
 from ecosched.scheduler import edits
 from ecosched.scheduler.jobs import Job, Outcome, State
+from ecosched.scheduler.outlook import Outlook, outlook
 from ecosched.scheduler.pricing import price_run
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Usage
@@ -15,14 +16,16 @@ class JobView:
     job: Job
     actual: Usage | None  # so far, for a running job
     warnings: list[str]
+    outlook: Outlook | None = None  # while it runs
 
     @classmethod
     def of(cls, queue: Queue, job: Job, look_ahead: bool = False) -> "JobView":
         """`look_ahead` checks what a waiting job would meet: too slow for a long list."""
-        actual, warnings = job.actual, list(job.warnings)
+        actual, warnings, ahead = job.actual, list(job.warnings), None
         if job.state == State.RUNNING:
             folder = queue.folder(job)
             actual, _ = price_run(job, folder, folder.run())
+            ahead = outlook(job, folder.run())
         elif job.state == State.WAITING and look_ahead:
             warnings += edits.warnings(job.request.digests)
             if job.gpus > sum(gpu.uuid in job.request.visible_gpus for gpu in queue.gpus):
@@ -30,7 +33,7 @@ class JobView:
         if actual and job.deadline and (job.finished_at or 0) > job.deadline:
             late = units.duration((job.finished_at or 0) - job.deadline)
             warnings.append(f"It ended {late} after its deadline.")
-        return cls(job, actual, warnings)
+        return cls(job, actual, warnings, ahead)
 
     @property
     def partial(self) -> bool:

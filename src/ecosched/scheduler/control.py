@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ecosched.errors import InputError
-from ecosched.scheduler import estimates
+from ecosched.scheduler import budgets, estimates
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.submission import check_times
@@ -36,6 +36,10 @@ def cancel(queue: Queue, job_id: int) -> None:
                 f"Job {job_id} has already ended: {job.outcome}.",
                 f"`ecosched report {job_id}` shows what it used.",
             )
+        if job.kind == Kind.TRACKED:
+            raise InputError(
+                f"Job {job_id} is a block tracked inside another program.", "Interrupt it there."
+            )
         if job.slot:
             queue.store.change(job, "Asked to stop.", cancel_requested=True)
             return
@@ -58,6 +62,8 @@ def retry(
     deadline: float | None = None,
     duration_s: float | None = None,
     epochs: int | None = None,
+    max_co2_g: float | None = None,
+    max_energy_kwh: float | None = None,
 ) -> None:
     """Queue an unsuccessful job again under its own id. What it used so far stays on record."""
     with queue.exclusive():
@@ -72,13 +78,18 @@ def retry(
             not_before=None if now else request.not_before,
             now=now or request.now,
             duration_s=duration_s or request.duration_s,
+            max_co2_g=max_co2_g or request.max_co2_g,
+            max_energy_kwh=max_energy_kwh or request.max_energy_kwh,
         )
         check_times(request, moment)
         estimate = job.estimate
         if duration_s:
             estimate = estimates.from_figures(request, duration_s, job.cpus, job.gpus)
         elif epochs and request.pilot:
-            request, estimate = replace(request, pilot=replace(request.pilot, epochs=epochs)), None
+            request, estimate = (
+                replace(request, progress=replace(request.progress, epochs=epochs)),
+                None,
+            )
         elif epochs:
             raise InputError(f"Job {job_id} has no pilot to give --epochs to.", "Use --duration.")
         pilots_again = estimate is None and request.pilot is not None
@@ -110,6 +121,8 @@ def retry(
             values |= {"state": State.PILOTING, "reason": "The pilot waits for a free slot."}
         else:
             values |= queue.placed(job.with_values(values), queue.machine())
+            if reason := budgets.refusal(job.with_values(values)):
+                raise InputError(reason, "Give `retry` a larger one with that option.")
         queue.store.change(job, f"Retried. {values['reason']}", **values)
 
 

@@ -1,24 +1,27 @@
 """A job's estimate: from its pilot, or from the figures that the user gave."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ecosched import units
 from ecosched.errors import InputError
+from ecosched.scheduler.jobs import Job
 from ecosched.scheduler.records import Estimate, Request, Usage
 from ecosched.tracker import hardware, pilot
-from ecosched.tracker.estimate import RunEstimate
+from ecosched.tracker.estimate import RunEstimate, estimate_repeat
 from ecosched.tracker.progress import Progress
 from ecosched.tracker.rundir import RunDir
+from ecosched.tracker.status import read_status
 from ecosched.units import JOULES_PER_KWH
 
 _MODELLED_RANGE = (0.3, 1.3)  # the model assumes full load, which few jobs hold
 _ASSUMED_GB_PER_CPU = 1.0
-_RERUN_SPREAD = 1.3
 _SPARE_LOAD = 0.25  # helper threads add a little to a single-threaded job
 
 
-def _in_kwh(run: RunEstimate, pue: float, basis: str) -> Estimate:
+def in_kwh(run: RunEstimate, pue: float, basis: str) -> Estimate:
     low_kwh, kwh, high_kwh = (
         joules * pue / JOULES_PER_KWH
         for joules in (run.energy_range_j[0], run.energy_j, run.energy_range_j[1])
@@ -39,41 +42,67 @@ def from_figures(request: Request, duration_s: float, cpus: int, gpus: int) -> E
         )
     joules = watts * duration_s
     run = RunEstimate(duration_s, joules, (duration_s, duration_s), (joules * low, joules * high))
-    return _in_kwh(run, request.pue, basis)
+    return in_kwh(run, request.pue, basis)
 
 
 def from_pilot(request: Request, run: RunDir, usage: Usage, finished: bool) -> Estimate:
     """Raises InputError, with what was measured, where the pilot gives no estimate."""
     energy_j_at = [(sample.elapsed_s, sample.energy_j) for sample in run.samples()]
-    status = pilot.read_status(run)
+    status = read_status(run)
     progress = status.progress if status else None
     if finished:
-        seconds, joules = energy_j_at[-1]
-        spread = _RERUN_SPREAD
-        whole = RunEstimate(
-            seconds,
-            joules,
-            (seconds / spread, seconds * spread),
-            (joules / spread, joules * spread),
-        )
-        basis = "The job ran to its end within the pilot."
+        whole, basis = estimate_repeat(energy_j_at[-1:]), "The job ran to its end within the pilot."
     elif progress and (extrapolated := pilot.extrapolate(progress, energy_j_at)):
         whole, basis = extrapolated, _basis(progress)
     else:
         raise _no_estimate(usage, progress)
+    return _with_power(whole, request, usage, basis)
+
+
+def from_history(request: Request, earlier: Sequence[Job]) -> Estimate:
+    """`earlier` are jobs that succeeded, the newest first."""
+    runs = [(job.actual, job.request.pue) for job in earlier if job.actual]
+    whole = estimate_repeat(
+        [
+            (u.duration_s, (u.energy_kwh - u.paused_energy_kwh) / pue * JOULES_PER_KWH)
+            for u, pue in runs
+        ]
+    )
+    ids = ", ".join(str(job.id) for job in reversed(earlier))
+    basis = f"Estimated from its history (job{'s' * (len(earlier) > 1)} {ids}), with no pilot."
+    return _with_power(whole, request, runs[0][0], basis)
+
+
+def from_flops(request: Request, flops: float, tflops: float) -> Estimate:
+    """`tflops` and the request's power are each device's, and the devices share the work."""
+    assert request.power_w
+    device_s, devices = flops / (tflops * 1e12), request.gpus or 1
+    duration_s, joules = device_s / devices, device_s * request.power_w
+    basis = (
+        f"From your figures, nothing measured: {device_s / units.DAY_S:,.2f} device-days on "
+        f"{devices:,} device{'s' * (devices > 1)} of {request.power_w:g} W at PUE "
+        f"{request.pue:g} is {joules * request.pue / JOULES_PER_KWH:,.2f} kWh."
+    )
+    run = RunEstimate(duration_s, joules, (duration_s, duration_s), (joules, joules))
+    return in_kwh(run, request.pue, basis)
+
+
+def _with_power(whole: RunEstimate, request: Request, usage: Usage, basis: str) -> Estimate:
     if watts := request.power_w:
         low_s, high_s = whole.duration_range_s
         whole = replace(
             whole, energy_j=watts * whole.duration_s, energy_range_j=(watts * low_s, watts * high_s)
         )
-        return _in_kwh(whole, request.pue, f"{basis} Power is as you gave it.")
+        return in_kwh(whole, request.pue, f"{basis} Power is as you gave it.")
     methods = ", ".join(f"{name.upper()} {part.method}" for name, part in usage.components.items())
-    return _in_kwh(whole, request.pue, f"{basis} Energy: {methods}.")
+    return in_kwh(whole, request.pue, f"{basis} Energy: {methods}.")
 
 
 def _basis(progress: Progress) -> str:
-    done = round(progress.marks[-1][1], 2)
-    text = f"Estimated from {done:,.10g} of {progress.total:,.10g} {progress.unit}s."
+    ranks = f" on {progress.ranks} ranks" if progress.ranks > 1 else ""
+    text = f"Estimated from {progress.describe()}{ranks}, by {progress.source}."
+    if progress.doubt:
+        return f"{text} {progress.doubt}"
     if progress.may_repeat and progress.unit == "step":
         return (
             f"{text} This takes that counter for the whole job; if it is one epoch, give --epochs."
@@ -100,8 +129,8 @@ def _no_estimate(usage: Usage, progress: Progress | None) -> InputError:
         )
     return InputError(
         f"The pilot saw too little progress for an estimate. {measured}.",
-        "Give the whole time with --duration 2h. If the job prints its epochs, give --epochs N, "
-        "and allow a longer pilot with --pilot-time 10m.",
+        "Give the whole time with --duration 2h. If the job prints its progress, give --epochs N "
+        "or --progress PATTERN, and allow a longer pilot with --pilot-time 10m.",
     )
 
 
@@ -111,3 +140,9 @@ def cpus_used(run: RunDir) -> int:
     middle, last = samples[(len(samples) - 1) // 2], samples[-1]
     load = (last.cpu_s - middle.cpu_s) / max(last.elapsed_s - middle.elapsed_s, 0.1)
     return max(1, math.ceil(load - _SPARE_LOAD))
+
+
+def cpus_of_history(earlier: Sequence[Job]) -> int:
+    loads = [j.actual.cpu_s / max(j.actual.duration_s, 0.1) for j in earlier if j.actual]
+    asked = [job.cpus for job in earlier if job.pilot and not job.request.cpus]
+    return max(1, math.ceil(statistics.median(loads) - _SPARE_LOAD), *asked)

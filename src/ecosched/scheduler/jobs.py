@@ -16,6 +16,7 @@ from ecosched.scheduler.records import Estimate, Prediction, Request, Slot, Usag
 class Kind(StrEnum):
     QUEUED = "queued"
     FOREGROUND = "foreground"  # `ecosched run`
+    TRACKED = "tracked"  # `ecosched.track()`, in a process that is not ours to start or stop
     ESTIMATE = "estimate"  # only holds a slot for its pilot; never listed, never run
 
 
@@ -30,6 +31,7 @@ class Outcome(StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    OVER_BUDGET = "over_budget"
     LOST = "lost"
 
 
@@ -62,6 +64,7 @@ class Job(SQLModel, table=True):
     name: str = _json(str)
     request: Request = _json(Request)
     source: Source = _json(Source)
+    fingerprint: str | None = Field(default=None, index=True)  # shared by jobs launched alike
 
     state: State = Field(index=True)
     outcome: Outcome | None = None

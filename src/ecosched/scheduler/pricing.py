@@ -23,6 +23,10 @@ def co2_g(samples: Iterable[Sample], series: Series, pue: float, shift_s: float 
     return total * pue / JOULES_PER_KWH
 
 
+def _paused_j(samples: Iterable[Sample]) -> float:
+    return sum(b.energy_j - a.energy_j for a, b in pairwise(samples) if b.paused_s > a.paused_s)
+
+
 def price_run(job: Job, folder: JobFolder, run: RunDir) -> tuple[Usage | None, Series | None]:
     """What a run has used so far, and the slots that priced it."""
     first, last = run.first_sample(), run.last_sample()
@@ -44,12 +48,26 @@ def price_run(job: Job, folder: JobFolder, run: RunDir) -> tuple[Usage | None, S
             )
     joules = {"cpu": last.cpu_j, "gpu": last.gpu_j, "ram": last.ram_j}
     components = {
-        name: Component(joules[name] * pue / JOULES_PER_KWH, meters.methods[name])
+        name: Component(
+            joules[name] * pue / JOULES_PER_KWH, meters.methods[name], meters.details.get(name, "")
+        )
         for name in joules
         if name in meters.methods
     }
     energy_kwh = last.energy_j * pue / JOULES_PER_KWH
     usage = Usage(
-        started_at, last.elapsed_s, last.cpu_s, energy_kwh, components, emitted_g, run_now_g, notes
+        started_at,
+        last.active_s,
+        last.cpu_s,
+        energy_kwh,
+        components,
+        emitted_g,
+        run_now_g,
+        notes,
+        paused_s=last.paused_s,
+        paused_energy_kwh=_paused_j(run.samples()) * pue / JOULES_PER_KWH if last.paused_s else 0.0,
+        gpus_used=meters.gpus_used,
+        peak_memory_bytes=meters.peak_memory_bytes,
+        peak_gpu_memory_bytes=meters.peak_gpu_memory_bytes,
     )
     return usage, series

@@ -18,7 +18,7 @@ from typing import Any
 from ecosched import config, locks
 from ecosched.errors import EcoschedError, InputError
 from ecosched.home import Home
-from ecosched.scheduler import edits, placement, runs
+from ecosched.scheduler import budgets, edits, placement, runs
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.planner import Machine
@@ -133,7 +133,7 @@ class Queue:
             self._settle(job, machine)
         elif action.verb == Verb.SUPERVISE:
             runs.supervise(run)
-        elif action.verb == Verb.STOP and not run.stop_signal():
+        elif action.verb == Verb.STOP and not run.stop_request():
             run.request_stop(signal.SIGTERM)
         elif action.verb == Verb.REPLAN:
             values = self.placed(job, machine)
@@ -169,6 +169,9 @@ class Queue:
         values = runs.conclude(job, folder, machine.cpus)
         if "state" not in values:
             values |= self.placed(job.with_values(values), machine)
+            if reason := budgets.refusal(job.with_values(values)):
+                values |= {"state": State.DONE, "outcome": Outcome.OVER_BUDGET, "reason": reason}
+                values |= {"planned_start": None, "finished_at": time.time()}
         job = self.store.change(job, values["reason"], **values)
         if job.outcome == Outcome.SUCCEEDED:
             folder.launch_file.unlink(missing_ok=True)

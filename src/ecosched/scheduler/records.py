@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ecosched.tracker.rundir import PilotSpec
+from ecosched.tracker.rundir import PilotSpec, ProgressSpec
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Request:
     visible_gpus: list[str] = field(default_factory=list)
     w_per_gpu: float = 0.0
     pilot: PilotSpec | None = None
+    progress: ProgressSpec = field(default_factory=ProgressSpec)
+    max_co2_g: float | None = None
+    max_energy_kwh: float | None = None
     snapshot: bool = False
     digests: dict[str, str] = field(default_factory=dict)  # of the job's files at submission
 
@@ -51,6 +54,7 @@ class Prediction:
 class Component:
     energy_kwh: float
     method: str
+    detail: str = ""  # the sensor or model
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,11 @@ class Usage:
     co2_g: float | None
     run_now_co2_g: float | None  # the same record, moved back to the job's submission
     notes: list[str] = field(default_factory=list)
+    paused_s: float = 0.0  # not in `duration_s`
+    paused_energy_kwh: float = 0.0  # in `energy_kwh`
+    gpus_used: int = 0
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ecosched import atomic, detached, locks
 from ecosched.errors import InputError
-from ecosched.scheduler import estimates
+from ecosched.scheduler import budgets, estimates
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.pricing import price_run
@@ -37,11 +37,14 @@ def spec_for(job: Job, folder: JobFolder, slot: Slot) -> RunSpec:
         launch_file=str(folder.launch_file),
         # With no GPU of its own, a job is still charged for one that it is seen on.
         gpus=slot.gpus if slot.gpus or asked else request.visible_gpus,
-        gpus_reserved=bool(slot.gpus) and (asked or (not piloting and job.pilot is not None)),
+        gpus_reserved=bool(slot.gpus)
+        and (asked or (not piloting and job.estimate is not None and not request.duration_s)),
         visible_gpus=",".join(slot.gpus) if slot.gpus or (asked and request.visible_gpus) else None,
         foreground=job.kind == Kind.FOREGROUND,
         snapshot=str(folder.snapshot) if request.snapshot else None,
         pilot=request.pilot if piloting else None,
+        progress=request.progress,
+        budgets=[] if piloting else budgets.for_run(job, folder.grid(), time.time()),
     )
 
 
@@ -70,6 +73,8 @@ def supervise(run: RunDir, stdin: bool = False) -> None:
 def _verdict(result: RunResult, what: str) -> tuple[Outcome, str]:
     if result.ending == "cancelled":
         return Outcome.CANCELLED, "Cancelled."
+    if result.ending == "over_budget":
+        return Outcome.OVER_BUDGET, f"Stopped on reaching its budget of {result.detail}."
     if result.ending == "not_started":
         return Outcome.FAILED, f"The {what} could not start: {result.detail.rstrip('.')}."
     if result.ending == "lost":

@@ -20,7 +20,7 @@ from sqlmodel import Session, SQLModel, col, create_engine, delete, or_, select,
 
 from ecosched import atomic
 from ecosched.errors import EcoschedError, InputError
-from ecosched.scheduler.jobs import Event, Job, Kind, Setting, State
+from ecosched.scheduler.jobs import Event, Job, Kind, Outcome, Setting, State
 
 FORMAT_VERSION = 1
 _BUSY_TIMEOUT_S = 30
@@ -108,6 +108,12 @@ class Store:
             query = query.where(col(Job.state).in_(_UNFINISHED))
         with self._session() as session:
             return list(session.exec(query))
+
+    def successes(self, fingerprint: str, most: int) -> list[Job]:
+        """The newest first."""
+        query = select(Job).where(Job.fingerprint == fingerprint, Job.outcome == Outcome.SUCCEEDED)
+        with self._session() as session:
+            return list(session.exec(query.order_by(col(Job.finished_at).desc()).limit(most)))
 
     def events(self, job: Job) -> list[Event]:
         query = select(Event).where(Event.job_id == job.id).order_by(col(Event.id))

@@ -4,27 +4,31 @@ import os
 import statistics
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
-from ecosched import atomic, locks
+from ecosched import atomic, locks, units
 from ecosched.config import Config
 from ecosched.data.grid import Grid
 from ecosched.errors import InputError
-from ecosched.scheduler import edits, estimates, placement
+from ecosched.scheduler import budgets, edits, estimates, history, placement
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.records import Request, Slot
+from ecosched.scheduler.records import Estimate, Prediction, Request, Slot
 from ecosched.times import iso
 from ecosched.tracker import isolation, snapshot
 from ecosched.tracker.launch import Launch, capture
 from ecosched.tracker.meters import nvidia
 from ecosched.tracker.rundir import PilotSpec
 
+_YEAR_S = 365 * units.DAY_S
+_LONGEST_PLANNED_S = 90 * units.DAY_S
+_PILOTED = (Kind.QUEUED, Kind.ESTIMATE)
+
 
 @dataclass(frozen=True)
 class PilotWishes:
-    epochs: int | None = None
-    steps: int | None = None
     limit_s: float | None = None
+    always: bool = False  # even for a job that has a history
 
 
 def check_times(request: Request, now: float) -> None:
@@ -73,7 +77,7 @@ def draft(
         name=name or _default_name(request.command),
         request=request,
         source=grid.source,
-        state=State.WAITING if duration_s or kind == Kind.FOREGROUND else State.PILOTING,
+        state=State.PILOTING if not duration_s and kind in _PILOTED else State.WAITING,
         submitted_at=now,
         queued_at=now,
         deadline=request.deadline,
@@ -88,12 +92,44 @@ def _default_name(command: list[str]) -> str:
     return os.path.basename(script or command[0]) if command else "estimate"
 
 
+def recall(queue: Queue, job: Job, wishes: PilotWishes) -> None:
+    """Spare a job its pilot if it has run before, with the same command and files."""
+    launch, request = capture(job.request.command), job.request
+    job.fingerprint = history.fingerprint(job, launch)
+    if job.state != State.PILOTING or wishes.always:
+        return
+    if earlier := history.earlier_runs(queue.store, job, launch, str(queue.home.state)):
+        job.state, job.estimate = State.WAITING, estimates.from_history(request, earlier)
+        job.cpus = request.cpus or min(estimates.cpus_of_history(earlier), queue.machine().cpus)
+        if request.gpus is None:
+            job.gpus = max(other.actual.gpus_used for other in earlier if other.actual)
+
+
+def check_budgets(job: Job) -> None:
+    if reason := budgets.refusal(job):
+        raise InputError(reason, "Nothing was queued. Raise the budget, or shorten the job.")
+
+
 def estimate_only(queue: Queue, job: Job, grid: Grid) -> Job:
     """Plan a job that needs no pilot, and store nothing."""
-    if job.request.command:
-        capture(job.request.command)
+    assert job.estimate
+    if job.estimate.duration_s > _LONGEST_PLANNED_S:
+        return job.with_values(_unplanned(job, job.estimate, grid))
     values = placement.place(job, grid, queue.store.live(), queue.machine(), job.submitted_at)
     return job.with_values(values)
+
+
+def _unplanned(job: Job, estimate: Estimate, grid: Grid) -> dict[str, Any]:
+    now = job.submitted_at
+    end = now + min(estimate.duration_s, _YEAR_S)
+    g_per_kwh = grid.series(now, end).mean(now, end)
+    co2_g = estimate.energy_kwh * g_per_kwh
+    low_g, high_g = (kwh * g_per_kwh for kwh in estimate.energy_range_kwh)
+    return {
+        "prediction": Prediction(co2_g, (low_g, high_g), co2_g),
+        "reason": "It runs too long for its start to matter, so it is priced at the mean "
+        f"intensity, {units.number(g_per_kwh)} g/kWh.",
+    }
 
 
 def choose_pilot(
@@ -105,8 +141,6 @@ def choose_pilot(
         state_folder=str(queue.home.state),
         copy_limit_bytes=config.pilot_copy_limit_mb * 1e6,
         limit_s=wishes.limit_s,
-        epochs=wishes.epochs,
-        steps=wishes.steps,
     )
     return isolation.choose(launch, wanted)
 
@@ -123,7 +157,7 @@ def prepare(queue: Queue, job: Job, grid: Grid, wishes: PilotWishes, config: Con
                 names = ", ".join(os.path.relpath(path) for path in live[:5])
                 more = f" and {len(live) - 5} more" if live[5:] else ""
                 job.warnings = [f"Too big for the snapshot, so read live: {names}{more}."]
-        elif job.kind == Kind.QUEUED:
+        elif job.kind != Kind.ESTIMATE:
             job.request = replace(job.request, digests=edits.digests(launch))
         if job.state == State.PILOTING:
             job.request = replace(
@@ -145,6 +179,9 @@ def enqueue(queue: Queue, job: Job) -> Job:
             job.reason = "The pilot waits for a free slot."
             return queue.store.add(job, "Submitted.")
         job = job.with_values(queue.placed(job, queue.machine()))
+        if budgets.refusal(job):
+            queue.discard(job)
+        check_budgets(job)
         return queue.store.add(job, f"Submitted. {job.reason}")
 
 

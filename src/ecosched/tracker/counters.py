@@ -1,7 +1,10 @@
 """The counters that a job prints: epochs, steps and tqdm bars."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from ecosched.errors import InputError
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 _CURSOR_UP = "\x1b[A"
@@ -10,9 +13,10 @@ _COUNT = r"(\d{1,3}(?:,\d{3})+|\d{1,12})"
 _GAP = r"""['"]?[\s:=#\[(]*"""
 _OF_TOTAL = rf"(?:\s*(?:/|out of|of)\s*{_COUNT})?"
 _EPOCH = re.compile(rf"(?<![\w-])epoch{_GAP}{_COUNT}(\.\d+)?{_OF_TOTAL}", re.I)
-_STEP_WORDS = "(?:global[ _])?step|iter|iteration|batch|round|episode"
+_STEP_WORDS = "(?:global[ _])?step|iter|iteration|batch|round|episode|tree|generation"
 _STEP = re.compile(rf"(?<![\w/-])(?:{_STEP_WORDS}){_GAP}{_COUNT}{_OF_TOTAL}", re.I)
 _BRACKETED = re.compile(rf"(?:^|\[)\s*{_COUNT}\s*/\s*{_COUNT}(?![\d/])")
+_BOOSTING_ROUND = re.compile(rf"^\[{_COUNT}\]()\s+\S.*:\s?-?\d")  # XGBoost and LightGBM
 _BAR = re.compile(r"(.*?)\s*\d+%\|[^|]*\|\s*(\d+(?:\.\d+)?[kMG]?)/(\d+(?:\.\d+)?[kMG]?)\s*\[(.*)")
 _SIDE_WORK = re.compile(
     r"load|map\b|filter|tokeni[sz]|process|prepar|extract|fetch|generating|scan|cach|read|"
@@ -64,7 +68,7 @@ def parse_line(text: str) -> Line | None:
         rest = text[: match.start()] + text[match.end() :]
     step = None
     if not _SIDE_WORK.search(re.split(r"\d", text, maxsplit=1)[0]) and (
-        match := _STEP.search(rest) or _BRACKETED.search(rest)
+        match := _STEP.search(rest) or _BRACKETED.search(rest) or _BOOSTING_ROUND.match(rest)
     ):
         step = _count(match[1], match[2])
     if not epoch and not step:
@@ -83,3 +87,40 @@ def _parse_bar(label: str, count: Count, tail: str, nested: bool) -> Line | None
         return Line(epoch=count, is_bar=True)
     epoch = _count(named[1], named[3]) if named else None
     return Line(epoch, count, re.sub(r"[^a-z]", "", first_word), is_bar=True, nested=nested)
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    remedy = r"Put the count, and the total if it is printed, in groups: 'tree (\d+) of (\d+)'"
+    try:
+        compiled = re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"--progress: {pattern} is no regular expression: {error}.", remedy
+        ) from None
+    if "done" not in compiled.groupindex and (compiled.groupindex or compiled.groups not in (1, 2)):
+        raise InputError(
+            f"--progress: {pattern} needs one or two groups, or one named done.", remedy
+        )
+    return compiled
+
+
+def pattern_parser(pattern: str, counts_epochs: bool) -> Callable[[str], Line | None]:
+    """A parser for the user's own pattern, which counts finished work."""
+    compiled = compile_pattern(pattern)
+
+    def parse(text: str) -> Line | None:
+        match = compiled.search(without_escapes(text[:_LONGEST_LINE]))
+        if not match:
+            return None
+        named = match.groupdict()
+        done, total = (named["done"], named.get("total")) if named else (*match.groups(), None)[:2]
+        if not all(
+            re.fullmatch(r"\d[\d,]{0,20}(\.\d+)?[kMG]?", x or "") for x in (done, total or "0")
+        ):
+            return None
+        count = _count(done or "", total)
+        if counts_epochs or "epoch" in pattern.lower():
+            return Line(epoch=count, is_bar=True)
+        return Line(step=count)
+
+    return parse

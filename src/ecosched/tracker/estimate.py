@@ -13,6 +13,7 @@ _T90 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86, 1.83, 1.81)
 DRIFT = 0.12
 _ONE_STEADY_EPOCH = 0.25
 _ONLY_WARM_UP = 0.6
+_ONE_EARLIER_RUN = 0.3
 
 
 @dataclass(frozen=True)
@@ -64,4 +65,16 @@ def estimate_run(
     seconds, joules = zip(*epochs, strict=True)
     duration_s, duration_range_s = _extrapolate(seconds, total - len(epochs), drift)
     energy_j, energy_range_j = _extrapolate(joules, total - len(epochs), drift)
+    return RunEstimate(duration_s, energy_j, duration_range_s, energy_range_j)
+
+
+def _repeat(costs: Sequence[float]) -> tuple[float, tuple[float, float]]:
+    spread = _ONE_EARLIER_RUN if len(costs) == 1 else DRIFT
+    return statistics.median(costs), (min(costs) / (1 + spread), max(costs) * (1 + spread))
+
+
+def estimate_repeat(runs: Sequence[tuple[float, float]]) -> RunEstimate:
+    """Estimate one more run from the (seconds, joules) of whole earlier ones."""
+    seconds, joules = zip(*runs, strict=True)
+    (duration_s, duration_range_s), (energy_j, energy_range_j) = _repeat(seconds), _repeat(joules)
     return RunEstimate(duration_s, energy_j, duration_range_s, energy_range_j)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ecosched import atomic
 from ecosched.errors import InputError
+from ecosched.tracker.hook_folder import without_hook
 
 _INTERPRETERS = {
     ".py": ("python3", "python"),
@@ -63,7 +64,7 @@ def capture(command: list[str]) -> Launch:
     return Launch(
         argv,
         os.getcwd(),
-        dict(os.environ),
+        without_hook(dict(os.environ)),
         _script(argv),
         umask,
         resource.getrlimit(resource.RLIMIT_NOFILE)[0],

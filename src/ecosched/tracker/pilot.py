@@ -1,15 +1,12 @@
 """When a pilot has seen enough, and what it says about the whole job."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ecosched import atomic
 from ecosched.tracker.estimate import DRIFT, RunEstimate, estimate_run, relative_error
-from ecosched.tracker.progress import Mark, Progress
-from ecosched.tracker.rundir import RunDir, from_stored
+from ecosched.tracker.hook_progress import WARM_UP_EPOCHS
+from ecosched.tracker.progress import OUTPUT, Mark, Progress, interpolate
 
 QUIET_LIMIT_S = 60.0  # while no total is in sight
 LIMIT_S = 300.0
@@ -26,20 +23,17 @@ ENVIRONMENT = {
 }
 
 _STRETCHES = 6
-_STEADY_WATCH_S = (2.0, 20.0)  # at least, and at most, for a rate that has settled
-_STEADY_SHARE_OF_JOB = 0.02
+_STEADY_WATCH_S = (2.0, 30.0)  # at least, and at most, for a rate that has settled
+_STEADY_SHARE_OF_JOB = 0.04
 _SETTLED_ERROR = 0.05
 _UNSURE_WATCH_S = 8.0
 _SEE_THE_END_S = {False: 15.0, True: 120.0}  # by whether the job is known to have epochs
+# What a pilot may spend on being surer: little of a long job, and more of a short one.
+_AFFORDABLE_SHARE, _SHORT_JOB_SHARE, _SHORT_JOB_AFFORDS_S = 0.04, 0.25, 60.0
+_HOOK_EPOCHS = 1 + WARM_UP_EPOCHS  # before the hook has timed a whole one
 _UNSEEN_VALIDATION = 0.25
 # A machine's speed wanders over tens of seconds, so a brief look can be steady and still be off.
 _BRIEF_S, _BRIEF_DRIFT = 60.0, 0.25
-
-
-def _interpolate(points: Sequence[tuple[float, float]], x: float) -> float:
-    index = min(max(bisect_left(points, x, key=lambda point: point[0]), 1), len(points) - 1)
-    (x0, y0), (x1, y1) = points[index - 1], points[index]
-    return y1 if x1 == x0 else y0 + (y1 - y0) * min(max((x - x0) / (x1 - x0), 0), 1)
 
 
 def _steady_marks(marks: list[Mark]) -> list[Mark]:
@@ -55,7 +49,7 @@ def _steady_marks(marks: list[Mark]) -> list[Mark]:
     time_at = [(done, at_s) for at_s, done in steady]
     low, high = steady[0][1], steady[-1][1]
     amounts = (low + (high - low) * index / count for index in range(count + 1))
-    return [(_interpolate(time_at, done), done) for done in amounts]
+    return [(interpolate(time_at, done), done) for done in amounts]
 
 
 def seconds_per_unit(progress: Progress) -> float | None:
@@ -69,10 +63,14 @@ class StopRule:
     total_given: bool
     expects_epochs: bool
 
-    def target_s(self, progress: Progress | None, elapsed_s: float) -> float:
-        """The elapsed time at which to stop, as things stand."""
+    def target_s(self, progress: Progress | None, elapsed_s: float, loading: bool = False) -> float:
+        """The elapsed time at which to stop, as things stand.
+
+        `loading` says that a training library is in use, so steps are likely to come.
+        """
         total = progress.total if progress else None
-        limit_s = self.limit_s or (LIMIT_S if total or self.total_given else QUIET_LIMIT_S)
+        hopeful = total or self.total_given or (loading and not progress)
+        limit_s = self.limit_s or (LIMIT_S if hopeful else QUIET_LIMIT_S)
         unit_s = seconds_per_unit(progress) if progress else None
         # Steps with no total may yet be followed by an epoch line that has one.
         if not progress or not unit_s or not (total or progress.unit == "epoch"):
@@ -81,45 +79,41 @@ class StopRule:
         job_s = last_s + unit_s * ((total or done) - done)
         if total and done >= total:  # it is about to exit, or to start its real work
             return min(limit_s, last_s + QUIET_LIMIT_S)
-
-        steady = _steady_marks(progress.marks)
-        stretches_s = [b[0] - a[0] for a, b in pairwise(steady)]
-        least_s, most_s = _STEADY_WATCH_S
-        watch_s = min(max(job_s * _STEADY_SHARE_OF_JOB, least_s), most_s)
-        if len(stretches_s) > 1 and relative_error(stretches_s) > _SETTLED_ERROR:
-            watch_s = min(3 * watch_s, max(watch_s, 5 * job_s * _STEADY_SHARE_OF_JOB))
-        stretches_needed = 3 if sum(stretches_s) < most_s else 2
-        ready = sum(stretches_s) >= watch_s and len(stretches_s) >= stretches_needed
-        target_s = last_s if ready else max(steady[0][0] + watch_s, elapsed_s + 0.5)
+        affordable_s = max(
+            job_s * _AFFORDABLE_SHARE, min(job_s * _SHORT_JOB_SHARE, _SHORT_JOB_AFFORDS_S)
+        )
+        target_s = _settled_at_s(progress, elapsed_s, job_s, affordable_s if total else math.inf)
 
         # The end of a short counter shows whether it was the job, an epoch or a preamble.
         if progress.may_repeat or progress.within_epoch:
             round_end_s = job_s
             if progress.unit == "epoch":
-                round_end_s = last_s + unit_s * (math.floor(progress.marks[0][1]) + 2 - done)
-            if round_end_s <= _SEE_THE_END_S[self.expects_epochs and progress.may_repeat]:
-                target_s = max(
-                    target_s, round_end_s + unit_s * progress.within_epoch, elapsed_s + 0.5
+                began = progress.marks[0][1]
+                needed = (
+                    math.floor(began) + 2 if progress.source == OUTPUT else began + _HOOK_EPOCHS
                 )
+                round_end_s = last_s + unit_s * (needed - done)
+            worth_s = _SEE_THE_END_S[self.expects_epochs and progress.may_repeat]
+            if round_end_s <= (worth_s if progress.may_repeat else max(worth_s, affordable_s)):
+                target_s = max(target_s, round_end_s, elapsed_s + 0.5)
             target_s = max(target_s, progress.marks[0][0] + _UNSURE_WATCH_S)
         return min(target_s, limit_s)
 
 
-@dataclass(frozen=True)
-class PilotStatus:
-    """What a supervisor publishes while its pilot runs."""
-
-    elapsed_s: float
-    target_s: float
-    progress: Progress | None
-
-
-def read_status(run: RunDir) -> PilotStatus | None:
-    stored = atomic.read_json(run.progress_file)
-    if not stored:
-        return None
-    progress = stored["progress"] and from_stored(Progress, stored["progress"])
-    return PilotStatus(stored["elapsed_s"], stored["target_s"], progress)
+def _settled_at_s(progress: Progress, elapsed_s: float, job_s: float, affordable_s: float) -> float:
+    steady = _steady_marks(progress.marks)
+    stretches_s = [b[0] - a[0] for a, b in pairwise(steady)]
+    least_s, most_s = _STEADY_WATCH_S
+    watch_s = min(max(job_s * _STEADY_SHARE_OF_JOB, least_s), most_s)
+    last_s, watched_s = progress.marks[-1][0], sum(stretches_s)
+    past_warm_up = steady[0][1] > 0
+    if watched_s >= watch_s and past_warm_up and last_s + stretches_s[-1] > affordable_s:
+        return last_s
+    if len(stretches_s) > 1 and relative_error(stretches_s) > _SETTLED_ERROR:
+        watch_s *= 3
+    if watched_s >= watch_s and len(stretches_s) >= (3 if watched_s < most_s else 2):
+        return last_s
+    return max(steady[0][0] + watch_s, elapsed_s + 0.5)
 
 
 def extrapolate(progress: Progress, energy_j_at: list[tuple[float, float]]) -> RunEstimate | None:
@@ -127,7 +121,7 @@ def extrapolate(progress: Progress, energy_j_at: list[tuple[float, float]]) -> R
     steady = _steady_marks(progress.marks)
     if not steady or not progress.total or progress.total <= steady[-1][1]:
         return None
-    points = [(0.0, 0.0), *((at_s, _interpolate(energy_j_at, at_s)) for at_s, _ in steady)]
+    points = [(0.0, 0.0), *((at_s, interpolate(energy_j_at, at_s)) for at_s, _ in steady)]
     stretches = [(max(b[0] - a[0], 0), max(b[1] - a[1], 0)) for a, b in pairwise(points)]
     stretch_units = steady[1][1] - steady[0][1]
     drift = _BRIEF_DRIFT if steady[-1][0] - steady[0][0] < _BRIEF_S else DRIFT

@@ -5,16 +5,15 @@ import pty
 import termios
 import tty
 from contextlib import suppress
-from dataclasses import asdict
 
 from ecosched import atomic
 from ecosched.tracker.launch import Launch
-from ecosched.tracker.pilot import PilotStatus, StopRule
-from ecosched.tracker.progress import ProgressReader
-from ecosched.tracker.rundir import PilotSpec, RunDir
+from ecosched.tracker.pilot import StopRule
+from ecosched.tracker.rundir import ProgressSpec, RunDir, Sample
+from ecosched.tracker.status import Status, write_status
+from ecosched.tracker.watch import ProgressWatch
 
 _CHUNK_BYTES = 65536
-_PARSED_BYTES = 8192  # of each chunk, so that parsing never slows a very chatty job
 
 
 def _mentions_epochs(launch: Launch) -> bool:
@@ -25,11 +24,13 @@ def _mentions_epochs(launch: Launch) -> bool:
 
 
 class PilotWatch:
-    def __init__(self, run: RunDir, spec: PilotSpec, launch: Launch) -> None:
+    def __init__(
+        self, run: RunDir, spec: ProgressSpec, limit_s: float | None, launch: Launch
+    ) -> None:
         self._run = run
-        self._reader = ProgressReader(spec.epochs, spec.steps)
+        self._watch = ProgressWatch(run, spec)
         self._rule = StopRule(
-            spec.limit_s,
+            limit_s,
             total_given=bool(spec.epochs or spec.steps),
             expects_epochs=bool(spec.epochs) or _mentions_epochs(launch),
         )
@@ -52,13 +53,12 @@ class PilotWatch:
         with suppress(OSError):
             os.write(self._log, chunk)
         if elapsed_s is not None:
-            cut = b"\n" if len(chunk) > _PARSED_BYTES else b""
-            self._reader.feed((cut + chunk[-_PARSED_BYTES:]).decode(errors="replace"), elapsed_s)
+            self._watch.see_output(chunk, elapsed_s)
         return bool(chunk)
 
-    def has_seen_enough(self, elapsed_s: float) -> bool:
-        progress = self._reader.progress()
-        status = PilotStatus(elapsed_s, self._rule.target_s(progress, elapsed_s), progress)
-        with suppress(OSError):
-            atomic.write_json(self._run.progress_file, asdict(status), durable=False)
-        return elapsed_s >= status.target_s
+    def has_seen_enough(self, sample: Sample, living: set[int]) -> bool:
+        self._watch.see_hook(sample, living)
+        progress, elapsed_s = self._watch.progress(), sample.elapsed_s
+        target_s = self._rule.target_s(progress, elapsed_s, self._watch.expects_training)
+        write_status(self._run, Status(elapsed_s, progress, target_s))
+        return elapsed_s >= target_s

@@ -8,17 +8,22 @@
 """
 
 import os
+import signal
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ecosched import atomic, locks
 from ecosched.errors import EcoschedError
+from ecosched.tracker.processes import Identity
 
 FORMAT_VERSION = 1
+GRACE_S = 10.0
 
-Ending = Literal["exited", "cancelled", "piloted", "not_started", "lost"]
+Ending = Literal["exited", "cancelled", "piloted", "over_budget", "not_started", "lost"]
+PauseState = Literal["running", "pausing", "paused"]
 _Record = TypeVar("_Record")
 
 
@@ -29,8 +34,26 @@ class PilotSpec:
     state_folder: str
     copy_limit_bytes: float
     limit_s: float | None = None
+
+
+@dataclass(frozen=True)
+class ProgressSpec:
+    """What the user says about the job's progress."""
+
     epochs: int | None = None
     steps: int | None = None
+    pattern: str | None = None
+    hook: bool = True
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A limit on a run's joules, each weighted by when it was used."""
+
+    description: str
+    limit: float
+    per_joule: list[float]
+    changes_at: list[float] = field(default_factory=list)  # between one weight and the next
 
 
 @dataclass(frozen=True)
@@ -42,6 +65,8 @@ class RunSpec:
     foreground: bool = False
     snapshot: str | None = None
     pilot: PilotSpec | None = None
+    progress: ProgressSpec = field(default_factory=ProgressSpec)
+    budgets: list[Budget] = field(default_factory=list)
     version: int = FORMAT_VERSION
 
 
@@ -77,6 +102,16 @@ class Sample(NamedTuple):
     def energy_j(self) -> float:
         return self.cpu_j + self.gpu_j + self.ram_j
 
+    @property
+    def active_s(self) -> float:
+        return self.elapsed_s - self.paused_s
+
+
+class StopRequest(NamedTuple):
+    signal_number: int
+    grace_s: float
+    handlers_only: bool
+
 
 def from_stored(kind: type[_Record], stored: dict[str, Any]) -> _Record:
     """Keys that a later release added are passed over."""
@@ -91,6 +126,7 @@ class RunDir:
         self.lock = path / "lock"
         self.claim_file = path / "claim"
         self.process_file = path / "process.json"
+        self.supervisor_file = path / "supervisor.json"
         self.samples_file = path / "samples.csv"
         self.meters_file = path / "meters.json"
         self.progress_file = path / "progress.json"
@@ -100,6 +136,10 @@ class RunDir:
         self.errors = path / "errors.log"  # foreground runs alone keep stderr apart
         self.supervisor_log = path / "supervisor.log"
         self.starts_file = path / "starts"
+        self.pause_file = path / "pause"  # exists while a pause is wanted
+        self.paused_file = path / "paused"  # exists while the job may be frozen
+        self.epochs_file = path / "epochs.csv"
+        self.hook_folder = path / "hook"
 
     def write_spec(self, spec: RunSpec) -> None:
         atomic.make_private_dir(self.path)
@@ -111,8 +151,12 @@ class RunDir:
             raise EcoschedError(
                 f"{self.spec_file} is damaged or from a newer ecosched.", "Upgrade ecosched."
             )
-        pilot = stored["pilot"] and from_stored(PilotSpec, stored["pilot"])
-        return from_stored(RunSpec, stored | {"pilot": pilot})
+        parts = {
+            "pilot": stored["pilot"] and from_stored(PilotSpec, stored["pilot"]),
+            "progress": from_stored(ProgressSpec, stored["progress"]),
+            "budgets": [from_stored(Budget, budget) for budget in stored["budgets"]],
+        }
+        return from_stored(RunSpec, stored | parts)
 
     def claim(self) -> bool:
         try:
@@ -130,12 +174,40 @@ class RunDir:
     def is_supervised(self) -> bool:
         return locks.is_locked(self.lock)
 
-    def request_stop(self, signal_number: int) -> None:
-        atomic.write_json(self.stop_file, int(signal_number), durable=False)
+    def request_stop(
+        self, signal_number: int, grace_s: float = GRACE_S, handlers_only: bool = False
+    ) -> None:
+        """What is left of the job `grace_s` after the signal is killed.
 
-    def stop_signal(self) -> int | None:
-        signal_number: int | None = atomic.read_json(self.stop_file)
-        return signal_number
+        `handlers_only` spares the launchers and workers of a job that is to save a checkpoint.
+        """
+        request = StopRequest(int(signal_number), grace_s, handlers_only)
+        atomic.write_json(self.stop_file, request, durable=False)
+        self._wake_supervisor()
+
+    def stop_request(self) -> StopRequest | None:
+        stored = atomic.read_json(self.stop_file)
+        return StopRequest(*stored) if stored else None
+
+    def request_pause(self) -> None:
+        self.pause_file.touch(0o600)
+        self._wake_supervisor()
+
+    def request_resume(self) -> None:
+        self.pause_file.unlink(missing_ok=True)
+        self._wake_supervisor()
+
+    def _wake_supervisor(self) -> None:
+        """Only to spare it a second: it looks for requests at each sample anyway."""
+        stored = atomic.read_json(self.supervisor_file)
+        if stored and (supervisor := Identity(**stored).find()):
+            with suppress(OSError):
+                os.kill(supervisor.pid, signal.SIGCHLD)
+
+    def pause_state(self) -> PauseState:
+        if self.paused_file.exists():
+            return "paused"
+        return "pausing" if self.pause_file.exists() else "running"
 
     def write_result(self, result: RunResult) -> None:
         atomic.write_json(self.result_file, asdict(result))
@@ -169,6 +241,19 @@ class RunDir:
                         continue
         except FileNotFoundError:
             return
+
+    def append_epoch_end(self, epoch: int, active_s: float) -> None:
+        with open(self.epochs_file, "a", opener=atomic.private_opener) as file:
+            file.write(f"{epoch},{active_s:.6f}\n")
+
+    def epoch_ends(self) -> Iterator[tuple[int, float]]:
+        """Epochs' numbers, and the unpaused seconds that had passed when each ended."""
+        with suppress(FileNotFoundError), open(self.epochs_file) as file:
+            for line in file:
+                with suppress(ValueError):
+                    epoch, active_s = line.split(",")
+                    if line.endswith("\n"):
+                        yield int(epoch), float(active_s)
 
     def first_sample(self) -> Sample | None:
         return next(self.samples(), None)

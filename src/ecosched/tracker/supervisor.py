@@ -7,6 +7,7 @@
 - It writes a result only once no process of the job is left.
 """
 
+import math
 import os
 import select
 import signal
@@ -16,22 +17,25 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ecosched import atomic, units
 from ecosched.errors import EcoschedError
-from ecosched.tracker import pilot, processes, snapshot
-from ecosched.tracker.isolation import Isolation, remove_tree
-from ecosched.tracker.launch import Launch
-from ecosched.tracker.meters import Meters
-from ecosched.tracker.pilot_watch import PilotWatch
+from ecosched.tracker import processes, starting
+from ecosched.tracker.pausing import Pauser, signal_handlers
 from ecosched.tracker.processes import Identity, ProcessTree
-from ecosched.tracker.rundir import Ending, MeterState, RunDir, RunResult, Sample
+from ecosched.tracker.recorder import Recorder
+from ecosched.tracker.rundir import GRACE_S, Ending, RunDir, RunResult, Sample, StopRequest
+from ecosched.tracker.spending import Spending
+from ecosched.tracker.watch import RunWatch
 
-GRACE_S = 10.0
+if TYPE_CHECKING:
+    from ecosched.tracker.pilot_watch import PilotWatch
+
 _PILOT_GRACE_S = 2.0
 _SAMPLE_S = 1.0
 _BRIEF_SAMPLE_S = 0.1  # for pilots, and the first second of any run
-_POLL_S = 0.25
+_PAUSING_POLL_S = 0.05
 _STRAY_IDLE_S = 10.0
 _STRAY_BUSY_CPU_S = 0.1
 
@@ -41,14 +45,16 @@ class Supervisor:
         self._run = run
         self._spec = run.spec()
         self._tree = ProcessTree()
-        self._meters = Meters(self._spec.gpus, self._spec.gpus_reserved)
-        self._published = MeterState()
+        self._recorder = Recorder(run, self._spec, self._tree)
+        self._spending = Spending(self._spec.budgets)
+        self._progress: RunWatch | None = None
         self._pilot: PilotWatch | None = None
         self._job: subprocess.Popen[bytes] | None = None
         self._adopted: Identity | None = None
         self._stopping: Ending | None = None
-        self._signalled: int | None = None
-        self._kill_at_s: float | None = None
+        self._detail = ""
+        self._obeyed: StopRequest | None = None
+        self._kill_at_s = math.inf
         self._notes: list[str] = []
         self._wake, wake_writer = os.pipe()
         os.set_blocking(wake_writer, False)
@@ -56,23 +62,26 @@ class Supervisor:
         # Handlers, unlike an ignored signal, do not pass to the job.
         for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
             signal.signal(number, lambda *_: None)
+        with suppress(OSError):
+            atomic.write_json(run.supervisor_file, asdict(Identity.of(os.getpid())), durable=False)
 
     def supervise(self) -> RunResult:
         result = self._start_and_watch() if self._run.claim() else self._adopt_and_watch()
         if self._spec.snapshot and not self._spec.pilot:
+            from ecosched.tracker import snapshot
+
             self._notes += snapshot.bring_back(self._spec.snapshot)
-        return replace(result, notes=self._notes)
+        return replace(result, detail=self._detail or result.detail, notes=self._notes)
 
     def _start_and_watch(self) -> RunResult:
-        if self._run.stop_signal():
+        if self._run.stop_request():
             return RunResult("cancelled", time.time())
         with ExitStack() as cleanup:
             try:
-                self._start(cleanup)
+                self._job, self._pilot = starting.start(self._run, self._spec, cleanup, self._notes)
             except (OSError, subprocess.SubprocessError, EcoschedError) as error:
                 return RunResult("not_started", time.time(), detail=self._explain(error))
             finished_at = self._watch(Sample(time.time(), 0, 0, 0, 0, 0))
-        assert self._job
         status = self._job.returncode
         exit_code = 128 - status if status < 0 else status
         detail = (
@@ -85,54 +94,6 @@ class Supervisor:
             return f"{error.strerror}: {error.filename}"
         return str(error).replace("\n", " ")
 
-    def _start(self, cleanup: ExitStack) -> None:
-        launch = Launch.load(Path(self._spec.launch_file))
-        if not launch:
-            raise EcoschedError("its saved environment is gone")
-        if not os.path.isdir(launch.directory):
-            raise EcoschedError(f"its working directory, {launch.directory}, is gone")
-        os.umask(launch.umask)
-        extra = {processes.RUN_MARKER: str(self._run.path)}
-        if self._spec.visible_gpus is not None:
-            extra["CUDA_VISIBLE_DEVICES"] = self._spec.visible_gpus
-        isolation = None
-        if self._spec.pilot:
-            self._pilot = PilotWatch(self._run, self._spec.pilot, launch)
-            isolation = Isolation(launch, self._spec.pilot)
-            cleanup.callback(lambda: self._notes.extend(isolation.close()))
-            isolation.open()
-            launch, extra = isolation.launch, extra | pilot.ENVIRONMENT
-            output = errors = self._pilot.job_output
-        else:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            output = errors = atomic.private_opener(str(self._run.output), flags)
-            if self._spec.foreground:
-                errors = atomic.private_opener(str(self._run.errors), flags)
-
-        def prepare() -> None:
-            # The child names itself before exec, so no crash can leave a job unaccounted for.
-            atomic.write_json(
-                self._run.process_file, asdict(Identity.of(os.getpid())), durable=False
-            )
-            try:
-                if isolation:
-                    isolation.enter()
-            except OSError as error:
-                os.write(2, f"ecosched could not isolate the pilot: {error}\n".encode())
-                os._exit(126)
-            launch.apply_limits()
-
-        processes.keep_orphans()
-        self._job = subprocess.Popen(
-            launch.argv,
-            cwd=launch.directory,
-            env={"PYTHONUNBUFFERED": "1"} | launch.environment | extra,
-            stdout=output,
-            stderr=errors,
-            start_new_session=True,
-            preexec_fn=prepare,
-        )
-
     def _adopt_and_watch(self) -> RunResult:
         stored = atomic.read_json(self._run.process_file)
         self._adopted = Identity(**stored) if stored else None
@@ -144,45 +105,79 @@ class Supervisor:
         finished_at = last.time
         if survivors:
             gap_s = max(now - last.time, 0)
-            self._meters.note(
+            self._recorder.note(
                 f"The supervisor was replaced; {units.duration(gap_s)} went unmetered."
             )
             if self._spec.pilot:  # its output went with the supervisor that read it
-                self._stop("lost", signal.SIGKILL)
-            finished_at = self._watch(last._replace(time=now, elapsed_s=last.elapsed_s + gap_s))
+                self._stop("lost", signal.SIGKILL, 0)
+            for sample in self._run.samples() if self._spec.budgets else ():
+                self._spending.add(sample)
+            paused_s = last.paused_s + gap_s * self._run.paused_file.exists()
+            first = last._replace(time=now, elapsed_s=last.elapsed_s + gap_s, paused_s=paused_s)
+            finished_at = self._watch(first)
         if self._spec.pilot:
+            from ecosched.tracker.isolation import remove_tree
+
             remove_tree(self._spec.pilot.scratch)
         return RunResult(self._stopping or "lost", finished_at)
 
     def _watch(self, first: Sample) -> float:
         """Meter the job until none of it is left, and return when that was."""
-        usage = self._tree.usage()
-        if self._job and not self._pilot:  # what it used before this reading is the job's too
-            usage = replace(usage, cpu_s=0.0)
-        sample = self._meters.start(usage, first, self._run.meter_state())
+        recorder = self._recorder
+        recorder.start(first, from_birth=bool(self._job and not self._pilot))
         began_s = sampled_s = busy_s = time.monotonic()
         busy_cpu_s = 0.0
-        self._record(sample)
+        pauser = Pauser(self._run, self._tree, recorder.note)
+        if not self._spec.pilot:
+            self._progress = RunWatch(self._run, self._spec.progress, from_start=bool(self._job))
         while True:
             brief = self._pilot or self._stopping or sampled_s - began_s < _SAMPLE_S
             due_s = sampled_s + (_BRIEF_SAMPLE_S if brief else _SAMPLE_S)
-            self._wait(min(due_s - time.monotonic(), _POLL_S), began_s)
+            self._wait(_PAUSING_POLL_S if pauser.asking else due_s - time.monotonic(), began_s)
             now_s = time.monotonic()
             leader_alive = self._leader_alive()
             over = not leader_alive and self._nothing_is_left()
             if over or now_s >= due_s:
-                sample, sampled_s = self._sample(sample), now_s
-                if self._pilot and not self._stopping:
-                    enough = self._pilot.has_seen_enough(now_s - began_s)
-                    if enough and not over:
-                        self._stop("piloted", signal.SIGTERM)
+                sampled_s = now_s
+                self._consider(recorder.sample(pauser.frozen), over)
             if over:
+                self._run.paused_file.unlink(missing_ok=True)
                 while self._pilot and self._pilot.read(None):
                     pass
-                return sample.time
-            if leader_alive or sample.cpu_s - busy_cpu_s > _STRAY_BUSY_CPU_S:
-                busy_s, busy_cpu_s = now_s, sample.cpu_s
+                return recorder.last.time
+            working = recorder.last.cpu_s - busy_cpu_s > _STRAY_BUSY_CPU_S
+            if leader_alive or working or pauser.frozen:
+                busy_s, busy_cpu_s = now_s, recorder.last.cpu_s
             self._enforce(stray_idle_s=now_s - busy_s)
+            with suppress(OSError):  # on a full disk it runs on rather than freeze unrecorded
+                self._follow_pause_request(pauser, now_s)
+
+    def _consider(self, sample: Sample, over: bool) -> None:
+        self._spending.add(sample)
+        living, enough = self._recorder.pids, False
+        try:
+            if self._progress:
+                self._progress.update(sample, living, final=over)
+            elif self._pilot and not self._stopping:
+                enough = self._pilot.has_seen_enough(sample, living)
+        except OSError:
+            return
+        except Exception as error:
+            self._recorder.note(f"Its progress could not be read ({type(error).__name__}).")
+            self._progress, enough = None, bool(self._pilot)
+        if enough and not over:
+            self._stop("piloted", signal.SIGTERM, _PILOT_GRACE_S)
+
+    def _follow_pause_request(self, pauser: Pauser, now_s: float) -> None:
+        wanted = not self._stopping and not self._spec.pilot and self._run.pause_file.exists()
+        # A sample at each change keeps paused and working time apart.
+        if wanted and not pauser.frozen:
+            if pauser.may_freeze(now_s, self._recorder.last.active_s):
+                self._consider(self._recorder.sample(paused=False), over=False)
+                pauser.freeze()
+        elif not wanted and (pauser.frozen or pauser.asking):
+            self._consider(self._recorder.sample(pauser.frozen), over=False)
+            pauser.release()
 
     def _wait(self, timeout_s: float, began_s: float) -> None:
         sources = [self._wake, *([self._pilot.source] if self._pilot else [])]
@@ -193,25 +188,34 @@ class Supervisor:
             self._pilot.read(None if self._stopping else time.monotonic() - began_s)
 
     def _enforce(self, stray_idle_s: float) -> None:
-        requested = self._run.stop_signal()
+        requested = self._run.stop_request()
         failed = bool(self._job and self._job.returncode)
-        if requested and (self._stopping != "cancelled" or requested != self._signalled):
-            self._stop("cancelled", requested)
+        grace_s = _PILOT_GRACE_S if self._spec.pilot else GRACE_S
+        if requested and requested != self._obeyed:
+            self._obeyed = requested
+            grace_s = grace_s if self._spec.pilot else requested.grace_s
+            self._stop("cancelled", requested.signal_number, grace_s, requested.handlers_only)
+        elif not self._stopping and (budget := self._spending.exhausted()):
+            self._detail = budget.description
+            self._stop("over_budget", signal.SIGTERM, grace_s)
         elif not self._stopping and (stray_idle_s > _STRAY_IDLE_S or (self._pilot and failed)):
             # Background work may carry on after its launcher, but not hold the slot while idle.
             self._notes.append("Processes that the job left behind were stopped.")
-            self._stop("exited" if self._job else "lost", signal.SIGTERM)
-        if self._kill_at_s and time.monotonic() >= self._kill_at_s:
+            self._stop("exited" if self._job else "lost", signal.SIGTERM, grace_s)
+        if time.monotonic() >= self._kill_at_s:
             self._tree.signal(signal.SIGKILL)
 
-    def _stop(self, ending: Ending, signal_number: int) -> None:
+    def _stop(
+        self, ending: Ending, signal_number: int, grace_s: float, handlers_only: bool = False
+    ) -> None:
         if ending == "piloted" and self._job and self._job.returncode:
             ending = "exited"
-        self._stopping, self._signalled = ending, signal_number
-        self._tree.signal(signal_number)
+        if self._stopping != "over_budget":
+            self._stopping = ending
+        if not (handlers_only and signal_handlers(self._tree, signal_number)):
+            self._tree.signal(signal_number)
         self._tree.signal(signal.SIGCONT)  # a stopped process ignores all else
-        grace_s = _PILOT_GRACE_S if self._spec.pilot else GRACE_S
-        self._kill_at_s = self._kill_at_s or time.monotonic() + grace_s
+        self._kill_at_s = min(self._kill_at_s, time.monotonic() + grace_s)
 
     def _reap(self) -> bool:
         """Collect the children that have ended. False once there are none at all."""
@@ -236,23 +240,6 @@ class Supervisor:
         if self._job:
             return self._job.returncode is None
         return bool(self._adopted and self._adopted.find())
-
-    def _sample(self, previous: Sample) -> Sample:
-        try:
-            sample = self._meters.sample(self._tree.usage())
-        except Exception as error:
-            self._meters.note(f"A meter failed ({type(error).__name__}); the record has gaps.")
-            sample = previous._replace(time=time.time())
-        self._record(sample)
-        return sample
-
-    def _record(self, sample: Sample) -> None:
-        # Totals are cumulative, so a write lost to a full disk costs only detail.
-        with suppress(OSError):
-            self._run.append_sample(sample)
-            if (state := self._meters.state()) != self._published:
-                atomic.write_json(self._run.meters_file, asdict(state), durable=False)
-                self._published = state
 
 
 def main(path: str, lock: str) -> None:

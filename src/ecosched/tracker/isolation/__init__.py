@@ -58,13 +58,15 @@ class Isolation:
         self._made_caches: list[str] = []
         self._originals: mirror.Survey | None = None
 
-    def open(self) -> None:
+    def open(self, shared: list[str]) -> None:
+        """`shared` are folders of our own that the pilot may really write to."""
         launch, spec = self.launch, self._spec
         os.mkdir(spec.scratch, 0o700)
         if spec.isolation == "overlay":
             protected = protected_paths(launch)
             caches, self._made_caches = overlay.download_caches(launch.environment, protected)
-            self.enter = overlay.View(protected, caches, spec.scratch, spec.state_folder).enter
+            view = overlay.View(protected, caches, spec.scratch, spec.state_folder)
+            self.enter = lambda: view.enter(shared)
         else:
             self._originals = mirror.survey_for_pilot(launch, spec)
             mirror.build(self._originals, spec.scratch)

@@ -15,6 +15,7 @@ import shutil
 import stat
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -103,7 +104,7 @@ class View:
         self._premade: list[str] = []
         self._precopied: list[str] = []
 
-    def enter(self) -> None:
+    def enter(self, shared: Sequence[str] = ()) -> None:
         self._unshare()
         self._mounts = _mount_points()
         self._mount("none", "/", _MS_REC | _MS_PRIVATE)
@@ -114,6 +115,8 @@ class View:
             self._mount(cache, self._root + cache, _MS_BIND | _MS_REC)
         for path in sorted(self._needing_cover_again()):
             self._cover(path, always=True)
+        for folder in shared:
+            self._mount(folder, self._root + folder, _MS_BIND)
         for socket in _bound_sockets():
             with suppress(OSError):
                 if not paths.within_any(socket, _PASSED_THROUGH) and Path(socket).is_socket():

@@ -1,0 +1,46 @@
+"""Metering a process tree into a run's folder. A failure degrades the record, and no more."""
+
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+
+from ecosched import atomic
+from ecosched.tracker.meters import Meters
+from ecosched.tracker.processes import ProcessTree
+from ecosched.tracker.rundir import MeterState, RunDir, RunSpec, Sample
+
+
+class Recorder:
+    def __init__(self, run: RunDir, spec: RunSpec, tree: ProcessTree) -> None:
+        self._run, self._tree = run, tree
+        self._meters = Meters(spec.gpus, spec.gpus_reserved)
+        self._published = MeterState()
+        self.note = self._meters.note
+        self.pids: set[int] = set()
+
+    def start(self, first: Sample, from_birth: bool) -> None:
+        """With `from_birth`, what the tree has used before this reading counts too."""
+        usage = self._tree.usage()
+        usage = replace(usage, cpu_s=0.0) if from_birth else usage
+        self._keep(self._meters.start(usage, first, self._run.meter_state()))
+
+    def sample(self, paused: bool = False) -> Sample:
+        """`paused` tells of the time since the sample before."""
+        try:
+            usage = self._tree.usage()
+            sample, self.pids = self._meters.sample(usage), usage.pids
+        except Exception as error:
+            self.note(f"A meter failed ({type(error).__name__}); the record has gaps.")
+            sample = self.last._replace(time=time.time())
+        span_s = sample.elapsed_s - self.last.elapsed_s
+        self._keep(sample._replace(paused_s=self.last.paused_s + span_s * paused))
+        return self.last
+
+    def _keep(self, sample: Sample) -> None:
+        self.last = sample
+        # Totals are cumulative, so a write lost to a full disk costs only detail.
+        with suppress(OSError):
+            self._run.append_sample(sample)
+            if (state := self._meters.state()) != self._published:
+                atomic.write_json(self._run.meters_file, asdict(state), durable=False)
+                self._published = state
