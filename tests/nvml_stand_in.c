@@ -1,58 +1,170 @@
-/* Two GPUs of constant power. GPU-0 draws 100 W and has an energy counter; GPU-1 draws
- * 200 W and has none. In the folder $NVML_STAND_IN, the file `pids-N` lists the processes
- * on GPU N, and a file `lost` makes both stop answering. */
+/* A stand-in for the NVIDIA driver's library, for the real pynvml to load.
+ *
+ * By default there are two GPUs of constant power: GPU-0 draws 100 W and has an energy counter,
+ * and GPU-1 draws 200 W and has none. Files in the folder $NVML_STAND_IN change that:
+ *
+ *   count        the number of GPUs; even ones have a counter
+ *   watts-N      a constant power
+ *   trace-N      lines of "seconds watts percent" to replay, each holding until the next
+ *   pids-N       lines of "pid [megabytes [percent]]": its processes; a negative pid is a host's
+ *   drawing-N    the same, for graphics processes
+ *   memory-N     megabytes in use, which also makes it list no processes, as on WSL
+ *   reloaded     the time at which the counters restarted
+ *   no-sensors   no power, energy or power limit
+ *   lost         nothing answers
+ *   mismatch     the driver does not start
+ *
+ * A test in the same process can set `stand_in_clock_s` to play time at its own pace. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
-typedef struct { unsigned pid; unsigned long long memory; unsigned gpu_instance, compute_instance; } Process;
-static int devices[2] = {0, 1};
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15, MISMATCH = 18 };
+enum { MOST_GPUS = 16, MOST_ROWS = 8192, MOST_PROCESSES = 64 };
+typedef unsigned long long u64;
+typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { unsigned pid; u64 time_us; unsigned sm, memory, encoder, decoder; } Utilisation;
+typedef struct { double seconds, watts, percent, joules; } Row;
+typedef struct { int pid, megabytes, percent; } User;
+typedef struct { int index, rows; Row trace[MOST_ROWS]; } Device;
 
-static const char *file(const char *name, int index) {
-    static char path[4096];
+double stand_in_clock_s = -1;
+static Device devices[MOST_GPUS];
+
+static FILE *open_file(const char *name, int index) {
+    char path[4096];
     snprintf(path, sizeof path, index < 0 ? "%s/%s" : "%s/%s-%d", getenv("NVML_STAND_IN"), name, index);
-    return path;
+    return fopen(path, "r");
 }
-static int lost(void) { return access(file("lost", -1), F_OK) == 0; }
 
-int nvmlInitWithFlags(unsigned flags) { return OK; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, int **device) { *device = &devices[index]; return OK; }
-int nvmlDeviceGetUUID(int *device, char *uuid, unsigned size) { snprintf(uuid, size, "GPU-%d", *device); return OK; }
-int nvmlDeviceGetPowerManagementLimit(int *device, unsigned *milliwatts) { *milliwatts = 300000; return OK; }
+static double number(const char *name, int index, double otherwise) {
+    FILE *file = open_file(name, index);
+    if (!file) return otherwise;
+    double value = 1;
+    if (fscanf(file, "%lf", &value) != 1) value = 1;
+    fclose(file);
+    return value;
+}
 
-int nvmlDeviceGetHandleByUUID(const char *uuid, int **device) {
+static int is(const char *name) { return number(name, -1, 0) != 0; }
+static int sensor_status(void) { return is("lost") ? GPU_IS_LOST : is("no-sensors") ? NOT_SUPPORTED : OK; }
+
+static double now_s(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return stand_in_clock_s >= 0 ? stand_in_clock_s : now.tv_sec + now.tv_nsec / 1e9;
+}
+
+static Row at(Device *device, double seconds) {
+    Row row = {0, 0, 50, 0};
+    if (!device->rows) row.watts = number("watts", device->index, device->index % 2 ? 200 : 100);
+    for (int i = 0; i < device->rows && device->trace[i].seconds <= seconds; i++) row = device->trace[i];
+    row.joules += row.watts * (seconds - row.seconds);
+    return row;
+}
+
+static int users(const char *name, Device *device, User *found) {
+    int count = 0;
+    char line[100];
+    FILE *list = open_file(name, device->index);
+    while (list && count < MOST_PROCESSES && fgets(line, sizeof line, list)) {
+        User user = {0, 500, 0};
+        if (sscanf(line, "%d %d %d", &user.pid, &user.megabytes, &user.percent) < 1) continue;
+        if (user.pid > 0 && kill(user.pid, 0) != 0) continue;
+        user.pid = abs(user.pid);
+        found[count++] = user;
+    }
+    if (list) fclose(list);
+    return count;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    for (int index = 0; index < MOST_GPUS; index++) {
+        Device *device = &devices[index];
+        FILE *file = open_file("trace", index);
+        Row row;
+        device->index = index;
+        device->rows = 0;
+        while (file && device->rows < MOST_ROWS && fscanf(file, "%lf %lf %lf", &row.seconds, &row.watts, &row.percent) == 3) {
+            row.joules = 1;
+            if (device->rows) {
+                Row last = device->trace[device->rows - 1];
+                row.joules = last.joules + last.watts * (row.seconds - last.seconds);
+            }
+            device->trace[device->rows++] = row;
+        }
+        if (file) fclose(file);
+    }
+    return is("mismatch") ? MISMATCH : OK;
+}
+
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = number("count", -1, 2); return is("mismatch") ? MISMATCH : OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **device) { *device = &devices[index]; return OK; }
+int nvmlDeviceGetUUID(Device *device, char *uuid, unsigned size) { snprintf(uuid, size, "GPU-%d", device->index); return OK; }
+int nvmlDeviceGetName(Device *device, char *name, unsigned size) { snprintf(name, size, "NVIDIA GeForce RTX 3090"); return OK; }
+int nvmlDeviceGetPowerManagementLimit(Device *device, unsigned *milliwatts) { *milliwatts = 300000; return sensor_status(); }
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, Device **device) {
     int index;
-    if (sscanf(uuid, "GPU-%d", &index) != 1 || index > 1) return NOT_FOUND;
+    if (sscanf(uuid, "GPU-%d", &index) != 1 || index >= number("count", -1, 2)) return NOT_FOUND;
     *device = &devices[index];
     return OK;
 }
 
-int nvmlDeviceGetPowerUsage(int *device, unsigned *milliwatts) {
-    *milliwatts = 100000 * (*device + 1);
-    return lost() ? GPU_IS_LOST : OK;
+int nvmlDeviceGetPowerUsage(Device *device, unsigned *milliwatts) {
+    *milliwatts = 1000 * at(device, now_s()).watts;
+    return sensor_status();
 }
 
-int nvmlDeviceGetTotalEnergyConsumption(int *device, unsigned long long *millijoules) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    *millijoules = 100 * (now.tv_sec * 1000ULL + now.tv_nsec / 1000000);
-    return lost() ? GPU_IS_LOST : *device ? NOT_SUPPORTED : OK;
+int nvmlDeviceGetTotalEnergyConsumption(Device *device, u64 *millijoules) {
+    if (device->index % 2) return NOT_SUPPORTED;
+    double reloaded_s = number("reloaded", -1, 0);
+    *millijoules = 1000 * (at(device, now_s()).joules - (reloaded_s ? at(device, reloaded_s).joules : 0));
+    return sensor_status();
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(int *device, unsigned *count, Process *processes) {
-    unsigned found = 0, pid;
-    FILE *list = fopen(file("pids", *device), "r");
-    while (list && fscanf(list, "%u", &pid) == 1) {
-        if (kill(pid, 0) != 0) continue;
-        if (processes && found < *count) processes[found].pid = pid;
-        found++;
+int nvmlDeviceGetUtilizationRates(Device *device, unsigned rates[2]) {
+    rates[0] = rates[1] = at(device, now_s()).percent;
+    return is("lost") ? GPU_IS_LOST : OK;
+}
+
+int nvmlDeviceGetMemoryInfo(Device *device, u64 memory[3]) {
+    User found[MOST_PROCESSES];
+    double megabytes = number("memory", device->index, 0);
+    for (int i = users("pids", device, found); i--;) megabytes += found[i].megabytes;
+    memory[0] = 24e9, memory[2] = 1e6 * megabytes, memory[1] = memory[0] - memory[2];
+    return is("lost") ? GPU_IS_LOST : OK;
+}
+
+static int running(const char *name, Device *device, unsigned *count, Process *processes) {
+    if (is("lost")) return GPU_IS_LOST;
+    if (number("memory", device->index, -1) >= 0) return NOT_SUPPORTED;
+    User found[MOST_PROCESSES];
+    unsigned room = processes ? *count : 0;
+    *count = users(name, device, found);
+    if (*count > room) return INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++) processes[i] = (Process){found[i].pid, 1e6 * found[i].megabytes};
+    return OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Device *device, unsigned *count, Process *processes) {
+    return running("pids", device, count, processes);
+}
+
+/* Only in its older form, as in an old driver. */
+int nvmlDeviceGetGraphicsRunningProcesses_v2(Device *device, unsigned *count, Process *processes) {
+    return running("drawing", device, count, processes);
+}
+
+int nvmlDeviceGetProcessUtilization(Device *device, Utilisation *samples, unsigned *count, u64 since_us) {
+    User found[MOST_PROCESSES];
+    unsigned room = samples ? *count : 0;
+    *count = 0;
+    for (int i = users("pids", device, found); i--;) {
+        if (!found[i].percent) continue; /* idle processes are left out */
+        if (*count < room) samples[*count] = (Utilisation){found[i].pid, 1e6 * now_s(), found[i].percent};
+        ++*count;
     }
-    if (list) fclose(list);
-    int fits = found == 0 || (processes && found <= *count);
-    *count = found;
-    return fits ? OK : INSUFFICIENT_SIZE;
+    return !*count ? NOT_FOUND : *count > room ? INSUFFICIENT_SIZE : OK;
 }

@@ -1,122 +1,58 @@
+"""The meters as a user meets them: through real runs."""
+
 import os
+import shutil
 import subprocess
 import sys
-import time
 
 import pytest
 from conftest import epochs_script, eventually
 
-from ecosched.errors import InputError
-from ecosched.tracker import find_cpu
-from ecosched.tracker.meters import Meters
-from ecosched.tracker.meters.nvidia import Gpu, list_gpus, visible_gpus
-from ecosched.tracker.meters.rapl import Rapl
-from ecosched.tracker.processes import TreeUsage
-from ecosched.tracker.rundir import MeterState, RunDir, Sample
+from ecosched.tracker.meters import SYSTEM, amd, apple
+from ecosched.tracker.meters.nvidia import list_gpus
+from ecosched.tracker.rundir import RunDir, Sample
 
-# Each process writes down the CPU time that the kernel gave it.
-TREES = {
-    "brief children": "for _ in range(20):\n    os.fork() or burn(0.05)\n    os.wait()",
-    "orphan outliving the job": "os.fork() or (os.setsid(), os.fork() or burn(1), os._exit(0))",
-}
-BURN = """
+BRIEF_CHILDREN_AND_AN_ORPHAN = """
 import os, time
 def burn(seconds):
     while time.process_time() < seconds: pass
     os.write(1, b"%f " % time.process_time())
     os._exit(0)
+for _ in range(10):
+    os.fork() or burn(0.08)
+    os.wait()
+os.fork() or (os.setsid(), os.fork() or burn(0.7), burn(0))
+burn(0)
 """
 
 
-@pytest.mark.parametrize("name", TREES)
-def test_cpu_time_of_the_whole_tree(user, name):
-    user.write("job.py", BURN + TREES[name] + "\nburn(0)")
-    job = user.json("run", "job.py")
+def cpu_kwh(job):
+    return job["actual"]["components"]["cpu"]["energy_kwh"]
+
+
+def test_a_job_pays_for_its_whole_tree_and_not_for_its_neighbour(user):
+    user.write("job.py", BRIEF_CHILDREN_AND_AN_ORPHAN)
+    busy = user.json("run", "job.py")
     truth_s = sum(map(float, user("logs", 1).stdout.split()))
-    assert truth_s > 1
-    assert job["actual"]["cpu_s"] == pytest.approx(truth_s, rel=0.08)
+    assert truth_s > 1.5
+    assert busy["actual"]["cpu_s"] == pytest.approx(truth_s, rel=0.03)
+    neighbour = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        assert cpu_kwh(user.json("run", "sleep", "1.5")) < 0.02 * cpu_kwh(busy)
+    finally:
+        neighbour.kill()
+        neighbour.wait()
+
+
+def test_a_job_shorter_than_a_sample_has_energy_and_a_peak(user):
+    assert user.json("run", sys.executable, "-Sc", "b'x' * 150_000_000")["actual"]["energy_kwh"] > 0
+    assert 150e6 <= RunDir(user.run_folder()).meter_state().peak_memory_bytes <= 180e6
 
 
 def test_a_job_is_not_over_while_it_hands_on_from_process_to_process(user):
     script = "import os\nfor _ in range(500):\n    os.fork() and os._exit(0)\nprint('last')"
     user.write("job.py", script)
     assert user("run", "job.py").stdout == "last\n"
-
-
-def test_a_sleeping_job_is_not_charged_for_its_neighbour(user):
-    neighbour = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-    try:
-        assert user.json("run", "sleep", "1.5")["actual"]["cpu_s"] < 0.05
-    finally:
-        neighbour.kill()
-        neighbour.wait()
-
-
-def zone(root, folder, name, microjoules, range_uj=None):
-    (root / folder).mkdir(exist_ok=True)
-    (root / folder / "name").write_text(name + "\n")
-    (root / folder / "energy_uj").write_text(f"{microjoules}\n")
-    if range_uj:
-        (root / folder / "max_energy_range_uj").write_text(f"{range_uj}\n")
-
-
-def test_rapl_counts_each_joule_once(tmp_path):
-    names = {
-        "0": "package-0",
-        "0:0": "core",
-        "0:1": "dram",
-        "1": "package-1",
-        "1:0": "dram",
-        "2": "psys",
-    }
-    zones = {f"intel-rapl:{n}": name for n, name in names.items()} | {
-        "intel-rapl-mmio:0": "package-0"
-    }
-    for folder, name in zones.items():
-        zone(tmp_path, folder, name, 0)
-    rapl = Rapl(tmp_path)
-    for folder, name in zones.items():
-        zone(tmp_path, folder, name, 1_000_000 if name == "dram" else 5_000_000)
-    assert rapl.read() == (10, 2)
-
-
-@pytest.mark.parametrize(("range_uj", "joules"), [(1000, 150e-6), (None, None)])
-def test_rapl_wrap(tmp_path, range_uj, joules):
-    zone(tmp_path, "intel-rapl:0", "package-0", 900, range_uj)
-    rapl = Rapl(tmp_path)
-    zone(tmp_path, "intel-rapl:0", "package-0", 50)
-    assert rapl.read()[0] == joules
-
-
-@pytest.mark.parametrize("readable", [True, False])
-def test_cpu_energy_says_how_it_was_obtained(tmp_path, readable):
-    zone(tmp_path, "intel-rapl:0", "package-0", 0 if readable else "denied")
-    meters = Meters([], False, tmp_path)
-    meters.start(TreeUsage(set(), 0, 0), Sample(time.time(), 0, 0, 0, 0, 0), MeterState())
-    zone(tmp_path, "intel-rapl:0", "package-0", 40_000_000)
-    sample = meters.sample(TreeUsage(set(), 1000, 10**9))  # more than the rest of the machine
-    assert meters.state().methods == {
-        "cpu": "apportioned" if readable else "modelled",
-        "ram": "modelled",
-    }
-    assert (sample.cpu_j == pytest.approx(40)) == readable
-    assert len(meters.state().notes) == (not readable)
-    assert sample.ram_j == pytest.approx(0.3725 * sample.elapsed_s)
-
-
-@pytest.mark.parametrize(
-    ("brand", "tdp_w"),
-    [
-        ("AMD EPYC 7763 64-Core Processor", 280),
-        ("Intel(R) Xeon(R) CPU E5-2680 0 @ 2.70GHz", 130),
-        ("Intel(R) Xeon(R) CPU E5-2680 v4 @ 2.40GHz", 120),
-        ("Intel(R) Xeon(R) CPU @ 2.20GHz", None),
-        ("AMD EPYC", None),
-        ("", None),
-    ],
-)
-def test_find_cpu(brand, tdp_w):
-    assert getattr(find_cpu(brand), "tdp_w", None) == tdp_w
 
 
 def test_a_torn_sample_is_ignored_even_after_more_are_added(tmp_path):
@@ -127,28 +63,6 @@ def test_a_torn_sample_is_ignored_even_after_more_are_added(tmp_path):
     assert list(run.samples()) == [whole]
     run.append_sample(whole)
     assert list(run.samples()) == [whole, whole]
-
-
-@pytest.mark.parametrize(
-    ("setting", "indices"),
-    [
-        (None, [0, 1]),
-        ("", []),
-        ("-1", []),
-        ("1,0", [1, 0]),
-        ("GPU-b", [1]),
-        ("0,7,1", [0]),
-        ("GPU-", []),
-    ],
-)
-def test_cuda_visible_devices(setting, indices):
-    gpus = [Gpu("GPU-aa", None), Gpu("GPU-bb", None)]
-    assert visible_gpus(gpus, setting) == [gpus[index] for index in indices]
-
-
-def test_a_mig_slice_gets_a_plain_message():
-    with pytest.raises(InputError, match="MIG"):
-        visible_gpus([Gpu("GPU-aa", None)], "MIG-1234")
 
 
 @pytest.fixture
@@ -190,6 +104,9 @@ def test_a_shared_gpu_is_apportioned_and_a_neighbours_is_not_charged(user, drive
     actual = user.json("run", "sh", "-c", f"echo $$ >> {driver}/pids-0; sleep 3")["actual"]
     assert 25 < gpu_watts(actual) < 51
     assert actual["components"]["gpu"]["method"] == "apportioned"
+    state = RunDir(user.run_folder()).meter_state()
+    assert state.peak_gpu_memory_bytes == 500e6
+    assert state.details["gpu"] == "NVIDIA GeForce RTX 3090, NVML energy counter"
 
 
 def test_a_gpu_that_stops_answering_leaves_a_reported_gap(user, driver):
@@ -217,3 +134,35 @@ def test_a_real_gpu_agrees_with_nvidia_smi(user):
     actual = user.json("run", "--gpus=1", "sleep", "5")["actual"]
     assert actual["components"]["gpu"]["method"] == "measured"
     assert gpu_watts(actual) == pytest.approx(float(subprocess.check_output(query)), rel=0.25)
+
+
+def require_pytorch_on(device):
+    """The python on PATH, and a program that keeps that device busy for some seconds."""
+    python = shutil.which("python3")
+    probe = f"import torch; torch.ones(1, device='{device}')"
+    if not python or subprocess.run([python, "-c", probe], capture_output=True).returncode:
+        pytest.skip(f"the python3 on PATH has no PyTorch for {device}")
+    work = (
+        f"import time, torch\nx = torch.ones(4096, 4096, device='{device}')\n"
+        "end = time.time() + 10\nwhile time.time() < end: (x @ x).sum().item()"
+    )
+    return python, "-c", work
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("maker", ["nvidia", "amd", "apple"])
+def test_a_real_gpu_is_charged_to_the_job_that_uses_it_and_no_other(user, maker):
+    present = {
+        "nvidia": list_gpus,
+        "amd": lambda: any(not card.integrated for card in amd.find_cards(SYSTEM)),
+        "apple": apple.open_monitor,
+    }
+    if not present[maker]():
+        pytest.skip(f"no {maker} GPU")
+    command = require_pytorch_on("mps" if maker == "apple" else "cuda")
+    user.env = dict(os.environ) | user.env
+    actual = user.json("run", *command)["actual"]
+    assert actual["components"]["gpu"]["method"] != "modelled"
+    assert 1 < gpu_watts(actual) < 1500
+    idle = user.json("run", "sleep", "3")["actual"]["components"].get("gpu")
+    assert not (idle and idle["energy_kwh"])

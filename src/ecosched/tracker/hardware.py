@@ -1,68 +1,105 @@
 """This machine's processors, and the power they draw where no sensor says."""
 
-import csv
-import gzip
+import ctypes
 import math
 import os
 import re
-import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-RAM_W_PER_GB = 0.3725  # Green Algorithms
-UNKNOWN_CPU_W_PER_THREAD = 3.5  # Cloud Carbon Footprint, a fully busy AWS vCPU
+from ecosched.tracker.catalogue import Cpu
+from ecosched.tracker.catalogue import find_cpu as find_cpu
 
-_NOISE = re.compile(
-    r"\((?:r|tm)\)|[®™]|@.*|\b(?:with|w/) .*|\b\d+th gen\b|\b\w+-cores?\b"
-    r"|\b(?:cpu|processor|apu)\b|\b0\s*(?=@|$)"
-)
+RAM_W_PER_GB = 0.3725  # Green Algorithms
+# Cloud Carbon Footprint: an AWS vCPU draws 0.74 W idle and 3.5 W fully busy.
+UNKNOWN_CPU_W_PER_THREAD = 3.5
+CPU_IDLE_SHARE = 0.74 / UNKNOWN_CPU_W_PER_THREAD
+_GPU_IDLE_SHARE = 0.1  # a judgement
+
+
+def cpu_share_of_tdp(load: float) -> float:
+    return CPU_IDLE_SHARE + (1 - CPU_IDLE_SHARE) * min(load, 1.0)
+
+
+def gpu_share_of_tdp(load: float) -> float:
+    return max(_GPU_IDLE_SHARE, min(load, 1.0))
 
 
 @dataclass(frozen=True)
-class Cpu:
-    model: str
-    tdp_w: float
-    threads: int | None
+class Processor:
+    """The CPUs that this system sees, which in a virtual machine are part of a chip."""
+
+    brand: str
+    match: Cpu | None
+    threads: int
+    chip_threads: int | None
+    virtual: bool
+
+    @property
+    def w_per_thread(self) -> float:
+        if self.match and self.chip_threads:
+            return self.match.tdp_w / self.chip_threads
+        return UNKNOWN_CPU_W_PER_THREAD
+
+    def watts(self, busy_threads: float) -> float:
+        """What they draw together while so many are busy."""
+        return self.w_per_thread * self.threads * cpu_share_of_tdp(busy_threads / self.threads)
+
+    def describe(self) -> str:
+        if not (self.match and self.chip_threads):
+            return f"load model, assuming {UNKNOWN_CPU_W_PER_THREAD:g} W a thread"
+        share = f", {self.threads} of {self.chip_threads} threads"
+        part = share if self.threads < self.chip_threads else ""
+        return f"load model, {self.match.model} ({self.match.tdp_w:g} W){part}"
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[^a-z0-9+]", "", _NOISE.sub(" ", name.lower()))
+def read_processor(cpu_info: str, threads: int) -> Processor:
+    """From text in the form of /proc/cpuinfo."""
 
+    def value(name: str) -> str:
+        found = re.search(rf"^{name}[ \t]*: (.*)", cpu_info, re.M)
+        return found[1].strip() if found else ""
 
-def find_cpu(brand: str) -> Cpu | None:
-    """The bundled entry for a brand string. Only an exact model counts: near ones differ a lot."""
-    wanted = _key(brand)
-    with gzip.open(Path(__file__).parent / "tables/cpus.csv.gz", "rt", encoding="utf-8") as table:
-        for model, tdp_w, threads in list(csv.reader(table))[1:]:
-            if model[-1:].lower() == wanted[-1:] and _key(model) == wanted:
-                return Cpu(model, float(tdp_w), int(float(threads)) if threads else None)
-    return None
+    brand = value("model name")
+    match = find_cpu(brand)
+    virtual = "hypervisor" in value("flags").split() or "(Virtual)" in brand
+    chip_threads = None
+    if not virtual and value("siblings").isdecimal():
+        chip_threads = int(value("siblings"))  # right even with simultaneous multithreading off
+    elif match and (match.threads or match.cores):
+        chip_threads = match.threads or 2 * (match.cores or 0)
+    elif not virtual:
+        chip_threads = threads
+    return Processor(brand, match, threads, chip_threads, virtual)
 
 
 def _cpu_info() -> str:
-    with suppress(OSError, subprocess.SubprocessError):
+    with suppress(OSError):
         if sys.platform == "darwin":
-            query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-            return "model name : " + subprocess.check_output(query, text=True)
-        return Path("/proc/cpuinfo").read_text()
+            brand, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
+            name = b"machdep.cpu.brand_string"
+            ctypes.CDLL(None).sysctlbyname(name, brand, ctypes.byref(size), None, ctypes.c_size_t())
+            return "model name : " + brand.value.decode(errors="replace")
+        with open("/proc/cpuinfo", errors="replace") as file:
+            return file.read(8192)  # the first CPU; asking about hundreds is slow
     return ""
 
 
 @cache
+def processor() -> Processor:
+    return read_processor(_cpu_info(), os.cpu_count() or 1)
+
+
 def cpu_w_per_thread() -> float:
-    """A busy hardware thread's share of its chip's TDP."""
-    info = _cpu_info()
-    brand = re.search(r"^model name\s*: (.*)", info, re.M)
-    cpu = find_cpu(brand[1]) if brand else None
-    if cpu and cpu.threads:
-        return cpu.tdp_w / cpu.threads
-    if cpu and "hypervisor" not in info:  # a virtual machine sees only part of the chip
-        sockets = len(set(re.findall(r"^physical id\s*: (\d+)", info, re.M))) or 1
-        return cpu.tdp_w * sockets / (os.cpu_count() or 1)
-    return UNKNOWN_CPU_W_PER_THREAD
+    """A hardware thread's share of its chip's TDP: its power when all of them are busy."""
+    return processor().w_per_thread
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def usable_cpus() -> int:

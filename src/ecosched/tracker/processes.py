@@ -21,6 +21,7 @@ RUN_MARKER = "ECOSCHED_RUN"
 _PR_SET_CHILD_SUBREAPER = 36
 _FULL_WALK_S = 5.0  # the shortcuts in between can find a process late, but lose none of its time
 _MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
+_own_tools_cpu_s = 0.0
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,20 @@ def keep_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def uncounted_output(command: list[str], timeout_s: float) -> str:
+    """Run a tool of our own, whose CPU time must not pass for the job's."""
+    import subprocess
+
+    global _own_tools_cpu_s
+    before_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    try:
+        return subprocess.check_output(command, timeout=timeout_s, text=True, errors="replace")
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    finally:
+        _own_tools_cpu_s += sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before_s
+
+
 def marked_processes(marker: str) -> "list[psutil.Process]":
     """Processes that inherited a run's marker, however they were re-parented since."""
     import psutil
@@ -96,6 +111,7 @@ class ProcessTree:
         self._task_clock = TaskClock.open() if self._is_parent else None
         self._children_are_discarded = False
         self._before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self._tools_before_s = _own_tools_cpu_s
         self._unwaited_cpu_s = self._polled_cpu_s = self._cpu_s = 0.0
         if root is not None:
             self._add(root)
@@ -122,7 +138,8 @@ class ProcessTree:
 
         Parents come first: a child reaped in between is then missed once, never doubled.
         """
-        active, gone = [], {}
+        active = []
+        gone: dict[int, Reading] = {}
         for pid, before in self._members.items():
             clock_s = readings.cpu_clock_s(pid)
             if clock_s == before.cpu_s and not everyone and not gone:
@@ -210,6 +227,7 @@ class ProcessTree:
         """The CPU time of the children that this process has waited for, and their top memory."""
         now, before = resource.getrusage(resource.RUSAGE_CHILDREN), self._before
         cpu_s = now.ru_utime + now.ru_stime - before.ru_utime - before.ru_stime
+        cpu_s -= _own_tools_cpu_s - self._tools_before_s
         # Until it execs, a child is a copy of this process, and that size says nothing of the job.
         known = now.ru_maxrss > before.ru_maxrss and (
             now.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

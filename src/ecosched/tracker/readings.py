@@ -87,6 +87,16 @@ def _read_with_psutil(pid: int) -> Reading | None:
         return None
 
 
+def open_files(pid: int) -> dict[str, str]:
+    """The path behind each descriptor, where the system tells."""
+    paths = {}
+    with suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                paths[descriptor] = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    return paths
+
+
 def kernel_lists_children() -> bool:
     return HAS_PROC and os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
@@ -124,3 +134,18 @@ def newest_pid() -> bytes | None:
         return read_bytes("/proc/loadavg").rpartition(b" ")[2]
     except OSError:
         return None
+
+
+def machine_busy_s() -> float:
+    """The CPU time that the whole machine has worked since it started."""
+    if not HAS_PROC:
+        import psutil
+
+        times = psutil.cpu_times()
+        return times.user + times.nice + times.system
+    try:
+        ticks = read_bytes("/proc/stat", 256).split()
+        user, nice, system, _, _, irq, softirq = map(int, ticks[1:8])
+    except (OSError, ValueError):
+        return 0.0
+    return (user + nice + system + irq + softirq) * TICK_S

@@ -1,48 +1,62 @@
 """NVIDIA GPUs through NVML. No other module sees pynvml's types or errors."""
 
+import os
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 from ecosched.errors import InputError
+from ecosched.tracker import catalogue, readings
+from ecosched.tracker.meters.charges import Charge
+from ecosched.tracker.meters.gpu_power import UNKNOWN_GPU_W as UNKNOWN_GPU_W
+from ecosched.tracker.meters.gpu_power import PowerRecord, Use
 
-UNKNOWN_GPU_W = 250.0
-_PLAUSIBLE_TIMES_LIMIT = 2.0  # some laptops report hundreds of watts at idle
+ENERGY_COUNTER, POWER_READING = "NVML energy counter", "NVML power readings"
+_CUDA_FILES = ("/dev/nvidia-uvm", "/dev/dxg")  # open in any CUDA program; the second on WSL
 _CONTEXT_BYTES = 100_000_000  # less than any CUDA context takes
+_COUNTER_PERIOD_S = 0.5  # the counter moves about ten times a second
+_UTILISATION_LASTS_S = 2.0  # the driver samples processes less often than a pilot asks
 
 
 @dataclass(frozen=True)
 class Gpu:
     uuid: str
-    limit_w: float | None
+    limit_w: float | None  # its power limit, else its model's TDP
+    name: str = ""
 
 
 def _ask(function: str, *arguments: Any) -> Any:
-    """The answer, or None where this driver or device has none."""
+    """The answer, or None where this driver, device or binding has none."""
     import pynvml
 
     try:
         return getattr(pynvml, function)(*arguments)
-    except pynvml.NVMLError:
+    except Exception:  # a binding and driver of different ages raise more than NVMLError
         return None
 
 
-def _handle(uuid: str) -> Any:
-    _ask("nvmlInit")
-    return _ask("nvmlDeviceGetHandleByUUID", uuid)
-
-
-def _limit_w(handle: Any) -> float | None:
+def _describe(uuid: str, handle: Any) -> Gpu:
+    name = _ask("nvmlDeviceGetName", handle) or ""
     milliwatts = _ask("nvmlDeviceGetPowerManagementLimit", handle)
-    return milliwatts / 1000 if milliwatts else None
+    return Gpu(uuid, milliwatts / 1000 if milliwatts else catalogue.find_gpu_tdp_w(name), name)
 
 
 def list_gpus() -> list[Gpu]:
     _ask("nvmlInit")
     indices = range(_ask("nvmlDeviceGetCount") or 0)
     handles = filter(None, (_ask("nvmlDeviceGetHandleByIndex", index) for index in indices))
-    return [Gpu(uuid, _limit_w(h)) for h in handles if (uuid := _ask("nvmlDeviceGetUUID", h))]
+    return [_describe(uuid, h) for h in handles if (uuid := _ask("nvmlDeviceGetUUID", h))]
+
+
+def driver_trouble() -> str | None:
+    """Why an installed driver cannot be used. None if it can, or if there is none."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
+    return None
 
 
 def visible_gpus(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
@@ -66,82 +80,180 @@ def visible_gpus(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
     return visible
 
 
-class _Device:
-    def __init__(self, uuid: str, handle: Any) -> None:
-        self.uuid = uuid
-        self.used = False
+def _exists(pid: int) -> bool:
+    try:
+        os.getsid(pid)
+    except ProcessLookupError:
+        return False
+    except (OSError, OverflowError):
+        pass
+    return pid > 0
+
+
+class _Energy:
+    """A whole GPU's energy: by its counter, else its power, else a model."""
+
+    def __init__(self, handle: Any, limit_w: float | None) -> None:
         self._handle = handle
-        self._limit_w = _limit_w(handle)
+        self._record = PowerRecord(limit_w)
         self._counter_mj: int | None = None
-        self._last_w: float | None = None
+
+    def _counted_j(self, span_s: float) -> float | None:
+        before_mj = self._counter_mj
+        self._counter_mj = _ask("nvmlDeviceGetTotalEnergyConsumption", self._handle)
+        if before_mj is None or not self._counter_mj:
+            return None
+        joules: float = (self._counter_mj - before_mj) / 1000
+        # A counter that fell was reset by a driver reload.
+        if not 0 <= joules <= self._record.ceiling_w * (span_s + _COUNTER_PERIOD_S):
+            return None
+        if span_s > _COUNTER_PERIOD_S:
+            if not joules:
+                return None
+            self._record.last_w = joules / span_s
+        return joules
+
+    def read(self, span_s: float) -> tuple[float, str | None]:
+        if (joules := self._counted_j(span_s)) is not None:
+            return joules, ENERGY_COUNTER
+        milliwatts = _ask("nvmlDeviceGetPowerUsage", self._handle) or 0
+        if (joules := self._record.from_power(milliwatts / 1000, span_s)) is not None:
+            return joules, POWER_READING
+        rates = _ask("nvmlDeviceGetUtilizationRates", self._handle)
+        return self._record.modelled(rates.gpu / 100 if rates else None, span_s), None
+
+
+def sensor_of(gpu: Gpu) -> str | None:
+    """The best sensor that answers."""
+    handle = _ask("nvmlDeviceGetHandleByUUID", gpu.uuid)
+    if not handle:
+        return None
+    energy = _Energy(handle, gpu.limit_w)
+    energy.read(0)
+    return energy.read(0)[1]
+
+
+class _Users:
+    """Works out the job's part in one GPU."""
+
+    def __init__(self, uuid: str, handle: Any, reserved: bool) -> None:
+        self.seen = False
+        self._uuid, self._handle, self._reserved = uuid, handle, reserved
+        self._ours: set[int] = set()
+        self._present: Use | None = None
+        earlier = self._listed("Compute")
+        self._lists_processes, self._strangers = earlier is not None, set(earlier or ())
         self._memory_before_bytes = self._memory_bytes()
+        self._sampled_us, self._sampled_ago_s = 0, 0.0
+        self._utilisation: Counter[int] = Counter()
+
+    def _listed(self, kind: str) -> dict[int, int | None] | None:
+        """Each process's GPU memory. Older drivers lack the newest form of the call."""
+        for version in ("_v3", "_v2"):
+            running = _ask(f"nvmlDeviceGet{kind}RunningProcesses{version}", self._handle)
+            if running is not None:
+                return {process.pid: process.usedGpuMemory for process in running}
+        return None
 
     def _memory_bytes(self) -> int:
         memory = _ask("nvmlDeviceGetMemoryInfo", self._handle)
         return int(memory.used) if memory else 0
 
-    def joules(self, span_s: float) -> tuple[float, bool]:
-        """The whole device's energy over the span, and whether a sensor gave it."""
-        before_mj = self._counter_mj
-        self._counter_mj = _ask("nvmlDeviceGetTotalEnergyConsumption", self._handle)
-        # A counter that fell was reset by a driver reload.
-        if before_mj is not None and self._counter_mj is not None and self._counter_mj >= before_mj:
-            joules = (self._counter_mj - before_mj) / 1000
-            self._last_w = joules / span_s if span_s > 0.5 else self._last_w
-            return joules, True
-        milliwatts = _ask("nvmlDeviceGetPowerUsage", self._handle)
-        ceiling_w = _PLAUSIBLE_TIMES_LIMIT * (self._limit_w or 1000)
-        if milliwatts is not None and milliwatts / 1000 <= ceiling_w:
-            self._last_w = milliwatts / 1000
-            return milliwatts / 1000 * span_s, True
-        return (self._last_w or self._limit_w or UNKNOWN_GPU_W) * span_s, False
+    def read(self, job_pids: set[int], span_s: float) -> Use | None:
+        self._sampled_ago_s += span_s
+        listed = self._listed("Compute")
+        running = dict(listed or {})
+        # The driver lists a process for a moment after its end.
+        known = job_pids | self._ours
+        if not known & running.keys():  # a desktop draws on the GPU too, and is no rival
+            drawing = self._listed("Graphics") or {}
+            running |= {pid: size for pid, size in drawing.items() if pid in known}
+        self._ours = known & running.keys()
+        if self._ours:
+            present: Use | None = self._split(running)
+        elif listed is None and self._lists_processes:
+            present = self._present  # it has stopped answering, and the job is presumably still on
+        elif listed is None or (not listed and "microsoft" in os.uname().release.lower()):
+            present = self._by_memory(job_pids)
+        else:
+            present = self._by_arrival(running, job_pids)
+        self.seen |= present is not None
+        # The interval in which the job left the GPU is still the job's.
+        use, self._present = present or self._present, present
+        if use or not self._reserved:
+            return use
+        if any(map(_exists, running)):
+            return Use(0, f"Other processes used {self._uuid}; their energy is left out.")
+        unknown = f"{self._uuid} has processes that cannot be told from the job's; all count."
+        return Use(1, unknown if running else None)
 
-    def share(self, job_pids: set[int], reserved: bool) -> float:
-        running = _ask("nvmlDeviceGetComputeRunningProcesses", self._handle) or []
-        pids = {process.pid for process in running}
-        ours = pids & job_pids
-        if ours:
-            self.used = True
-            return len(ours) / len(pids)
-        if any(psutil.pid_exists(pid) for pid in pids):
-            return 0.0
-        # In containers and on WSL the pids do not match, but memory still shows the job.
-        if self._memory_bytes() - self._memory_before_bytes > _CONTEXT_BYTES:
-            self.used = True
-        return 1.0 if self.used or reserved else 0.0
+    def _split(self, running: dict[int, int | None]) -> Use:
+        memory_bytes = sum(running[pid] or 0 for pid in self._ours) or None
+        if len(self._ours) == len(running):
+            return Use(1, None, memory_bytes)
+        samples = _ask("nvmlDeviceGetProcessUtilization", self._handle, self._sampled_us) or []
+        fresh: Counter[int] = Counter()
+        for sample in samples:
+            if sample.timeStamp > self._sampled_us and sample.smUtil <= 100:
+                fresh[sample.pid] += sample.smUtil
+        self._sampled_us = max([self._sampled_us, *(sample.timeStamp for sample in samples)])
+        if fresh or self._sampled_ago_s > _UTILISATION_LASTS_S:
+            self._utilisation, self._sampled_ago_s = fresh, 0.0
+        if total := sum(self._utilisation[pid] for pid in running):
+            share, basis = sum(self._utilisation[pid] for pid in self._ours) / total, "utilisation"
+        else:
+            share, basis = len(self._ours) / len(running), "process"
+        return Use(share, f"{self._uuid} was shared; its energy is split by {basis}.", memory_bytes)
+
+    def _by_arrival(self, running: dict[int, int | None], job_pids: set[int]) -> Use | None:
+        """In a container the driver may give the host's pids, which mean nothing here."""
+        self._strangers = {pid for pid in running if pid in self._strangers or _exists(pid)}
+        arrived = running.keys() - self._strangers
+        if not arrived or not self._may_be_the_jobs(job_pids):
+            return None
+        share = len(arrived) / len(running)
+        doubt = (
+            f"Processes that came to {self._uuid} after the job began are taken to be the job's."
+        )
+        memory_bytes = sum(running[pid] or 0 for pid in arrived) or None
+        return Use(share, None if self._reserved and share == 1 else doubt, memory_bytes)
+
+    def _may_be_the_jobs(self, job_pids: set[int]) -> bool:
+        if self._reserved or self._present:
+            return True
+        paths = (path for pid in job_pids for path in readings.open_files(pid).values())
+        return any(path.endswith(_CUDA_FILES) for path in paths)
+
+    def _by_memory(self, job_pids: set[int]) -> Use | None:
+        """WSL lists no processes, but memory still shows the job."""
+        grown_bytes = self._memory_bytes() - self._memory_before_bytes
+        if grown_bytes <= _CONTEXT_BYTES or not self._may_be_the_jobs(job_pids):
+            return None
+        doubt = f"{self._uuid} does not list its processes; its memory grew, so all of it counts."
+        return Use(1, None if self._reserved else doubt, grown_bytes)
 
 
 class GpuMeter:
     def __init__(self, uuids: list[str], reserved: bool) -> None:
-        self.notes: dict[str, None] = {}
-        self._reserved = reserved
-        self._devices = []
+        self.missing: list[str] = []
+        self._devices: list[tuple[Gpu, _Energy, _Users]] = []
+        if uuids:
+            _ask("nvmlInit")
         for uuid in uuids:
-            if handle := _handle(uuid):
-                self._devices.append(_Device(uuid, handle))
+            if handle := _ask("nvmlDeviceGetHandleByUUID", uuid):
+                gpu = _describe(uuid, handle)
+                users = _Users(uuid, handle, reserved)
+                self._devices.append((gpu, _Energy(handle, gpu.limit_w), users))
             else:
-                self.notes[f"{uuid} could not be opened, so its energy is missing."] = None
+                self.missing.append(uuid)
 
-    def read(self, job_pids: set[int], span_s: float) -> list[tuple[float, str]]:
-        """The job's joules on each GPU it is charged for, with the method."""
+    def read(self, job_pids: set[int], span_s: float) -> list[Charge]:
         charges = []
-        for device in self._devices:
-            joules, sensed = device.joules(span_s)
-            share = device.share(job_pids, self._reserved)
-            if not share or not span_s:
-                continue
-            if not sensed:
-                method = "modelled"
-                self.notes[f"{device.uuid} gave no readings for a time; that gap is modelled."] = (
-                    None
-                )
-            elif share < 1:
-                method = "apportioned"
-                self.notes[f"{device.uuid} was shared; its energy is split by process."] = None
-            else:
-                method = "measured"
-            charges.append((joules * share, method))
+        for gpu, energy, users in self._devices:
+            joules, sensor = energy.read(span_s)
+            if (use := users.read(job_pids, span_s)) and span_s:
+                charges.append(use.charge(gpu.uuid, gpu.name or "NVIDIA GPU", joules, sensor))
         return charges
 
     def used_count(self) -> int:
-        return sum(device.used for device in self._devices)
+        return sum(users.seen for _, _, users in self._devices)

@@ -1,15 +1,19 @@
 """The CPU's own energy counters, through Linux powercap. They cover the whole machine."""
 
+import time
 from contextlib import suppress
 from pathlib import Path
 
-POWERCAP = Path("/sys/class/powercap")
+from ecosched.tracker.readings import read_bytes
+
+_PLAUSIBLE_W = 2000  # a counter that was reset looks like one that wrapped, but for this
+_LONGEST_GAP_S = 100  # beyond it, a counter may have wrapped twice
 
 
 class _Counter:
     def __init__(self, zone: Path) -> None:
-        self._file = zone / "energy_uj"
-        self._last_uj = int(self._file.read_text())
+        self._file = str(zone / "energy_uj")
+        self._last_uj = int(read_bytes(self._file))
         self._range_uj: int | None = None
         with suppress(OSError, ValueError):
             self._range_uj = int((zone / "max_energy_range_uj").read_text())
@@ -18,7 +22,7 @@ class _Counter:
         """Since the last call; None where that cannot be known."""
         before_uj = self._last_uj
         try:
-            self._last_uj = int(self._file.read_text())
+            self._last_uj = int(read_bytes(self._file))
         except (OSError, ValueError):
             self._last_uj = -1
         if before_uj < 0 or self._last_uj < 0:
@@ -30,32 +34,48 @@ class _Counter:
         return (self._last_uj + self._range_uj - before_uj) / 1e6
 
 
-def _total(counters: list[_Counter]) -> float | None:
+def _total(counters: list[_Counter], span_s: float) -> float | None:
     readings = [counter.joules() for counter in counters]
-    known = [joules for joules in readings if joules is not None]
-    return sum(known) if readings and len(known) == len(readings) else None
+    ceiling_j = _PLAUSIBLE_W * max(span_s, 1)
+    known = [joules for joules in readings if joules is not None and joules <= ceiling_j]
+    if not readings or len(known) < len(readings) or span_s > _LONGEST_GAP_S:
+        return None
+    # Some virtual machines and boards have counters that never move.
+    return None if span_s > 0.02 and not any(known) else sum(known)
+
+
+def _zones(powercap: Path, interface: str) -> dict[str, list[Path]]:
+    """By kind: package, dram, psys, core or uncore."""
+    zones: dict[str, list[Path]] = {}
+    for zone in sorted(powercap.glob(f"{interface}:*")):
+        with suppress(OSError):
+            kind = (zone / "name").read_text().strip().partition("-")[0]
+            zones.setdefault(kind, []).append(zone)
+    return zones
 
 
 class Rapl:
     def __init__(self, powercap: Path) -> None:
-        self._packages: list[_Counter] = []
-        self._drams: list[_Counter] = []
-        self.notes: list[str] = []
+        self.forbidden = False
+        # core and uncore are inside the package, mmio is a second copy, and psys holds them all.
+        zones = _zones(powercap, "intel-rapl") or _zones(powercap, "intel-rapl-mmio")
+        if "package" in zones or "psys" not in zones:
+            self.name = "RAPL"
+        else:
+            self.name, zones = "RAPL (whole platform)", {"package": zones["psys"][:1]}
+        self.files = f"{powercap}/intel-rapl*/energy_uj"
+        self._packages = self._open(zones.get("package", []))
+        self._drams = self._open(zones.get("dram", []))
+        self._read_s = time.monotonic()
+
+    def _open(self, zones: list[Path]) -> list[_Counter]:
         try:
-            # core, uncore, psys and intel-rapl-mmio all overlap the packages.
-            for zone in sorted(powercap.glob("intel-rapl:*")):
-                name = (zone / "name").read_text().strip()
-                if name.startswith("package"):
-                    self._packages.append(_Counter(zone))
-                elif name == "dram":
-                    self._drams.append(_Counter(zone))
+            return [_Counter(zone) for zone in zones]
         except (OSError, ValueError):
-            self._packages, self._drams = [], []
-            self.notes.append(
-                "The CPU's energy counters cannot be read, so its energy is modelled. An "
-                f"administrator can allow reading {powercap}/intel-rapl:*/energy_uj."
-            )
+            self.forbidden = True
+            return []
 
     def read(self) -> tuple[float | None, float | None]:
-        """Package and DRAM joules since the last call."""
-        return _total(self._packages), _total(self._drams)
+        before_s, self._read_s = self._read_s, time.monotonic()
+        span_s = self._read_s - before_s
+        return _total(self._packages, span_s), _total(self._drams, span_s)

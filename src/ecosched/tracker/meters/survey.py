@@ -1,0 +1,77 @@
+"""What the meters would do on this machine, found by trying them."""
+
+import time
+from pathlib import Path
+
+from ecosched.tracker import hardware
+from ecosched.tracker.meters import RAM_MODEL, SYSTEM, amd, apple, nvidia
+from ecosched.tracker.meters.charges import APPORTIONED, MEASURED, MODELLED, ChipSensor, Offer
+from ecosched.tracker.meters.rapl import Rapl
+
+_TRIAL_S = 0.1
+
+
+def survey(system: Path = SYSTEM) -> list[Offer]:
+    monitor = apple.open_monitor()
+    offers = _chip_offers(apple.AppleChip(monitor) if monitor else Rapl(system / "class/powercap"))
+    if monitor:
+        offers.append(Offer("gpu", "Apple GPU", APPORTIONED, apple.AppleChip.name))
+    elif apple.is_apple_silicon():
+        offers.append(Offer("gpu", "Apple GPU", None, "it needs the `apple` extra"))
+    return offers + _nvidia_offers() + [_amd_offer(card) for card in amd.find_cards(system)]
+
+
+def _chip_offers(chip: ChipSensor) -> list[Offer]:
+    processor = hardware.processor()
+    chip.read()
+    time.sleep(_TRIAL_S)
+    package_j, dram_j = chip.read()
+    name, memory = processor.brand or "unnamed CPU", f"{hardware.memory_bytes() / 1e9:.0f} GB"
+    return [
+        Offer("cpu", name, MODELLED, processor.describe(), _cpu_advice(chip, processor))
+        if package_j is None
+        else Offer("cpu", name, APPORTIONED, chip.name),
+        Offer("ram", memory, MODELLED, RAM_MODEL)
+        if dram_j is None
+        else Offer("ram", memory, APPORTIONED, chip.name),
+    ]
+
+
+def _cpu_advice(chip: ChipSensor, processor: hardware.Processor) -> str:
+    if isinstance(chip, Rapl) and chip.forbidden:
+        return (
+            "The CPU has energy counters that only root may read. An administrator can open them "
+            f"until the next boot with `sudo chmod a+r {chip.files}`. That lets any local user "
+            "try the power side channel CVE-2020-8694, so think twice on a shared machine."
+        )
+    if processor.virtual:
+        return (
+            "This virtual machine shows no CPU energy counters. Only a physical machine, or a "
+            "bare-metal instance, gives readings."
+        )
+    if apple.is_apple_silicon():
+        return "For Apple's own CPU, memory and GPU figures, install `ecosched[apple]`."
+    return (
+        "No working CPU energy counters were found. On Linux with an Intel or AMD CPU, try "
+        "`sudo modprobe intel_rapl_msr`; a container must also be allowed to see "
+        "/sys/devices/virtual/powercap."
+    )
+
+
+def _nvidia_offers() -> list[Offer]:
+    if trouble := nvidia.driver_trouble():
+        advice = "Make `nvidia-smi` work. After a driver update, that usually takes a reboot."
+        return [Offer("gpu", "NVIDIA driver", None, f"NVML says: {trouble}", advice)]
+    offers = []
+    for gpu in nvidia.list_gpus():
+        device, sensor = f"{gpu.name} ({gpu.uuid})" if gpu.name else gpu.uuid, nvidia.sensor_of(gpu)
+        model = f"no sensor; load x {gpu.limit_w or nvidia.UNKNOWN_GPU_W:g} W"
+        offers.append(Offer("gpu", device, MEASURED if sensor else MODELLED, sensor or model))
+    return offers
+
+
+def _amd_offer(card: amd.Card) -> Offer:
+    if card.integrated:
+        return Offer("gpu", card.name, None, "it is part of the CPU's package")
+    _, sensor = card.joules(_TRIAL_S)
+    return Offer("gpu", card.name, MEASURED if sensor else MODELLED, sensor or "no sensor answers")
