@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ecosched import __version__
-from ecosched.cli import control, grid, inspect, regions, setup, submit
+from ecosched.cli import control, doctor, grid, inspect, regions, setup, submit
 from ecosched.errors import EcoschedError
 
 
@@ -51,6 +51,6 @@ for _command in (
     *(submit.submit, submit.estimate, submit.run),
     *(inspect.queue, inspect.show, inspect.logs, inspect.wait, inspect.report),
     *(control.start, control.cancel, control.retry),
-    *(grid.grid, regions.regions, setup.config, setup.daemon),
+    *(grid.grid, regions.regions, doctor.doctor, setup.config, setup.daemon),
 ):
     cli.add_command(_command)
