@@ -36,8 +36,8 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-# A user's environment: PyTorch and a data set, and no ecosched.
-$(TORCH_READY):
+# A user's environment: training frameworks and a data set, and no ecosched.
+$(TORCH_READY): tests/frameworks.txt
 	$(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/pip install --quiet torch==2.13.0 scikit-learn
+	.venv-torch/bin/pip install --quiet --requirement tests/frameworks.txt
 	touch $@

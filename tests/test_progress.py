@@ -10,10 +10,10 @@ from ecosched.tracker.progress import ProgressReader
 STARTUP_S = 7
 
 
-def pilot(output, epochs=None, steps=None, expects_epochs=True):
+def pilot(output, epochs=None, steps=None, expects_epochs=True, pattern=None):
     """(when the pilot stopped, its estimate) for a job of 10 W."""
     reader, rule = (
-        ProgressReader(epochs, steps),
+        ProgressReader(epochs, steps, pattern),
         StopRule(None, bool(epochs or steps), expects_epochs),
     )
     pending, now_s = sorted(output, key=lambda item: item[0])[::-1], 0.0
@@ -112,6 +112,30 @@ def test_a_preprocessing_bar_counts_as_start_up(label):
     preamble = [(n / 20, bar(n, 100, label)) for n in range(101)]
     _, estimate = pilot(preamble + epochs_of(FORMATS["at the end"]))
     assert estimate.duration_s == pytest.approx(407)
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("building tree {} of 9000", {}),
+        ("[{}]\tvalidation_0-rmse:0.41", {"steps": 9000}),
+        ("Schritt {} von 9000, epoch 1/2", {"pattern": r"Schritt (\d+) von (\d+)"}),
+        ("9000 in all, at {:,}", {"pattern": r"(?P<total>\d+) in all, at (?P<done>[\d,]+)"}),
+        ("t={}", {"pattern": r"t=(\S+)", "steps": 9000}),
+        ("sweep {}", {"pattern": r"sweep (\d+)", "epochs": 9000}),
+    ],
+)
+def test_other_counters_and_the_users_own_pattern(line, options):
+    output = [(STARTUP_S + n / 10, line.format(n) + "\nt=nan\n") for n in range(1, 9001)]
+    assert pilot(output, **options)[1].duration_s == pytest.approx(907)
+
+
+def test_a_bar_that_starts_again_for_weeks_is_counted_in_bounded_memory():
+    reader = ProgressReader(epochs=10_000)
+    for epoch in range(3000):
+        reader.feed("".join(bar(s, 4, "train: ") for s in range(5)), epoch)
+    assert reader.progress().done == 2999
+    assert len(reader.progress().marks) <= 200
 
 
 def test_printed_settings_are_not_progress():

@@ -10,18 +10,23 @@ from ecosched.atomic import private_opener
 _children: list[subprocess.Popen[bytes]] = []
 
 
-def spawn(module: str, arguments: list[str], *, log: Path, lock: int, stdin: bool = False) -> int:
-    """Run a module in its own session and hand it `lock`, whose number is its last argument.
-
-    Handing the lock over leaves no moment in which the child is starting but looks dead.
-    """
-    reap()
+def own_environment() -> dict[str, str]:
+    """For a Python process of ours, which must import what this one does."""
     environment = {
         name: value
         for name, value in os.environ.items()
         if name == "PYTHONHOME" or not name.startswith("PYTHON")  # those are the job's settings
     }
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(p) for p in sys.path if p)
+    return environment
+
+
+def spawn(module: str, arguments: list[str], *, log: Path, lock: int, stdin: bool = False) -> int:
+    """Run a module in its own session and hand it `lock`, whose number is its last argument.
+
+    Handing the lock over leaves no moment in which the child is starting but looks dead.
+    """
+    reap()
     try:
         with open(log, "ab", opener=private_opener) as output:
             child = subprocess.Popen(
@@ -30,7 +35,7 @@ def spawn(module: str, arguments: list[str], *, log: Path, lock: int, stdin: boo
                 stdout=output,
                 stderr=output,
                 cwd="/",
-                env=environment,
+                env=own_environment(),
                 pass_fds=[lock],
                 start_new_session=True,
             )

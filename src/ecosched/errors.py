@@ -16,3 +16,7 @@ class InputError(EcoschedError):
     """What the user typed or supplied cannot be used."""
 
     exit_status = 2
+
+
+class OverBudget(EcoschedError):
+    """A tracked block has used its budget, or is predicted to."""

@@ -78,8 +78,10 @@ def _relevant_paths(launch: Launch, state_folder: str) -> Iterator[str]:
 def earlier_runs(store: Store, job: Job, launch: Launch, state_folder: str) -> list[Job]:
     """Successful jobs like this one since which none of its files has changed, newest first."""
     alike = [j for j in store.successes(job.fingerprint or "", _MOST_RUNS) if j.actual]
-    if not alike:
-        return []
+    return still_valid(alike, launch, state_folder) if alike else []
+
+
+def still_valid(alike: list[Job], launch: Launch, state_folder: str) -> list[Job]:
     spans = [(j.started_at or 0, j.finished_at or 0) for j in alike]
     changed_at = 0.0
     for path in _relevant_paths(launch, state_folder):

@@ -73,6 +73,8 @@ class Track:
         if len(self.marks) >= _MOST_MARKS:
             self.marks = self.marks[::2]
         elapsed_s = max(elapsed_s, self.marks[-1][0]) if self.marks else elapsed_s
+        if len(self.marks) > 1 and elapsed_s == self.marks[-1][0]:
+            self.marks.pop()  # of lines read together, only the last was just printed
         self.marks.append((elapsed_s, done))
 
 

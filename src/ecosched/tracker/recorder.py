@@ -18,6 +18,10 @@ class Recorder:
         self.note = self._meters.note
         self.pids: set[int] = set()
 
+    @property
+    def methods(self) -> dict[str, str]:
+        return self._meters.state().methods
+
     def start(self, first: Sample, from_birth: bool) -> None:
         """With `from_birth`, what the tree has used before this reading counts too."""
         usage = self._tree.usage()

@@ -35,7 +35,7 @@ class _Source:
     def __init__(self, node: ast.For | ast.While, filename: str) -> None:
         self.node = node
         self.place = f"{filename}:{node.lineno}"
-        self.first_start: int | None = None
+        self.widest = range(0)
         header = [node.target, node.iter] if isinstance(node, ast.For) else [node.test]
         words = (getattr(n, "id", getattr(n, "attr", "")) for h in header for n in ast.walk(h))
         self.names_epochs = any(re.search("epoch", w, re.I) and "per" not in w for w in words)
@@ -98,7 +98,7 @@ def _holds(node: Any, line: int) -> bool:
     return bool(getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0))
 
 
-def _read_for(source: _Source, node: ast.For, scope: Scope, outermost: bool) -> tuple[Any, ...]:
+def _read_for(source: _Source, node: ast.For, scope: Scope) -> tuple[Any, ...]:
     iterable, target, counter, first = node.iter, node.target, None, 0
     while called_name(iterable) in _PASS_THROUGH and getattr(iterable, "args", None):
         assert isinstance(iterable, ast.Call)
@@ -122,20 +122,25 @@ def _read_for(source: _Source, node: ast.For, scope: Scope, outermost: bool) -> 
         is_own = isinstance(variable, ast.Name) and variable.id not in source.assigned
         return scope.get(variable) if variable and is_own else None
 
-    if isinstance(values, range) and outermost:  # its start may be a counter that has moved on
-        if source.first_start is None:
-            source.first_start = values.start
-        values = range(source.first_start, values.stop, values.step)
+    if isinstance(values, range):  # its start may be a counter that has moved on since
+        if values.stop == source.widest.stop and len(values) < len(source.widest):
+            values = source.widest
+        source.widest = values
     count, item = trusted(counter), trusted(target)
     if isinstance(count, int):
         index: int | None = count - first
     elif isinstance(values, range):
         index = values.index(item) if isinstance(item, int) and item in values else None
     else:
-        places = [n for n, value in enumerate(values) if value is item and item is not None]
+        places = [n for n, value in enumerate(values) if _is_same(value, item)]
         index = places[0] if len(places) == 1 else None
     is_phase = isinstance(item, str) and item.lower().startswith("train")
     return index, len(values), "phases" if is_phase else "counted"
+
+
+def _is_same(value: Any, item: Any) -> bool:
+    scalars = type(value) is type(item) and isinstance(item, (int, float, str))
+    return bool(value == item) if scalars else value is item and item is not None
 
 
 def _read_while(node: ast.While, scope: Scope) -> tuple[Any, ...]:
@@ -185,8 +190,7 @@ def enclosing(frame: FrameType | None, outside: tuple[str, ...] = ()) -> list[Lo
         for source in sources:
             assert scope
             if isinstance(source.node, ast.For):
-                outermost = not any(loop.length for loop in loops)
-                index, length, kind = _read_for(source, source.node, scope, outermost)
+                index, length, kind = _read_for(source, source.node, scope)
             else:
                 index, length, kind = _read_while(source.node, scope)
             limit, installed = _step_limit(source, scope), _is_installed(filename)
