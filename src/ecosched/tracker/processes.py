@@ -204,9 +204,8 @@ class ProcessTree:
         private_bytes = shared_bytes = 0
         for pid, member in self._members.items():
             waited_cpu_s += member.cpu_s + member.children_cpu_s
-            inherited_bytes = self._inherited_bytes.get((pid, member.parent), 0)
-            if not member.inherited_bytes and member.private_bytes < inherited_bytes:
-                self._inherited_bytes[pid, member.parent] = inherited_bytes = 0  # it has exec'd
+            is_fork = member.inherited_bytes is not None  # no longer, once it has exec'd
+            inherited_bytes = self._inherited_bytes.get((pid, member.parent), 0) if is_fork else 0
             private_bytes += max(member.private_bytes - inherited_bytes, 0)
             shared_bytes = max(shared_bytes, member.shared_bytes)
             self._children_are_discarded |= member.discards_children

@@ -26,7 +26,7 @@ class Reading(NamedTuple):
     shared_bytes: int = 0
     children_cpu_s: float = 0.0  # of those that it has waited for
     discards_children: bool = False  # it ignores SIGCHLD, so their CPU time is added to nobody's
-    inherited_bytes: int = 0  # at most this much of `private_bytes` is still its parent's
+    inherited_bytes: int | None = None  # of a fork's `private_bytes`, the most that is its parent's
 
 
 def read_bytes(path: str, limit: int = 4096) -> bytes:
@@ -66,7 +66,7 @@ def read_process(pid: int, clock_s: float | None) -> Reading | None:
             (int(stat[13]) + int(stat[14])) * TICK_S,
             bool(int(stat[30]) & _SIGCHLD_BIT),
             # It made each page of its own by a page fault.
-            max(resident - shared - int(stat[7]), 0) * _PAGE_BYTES if forked else 0,
+            max(resident - shared - int(stat[7]), 0) * _PAGE_BYTES if forked else None,
         )
     except (OSError, ValueError, IndexError):
         return None

@@ -23,7 +23,7 @@ SYSTEM = Path("/sys")
 RAM_MODEL = f"{hardware.RAM_W_PER_GB:g} W per GB resident"
 _SUSPEND_S = 30  # wall time running this far ahead of the monotonic clock
 _UNWAITED = (
-    "The job ignores SIGCHLD and this host forbids perf events, so the CPU time of its brief "
+    "The job ignores SIGCHLD and no perf event could count for it, so the CPU time of any brief "
     "child processes is partly missing."
 )
 
@@ -93,10 +93,10 @@ class Meters:
             package_j = dram_j = None
         cpu_j = self._cpu_j(package_j, cpu_s, span_s)
         # A job that has just ended holds nothing now, but did until then.
-        ram_j = self._ram_j(dram_j, usage.memory_bytes or self._usage.memory_bytes, span_s)
+        memory_bytes = usage.memory_bytes or self._usage.memory_bytes
+        ram_j = self._ram_j(dram_j, memory_bytes, span_s)
         gpu_j = self._read_gpus(usage.pids, span_s)
-        most_bytes = max(usage.memory_bytes, usage.largest_ended_bytes)
-        self._peak_bytes = _peak(self._peak_bytes, most_bytes)
+        self._peak_bytes = _peak(self._peak_bytes, max(memory_bytes, usage.largest_ended_bytes))
         if usage.misses_children:
             self.note(_UNWAITED)
 
