@@ -1,13 +1,15 @@
 """Whether a job is charged for all of its own CPU time, and for none of its neighbour's.
 
-python benchmarks/attribution.py
+python benchmarks/attribution.py    (Linux)
 
 The truth is what each process of the job reads from its own CPU clock as it ends. The baseline
 polls each living descendant's own time once a second.
 """
 
+import ctypes
 import json
 import os
+import struct
 import subprocess
 import sys
 import tempfile
@@ -42,10 +44,26 @@ TREES = {
 }
 
 
-def tracked(folder: Path, *command: str) -> dict:
+def confine() -> None:
+    """Take on a seccomp filter that allows everything. Under any, ecosched shuns perf events."""
+    allow_all = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0x7FFF0000))
+    program = struct.pack("HP", 1, ctypes.addressof(allow_all))
+    no_new_privileges, set_seccomp, filter_mode, libc = 38, 22, 2, ctypes.CDLL(None)
+    if libc.prctl(no_new_privileges, 1, 0, 0, 0) or libc.prctl(set_seccomp, filter_mode, program):
+        raise OSError("seccomp is not available")
+
+
+def tracked(folder: Path, *command: str, confined: bool = False) -> dict:
     environment = os.environ | {"ECOSCHED_HOME": str(folder / "state"), "ECOSCHED_OFFLINE": "1"}
     run = [sys.executable, "-m", "ecosched", "run", "--json", "--intensity=100", *command]
-    done = subprocess.run(run, cwd=folder, env=environment, capture_output=True, check=True)
+    done = subprocess.run(
+        run,
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        check=True,
+        preexec_fn=confine if confined else None,
+    )
     return json.loads(done.stdout)["actual"]
 
 
@@ -68,12 +86,14 @@ def take_truth_s(folder: Path) -> float:
 
 def main(folder: Path) -> None:
     print(f"Perf events are {'allowed' if TaskClock.open() else 'forbidden'} here.")
-    print(f"{'Error in CPU time':32}  true CPU-s  ecosched  polling")
+    print(f"{'Error in CPU time':32}  true CPU-s  ecosched  without perf  polling")
     for name, tree in TREES.items():
         command = (sys.executable, "-Sc", f"{PRELUDE}{tree}\nburn(0)")
         polled = polled_cpu_s(folder, *command) / take_truth_s(folder) - 1
         cpu_s, truth_s = tracked(folder, *command)["cpu_s"], take_truth_s(folder)
-        print(f"{name:32}  {truth_s:10.2f}  {cpu_s / truth_s - 1:+8.1%}  {polled:+7.0%}")
+        error = cpu_s / truth_s - 1
+        confined = tracked(folder, *command, confined=True)["cpu_s"] / take_truth_s(folder) - 1
+        print(f"{name:32}  {truth_s:10.2f}  {error:+8.1%}  {confined:+12.1%}  {polled:+7.0%}")
 
     spin = "import time\nend = time.monotonic() + 10\nwhile time.monotonic() < end: pass"
     busy_kwh = tracked(folder, sys.executable, "-c", spin)["components"]["cpu"]["energy_kwh"]
