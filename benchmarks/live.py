@@ -26,7 +26,7 @@ TRAININGS = {
     "lightning": [HERE / "trainings/with_lightning.py", 60],
     "trainer": [HERE / "trainings/with_trainer.py", 30],
     "torchrun": [*TWO_RANKS, HERE.parent / "examples/sharded.py", "--epochs=16"],
-    "pykeen": ["pykeen", "train", "distmult", "--dataset=kinships", "--num-epochs=700"],
+    "pykeen": ["pykeen", "train", "distmult", "--dataset=kinships", "--number-epochs=700"],
 }
 
 
