@@ -1,0 +1,125 @@
+"""A first plan that breaks no promise: old places first, then newcomers, hungriest first."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ecosched.scheduler.planning import improving
+from ecosched.scheduler.planning.board import Board, in_order
+from ecosched.scheduler.planning.model import Hurry
+from ecosched.scheduler.planning.task import Task
+
+
+def build(board: Board) -> None:
+    _place_immovable(board)
+    homeless = _keep_previous(board)
+    for task in in_order(homeless, lambda task: _claim_to_choose(board, task)):
+        board.put(task, board.choose(task) or board.first_fit(task))
+    if _endangered(board):
+        improving.rescue(board, _endangered(board))
+    if _endangered(board):
+        _repack(board)
+    for task in board.movable:
+        task.limit = max(task.ask.deadline, task.placed.end)
+
+
+def _place_immovable(board: Board) -> None:
+    for task in board.tasks:
+        if task.fixed:
+            board.put(task, task.unbroken(board.now))
+    first = [task for task in board.tasks if task.ask.hurry is Hurry.FIRST and not task.fixed]
+    if first:
+        # Jobs that have started keep their GPUs and memory, whoever goes first.
+        holders = [task for task in board.movable if task.started and task.keeps.amount]
+        for task in holders:
+            board.put(task, board.first_fit(task))
+        for task in in_order(first, lambda task: (not task.started, task.arrival)):
+            board.put(task, board.first_fit(task))
+        for task in holders:
+            board.lift(task)
+
+
+def _old_start(task: Task) -> float:
+    return task.previous.start if task.previous else math.inf
+
+
+def _holds_on(task: Task) -> bool:
+    return task.started and bool(task.keeps.amount)
+
+
+def _keep_previous(board: Board) -> list[Task]:
+    """Each job stays, or slides later if it was held up. Returns those still without a place."""
+    homeless = []
+    for task in in_order(board.movable, lambda task: (not _holds_on(task), _old_start(task))):
+        spot = task.former
+        if any(other.spot is None for other in task.before):
+            spot = None
+        elif spot and not board.allows(task, spot):
+            spot = board.first_fit(task, spot.start)
+            if spot.end > task.limit and not (task.previous and task.previous.late):
+                spot = None
+        if not spot and _holds_on(task):
+            spot = board.choose(task) or board.first_fit(task)
+        if spot:
+            board.put(task, spot)
+        else:
+            homeless.append(task)
+    return homeless
+
+
+def _claim_to_choose(board: Board, task: Task) -> tuple[int, float]:
+    if task.previous:
+        return 0, task.target - task.longest_s
+    return (1, 0) if task.hurried else (2, -improving.hunger(board, task))
+
+
+def _promised(task: Task) -> bool:
+    return task.previous is not None and not task.previous.late
+
+
+def _endangered(board: Board) -> list[Task]:
+    """Jobs that have just become late, though they need not be."""
+    return [
+        task
+        for task in board.movable
+        if task.placed.end > task.ask.deadline
+        and (task.previous is None or _promised(task))
+        and board.ideal(task).end <= task.ask.deadline
+    ]
+
+
+def _harm(board: Board) -> tuple[int, int, int]:
+    late = [task for task in board.movable if task.placed.end > task.ask.deadline]
+    put_off = sum(task.placed.end > task.limit for task in late if task.previous)
+    return sum(map(_promised, late)), put_off, len(late)
+
+
+_PACKING_ORDERS: tuple[Callable[[Task], Any], ...] = (
+    lambda task: task.target,
+    lambda task: (_old_start(task), task.target - task.longest_s),
+    lambda task: (not _promised(task), task.previous is None, task.target),
+    lambda task: task.arrival,
+)
+
+
+def _repack(board: Board) -> None:
+    """Deadlines come before CO2: try running everything as soon as it can, in several orders."""
+    least, best = _harm(board), [task.placed for task in board.movable]
+    tried: list[list[Task]] = []
+    for rank in _PACKING_ORDERS:
+        order = in_order(board.movable, lambda task: (not _holds_on(task), rank(task)))  # noqa: B023
+        if order in tried:
+            continue
+        tried.append(order)
+        for task in order:
+            board.lift(task)
+        for task in order:
+            board.put(task, board.first_fit(task))
+        if _harm(board) < least:
+            least, best = _harm(board), [task.placed for task in board.movable]
+            if not _endangered(board) and not least[1]:
+                return
+    for task in board.movable:
+        board.lift(task)
+    for task, spot in zip(board.movable, best, strict=True):
+        board.put(task, spot)

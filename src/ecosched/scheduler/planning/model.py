@@ -1,0 +1,78 @@
+"""What goes into the planner, and what comes out."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ecosched.data.series import Series
+
+Span = tuple[float, float]
+
+
+class Needs(NamedTuple):
+    """What a job takes, or what a machine has."""
+
+    cpus: float = 0
+    gpus: float = 0
+    memory_gb: float = 0
+
+
+UNLIMITED = Needs(math.inf, math.inf, math.inf)
+
+
+class Pausing(NamedTuple):
+    """What it costs to pause a job."""
+
+    idle_w: float = 0.0  # drawn while paused
+    restart_s: float = 0.0  # work added by each pause
+    keeps: Needs = Needs()  # held while paused
+
+
+class Stage(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    PAUSED = auto()
+
+
+class Hurry(Enum):
+    """A job in a hurry takes the soonest start, whatever the grid and the available hours."""
+
+    NONE = auto()
+    POLITE = auto()  # unless that costs another job its deadline
+    FIRST = auto()  # behind running jobs only
+
+
+@dataclass(slots=True)
+class Ask:
+    key: Hashable
+    series: Series
+    duration_s: float  # the likely work that is left
+    deadline: float
+    power_w: float = 1000.0
+    longest_s: float = 0.0  # if more than `duration_s`, this is what must fit
+    earliest: float = -math.inf
+    needs: Needs = field(default_factory=Needs)
+    after: tuple[Hashable, ...] = ()  # keys that are not among the asks count as finished
+    min_saving_pct: float = 2.0
+    pausing: Pausing | None = None  # None runs unbroken
+    stage: Stage = Stage.WAITING
+    hurry: Hurry = Hurry.NONE
+    only_gpus: frozenset[str] = frozenset()  # if it may not use them all
+
+
+@dataclass(slots=True)
+class Placement:
+    segments: list[Span]  # when it runs, if it takes its likely time
+    reserved: list[Span]  # the same, and on to its longest time
+    reason: str = ""
+    late: bool = False
+    crowded: bool = False  # other jobs keep it from the time that it would choose alone
+    warning: str | None = None
+    co2_g: float = 0.0  # of the work that is left, pauses included
+    ask: Ask | None = field(default=None, repr=False, compare=False)  # that it answers
+
+    @property
+    def start(self) -> float:
+        return self.segments[0][0]
