@@ -1,13 +1,16 @@
 """A first plan that breaks no promise: old places first, then newcomers, hungriest first."""
 
 import math
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ecosched.scheduler.planning import improving
 from ecosched.scheduler.planning.board import Board, in_order
 from ecosched.scheduler.planning.model import Hurry
 from ecosched.scheduler.planning.task import Task
+
+_MOST_REPACKED = 800  # jobs, over all further attempts
 
 
 def build(board: Board) -> None:
@@ -102,15 +105,27 @@ _PACKING_ORDERS: tuple[Callable[[Task], Any], ...] = (
 )
 
 
+def _rankings(board: Board) -> Iterator[list[Task]]:
+    """The usual orders; then, for short queues, the last one with its late jobs moved up."""
+    for rank in _PACKING_ORDERS:
+        yield sorted(board.movable, key=rank)
+    rng = random.Random(0)
+    urgency = {task: task.target for task in board.movable}
+    for _ in range(_MOST_REPACKED // len(board.movable)):
+        yield sorted(board.movable, key=urgency.__getitem__)
+        for task in board.movable:
+            if task.placed.end > min(task.limit, task.target):
+                urgency[task] -= rng.random() * (task.placed.end - task.earliest) / 2
+
+
 def _repack(board: Board) -> None:
     """Deadlines come before CO2: try running everything as soon as it can, in several orders."""
     least, best = _harm(board), [task.placed for task in board.movable]
-    tried: list[list[Task]] = []
-    for rank in _PACKING_ORDERS:
-        order = in_order(board.movable, lambda task: (not _holds_on(task), rank(task)))  # noqa: B023
-        if order in tried:
+    order: list[Task] = []
+    for ranking in _rankings(board):
+        last_order, order = order, in_order(ranking, lambda task: not _holds_on(task))
+        if order == last_order:
             continue
-        tried.append(order)
         for task in order:
             board.lift(task)
         for task in order:

@@ -1,0 +1,185 @@
+"""The planner against an exact solver on small queues, and its speed on large ones.
+
+Usage: python benchmarks/planning.py DATA_FOLDER [FIRST_SEED]    (needs the `bench` extra)
+"""
+
+import random
+import statistics
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+from ecosched.data.files import read_intensity_file
+from ecosched.data.series import Series
+from ecosched.scheduler.planning import Ask, Needs, plan_queue
+
+HOUR = 3600
+HORIZON_H = 36
+ZONES = ("DE", "GB", "ES", "US-CAL-CISO", "US-TEX-ERCO", "AU-NSW")
+QUEUES = 200
+
+
+def some_days(rng, histories, hours):
+    values = rng.choice(histories).g_per_kwh
+    first = rng.randrange(len(values) - hours)
+    return Series([float(HOUR * n) for n in range(hours + 1)], values[first : first + hours])
+
+
+def small_queue(rng, histories):
+    """Whole hours throughout, so the best plan in whole hours is the best of all."""
+    series = some_days(rng, histories, HORIZON_H)
+    capacity = Needs(8, rng.choice([2, 3, 4]), 32)
+    asks = []
+    for key in range(rng.randint(6, 12)):
+        needs = Needs(rng.randint(1, 4), rng.randint(1, 2), rng.choice([4, 8, 16]))
+        duration_h, earliest_h = rng.randint(1, 6), rng.choice([0, 0, rng.randrange(8)])
+        deadline_h = min(earliest_h + duration_h + rng.randint(6, 30), HORIZON_H)
+        power_w = needs.gpus * rng.uniform(70, 400)
+        after = (rng.randrange(key),) if key and rng.random() < 0.15 else ()
+        ask = Ask(key, series, duration_h * HOUR, deadline_h * HOUR, power_w, min_saving_pct=0)
+        asks.append(replace(ask, earliest=earliest_h * HOUR, needs=needs, after=after))
+    return asks, capacity
+
+
+def co2_g(ask, start):
+    return ask.power_w * ask.duration_s * ask.series.mean(start, start + ask.duration_s) / 3.6e6
+
+
+def options(ask):
+    return range(int(ask.earliest), int(ask.deadline - ask.duration_s) + 1, HOUR)
+
+
+def exact_g(asks, capacity):
+    """One binary for each job and start. None if no plan meets every deadline."""
+    columns = [(ask, start) for ask in asks for start in options(ask)]
+    rules = [LinearConstraint([[a is ask for a, _ in columns] for ask in asks], 1, 1)]
+    for index, limit in enumerate(capacity):
+        rows = [
+            [a.needs[index] * (start <= moment < start + a.duration_s) for a, start in columns]
+            for moment in range(0, HORIZON_H * HOUR, HOUR)
+        ]
+        rules.append(LinearConstraint(rows, 0, limit))
+    for ask in asks:
+        for key in ask.after:
+            row = [((a is ask) - (a.key == key)) * start / HOUR for a, start in columns]
+            rules.append(LinearConstraint(row, asks[key].duration_s / HOUR, np.inf))
+    costs = [co2_g(ask, start) for ask, start in columns]
+    result = milp(
+        costs, constraints=rules, integrality=1, bounds=Bounds(0, 1), options={"mip_rel_gap": 0}
+    )
+    return result.fun if result.success else None
+
+
+def is_valid(asks, starts, capacity):
+    placed = [(ask, starts[ask.key]) for ask in asks if ask.key in starts]
+    for ask, start in placed:
+        active = [a.needs for a, s in placed if s <= start < s + a.duration_s]
+        if (
+            not ask.earliest <= start <= ask.deadline - ask.duration_s
+            or any(starts[key] + asks[key].duration_s > start for key in ask.after)
+            or (np.sum(active, axis=0) > capacity).any()
+        ):
+            return False
+    return True
+
+
+def one_by_one(asks, capacity):
+    """Each job, in order of arrival, takes the cleanest start that is left. None if one has none."""
+    starts = {}
+    for ask in asks:
+        free = [s for s in options(ask) if is_valid(asks, starts | {ask.key: s}, capacity)]
+        if not free:
+            return None
+        starts[ask.key] = min(free, key=lambda start: co2_g(ask, start))
+    return starts
+
+
+def together(asks, capacity):
+    return {key: placed.start for key, placed in plan_queue(asks, 0, capacity).items()}
+
+
+def as_they_arrive(asks, capacity):
+    plan = {}
+    for count in range(1, len(asks) + 1):
+        plan = plan_queue(asks[:count], 0, capacity, previous=plan)
+    return {key: placed.start for key, placed in plan.items()}
+
+
+def quality(histories, seed):
+    methods = (together, as_they_arrive, one_by_one)
+    excess_pct, unlimited_pct = [], []
+    while len(excess_pct) < QUEUES:
+        asks, capacity = small_queue(random.Random(seed), histories)
+        seed += 1
+        if not (least_g := exact_g(asks, capacity)):
+            continue
+        row = []
+        for method in methods:
+            starts = method(asks, capacity)
+            valid = starts and is_valid(asks, starts, capacity)
+            total_g = sum(co2_g(ask, starts[ask.key]) for ask in asks) if valid else np.nan
+            row.append(100 * (total_g / least_g - 1))
+        excess_pct.append(row)
+        alone_g = sum(min(co2_g(ask, start) for start in options(ask)) for ask in asks)
+        unlimited_pct.append(100 * (least_g / alone_g - 1))
+    table = np.array(excess_pct)
+    common = ~np.isnan(table).any(axis=1)
+    print(f"{QUEUES} queues; sharing the machine costs {np.mean(unlimited_pct):.1f}% at best")
+    print(f"CO2 above the exact solver's: mean, worst, mean on the {common.sum()} that all solve")
+    for method, column in zip(methods, table.T, strict=True):
+        print(
+            f"  {method.__name__.replace('_', ' '):15} {np.nanmean(column):5.2f}% "
+            f"{np.nanmax(column):6.2f}% {column[common].mean():5.2f}%   "
+            f"a missed deadline in {np.isnan(column).sum()}"
+        )
+
+
+def large_queue(rng, series, count):
+    asks = []
+    for key in range(count):
+        needs = Needs(rng.randint(1, 8), rng.choice([1, 1, 1, 2, 4]), rng.uniform(1, 30))
+        duration_s, power_w = rng.uniform(0.1, 4) * HOUR, needs.gpus * rng.uniform(70, 400)
+        after = (rng.randrange(key),) if key and rng.random() < 0.05 else ()
+        ask = Ask(key, series, duration_s, rng.uniform(24, 72) * HOUR, power_w, 1.2 * duration_s)
+        asks.append(replace(ask, needs=needs, after=after))
+    return asks
+
+
+def cpu_s(work):
+    times = []
+    for _ in range(3):
+        began = time.process_time()
+        work()
+        times.append(time.process_time() - began)
+    return statistics.median(times)
+
+
+def speed(histories):
+    series = some_days(random.Random(0), histories[:1], 96)
+    print("CPU time for 1,000 and 10,000 waiting jobs, their ratio, and 1,000 with one arrival")
+    machines = {"half full": lambda count: count * 0.15, "8 GPUs": lambda count: 8}
+    for name, gpus in machines.items():
+        seconds = []
+        for count in (10_000, 1000):
+            asks = large_queue(random.Random(count), series, count)
+            capacity = Needs(4 * gpus(count), round(gpus(count)), 16 * gpus(count))
+            seconds.append(cpu_s(lambda: plan_queue(asks, 0, capacity)))  # noqa: B023
+        plan = plan_queue(asks[:-1], 0, capacity)
+        again_s = cpu_s(lambda: plan_queue(asks, 0, capacity, previous=plan))  # noqa: B023
+        many_s, few_s = seconds
+        print(f"  {name:10} {few_s:5.2f} s {many_s:5.2f} s {many_s / few_s:5.1f} {again_s:5.2f} s")
+
+
+def main(data, first_seed="0"):
+    folder = Path(data) / "grid" / "series"
+    histories = [read_intensity_file(next(folder.glob(f"{zone}.*"))).series for zone in ZONES]
+    quality(histories, int(first_seed))
+    speed(histories)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
