@@ -88,7 +88,7 @@ def is_valid(asks, starts, capacity):
 
 
 def one_by_one(asks, capacity):
-    """Each job, in order of arrival, takes the cleanest start that is left. None if one has none."""
+    """Each job, in order of arrival, takes the cleanest start left. None if one has none."""
     starts = {}
     for ask in asks:
         free = [s for s in options(ask) if is_valid(asks, starts | {ask.key: s}, capacity)]
