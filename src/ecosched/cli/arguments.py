@@ -1,11 +1,18 @@
 """From option text to checked values. An option beats the environment, which beats the config."""
 
+import re
+import signal
 from dataclasses import dataclass
 
 from ecosched import quantities, times
 from ecosched.cli.grid_options import GridOptions
 from ecosched.config import PARSERS, Config, parse_number
 from ecosched.errors import InputError
+from ecosched.scheduler.records import Checkpoint
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) ?([kmgt])(i?)b?")
+_CHECKPOINT_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT")
+_CHECKPOINT_GRACE_S = 300.0
 
 
 def when(text: str | None, option: str, now: float) -> float | None:
@@ -31,6 +38,19 @@ def grams(text: str | None) -> float | None:
 
 def kwh(text: str | None) -> float | None:
     return None if text is None else quantities.parse_kwh(text, "--max-energy")
+
+
+def gigabytes(text: str | None) -> float | None:
+    if text is None:
+        return None
+    size = _SIZE.fullmatch(text.strip().lower())
+    if not size or not float(size[1]):
+        raise InputError(
+            f"--memory: {text!r} cannot be used.",
+            "Give a number above 0 with a unit, such as 512MB, 16GB or 16GiB.",
+        )
+    unit_bytes: int = (1024 if size[3] else 1000) ** ("kmgt".index(size[2]) + 1)
+    return float(size[1]) * unit_bytes / 1e9
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,13 @@ class JobOptions:
     max_energy: str | None = None
     flops: str | None = None
     tflops: str | None = None
+    memory: str | None = None
+    after: tuple[int, ...] = ()
+    pausable: bool = False
+    checkpoint_signal: str | None = None
+    checkpoint_grace: str | None = None
+    restart_cost: str | None = None
+    cron: str | None = None
     snapshot: bool = False
     wait: bool = False
     detach: bool = False
@@ -82,4 +109,25 @@ def flops(options: JobOptions) -> tuple[float, float] | None:
     return (
         parse_number(options.flops, "--flops", 1, 1e40),
         parse_number(options.tflops, "--tflops", 1e-9, 1e12),
+    )
+
+
+def checkpoint(options: JobOptions) -> Checkpoint | None:
+    text = options.checkpoint_signal
+    grace_s = span_s(options.checkpoint_grace, "--checkpoint-grace")
+    restart_s = span_s(options.restart_cost, "--restart-cost")
+    if text is None:
+        if grace_s or restart_s:
+            raise InputError(
+                "--checkpoint-grace and --restart-cost need --checkpoint-signal.",
+                "Name the signal on which the job saves and exits, such as USR1.",
+            )
+        return None
+    for name in _CHECKPOINT_SIGNALS:
+        number = signal.Signals[f"SIG{name}"].value
+        if text.strip().upper().removeprefix("SIG") in (name, str(number)):
+            return Checkpoint(number, grace_s or _CHECKPOINT_GRACE_S, restart_s)
+    raise InputError(
+        f"--checkpoint-signal: {text!r} cannot be used.",
+        f"Give one of {', '.join(_CHECKPOINT_SIGNALS)}.",
     )

@@ -1,33 +1,35 @@
-"""`start`, `cancel` and `retry`."""
+"""`start`, `pause`, `resume`, `cancel` and `retry`."""
 
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import click
 
 from ecosched.cli import options
 from ecosched.cli.options import JOB_ID
 
+if TYPE_CHECKING:
+    from ecosched.scheduler.jobs import Job
 
-def _advance_and_print(job_id: int, as_json: bool, until_done: bool = False) -> None:
+
+_PAUSE_PATIENCE_S = 10.0
+
+
+def advance_and_print(
+    job_id: int, as_json: bool, until: "Callable[[Job], bool]" = lambda job: True
+) -> None:
     from ecosched.cli import session
     from ecosched.home import Home
-    from ecosched.reports.layout import clock, paragraph
+    from ecosched.reports import text
     from ecosched.scheduler.jobs import State
     from ecosched.scheduler.queue import Queue
 
     queue = Queue(Home.find())
     session.advance(queue)
-    job = queue.store.get(job_id)
-    if until_done:
-        job = session.wait_until(queue, job)
-    if job.state == State.DONE or job.slot:
-        standing = f"is {job.state}" if job.slot else f"has ended: {job.outcome}"
-    elif job.planned_start and job.planned_start > time.time():
-        standing = f"will start {clock(job.planned_start)}"
-    else:
-        standing = "waits for a free slot"
-    session.print_job(queue, job, as_json, paragraph(f"Job {job_id} {standing}."))
-    session.print_warnings([] if until_done else job.warnings)
+    job = session.wait_until(queue, queue.store.get(job_id), until)
+    session.print_job(queue, job, as_json, text.standing(job, time.time()))
+    session.print_warnings([] if job.state == State.DONE else job.all_warnings)
 
 
 @click.command()
@@ -44,7 +46,48 @@ def start(job_id: int, as_json: bool) -> None:
     from ecosched.scheduler import control
 
     control.start(session.open_queue(), job_id)
-    _advance_and_print(job_id, as_json)
+    advance_and_print(job_id, as_json)
+
+
+@click.command()
+@click.argument("job_id", type=JOB_ID, metavar="ID")
+@options.as_json
+def pause(job_id: int, as_json: bool) -> None:
+    """Pause a running job until `resume`.
+
+    It is frozen, and keeps its memory and GPUs. One that was submitted with --checkpoint-signal
+    is told to save and exit instead.
+
+    \b
+    Example:
+      ecosched pause 3
+    """
+    from ecosched.cli import session
+    from ecosched.scheduler import control
+    from ecosched.scheduler.jobs import State
+
+    control.pause(session.open_queue(), job_id)
+    give_up_at = time.monotonic() + _PAUSE_PATIENCE_S
+    advance_and_print(
+        job_id, as_json, lambda job: job.state == State.PAUSED or time.monotonic() > give_up_at
+    )
+
+
+@click.command()
+@click.argument("job_id", type=JOB_ID, metavar="ID")
+@options.as_json
+def resume(job_id: int, as_json: bool) -> None:
+    """Run a paused job from now to its end.
+
+    \b
+    Example:
+      ecosched resume 3
+    """
+    from ecosched.cli import session
+    from ecosched.scheduler import control
+
+    control.resume(session.open_queue(), job_id)
+    advance_and_print(job_id, as_json)
 
 
 @click.command()
@@ -63,7 +106,7 @@ def cancel(job_id: int, as_json: bool) -> None:
 
     # Before any tick, which could start the very job that is being cancelled.
     control.cancel(Queue(Home.find()), job_id)
-    _advance_and_print(job_id, as_json, until_done=True)
+    advance_and_print(job_id, as_json, until=lambda job: False)
 
 
 @click.command()
@@ -103,4 +146,4 @@ def retry(
         max_co2_g=arguments.grams(max_co2),
         max_energy_kwh=arguments.kwh(max_energy),
     )
-    _advance_and_print(job_id, as_json)
+    advance_and_print(job_id, as_json)

@@ -66,4 +66,16 @@ planning = together(
     click.option("--power", metavar="WATTS", help="Its mean power, before PUE."),
     click.option("--pilot-time", metavar="D", help="The longest that the pilot may run."),
     click.option("--pilot", is_flag=True, help="Pilot it even if it has run before."),
+    click.option("--memory", metavar="SIZE", help="Memory to reserve, such as 16GB."),
+    click.option(
+        "--after", type=JOB_ID, multiple=True, metavar="ID", help="Once that job has succeeded."
+    ),
+    click.option("--pausable", is_flag=True, help="Freeze it through the dirtier hours."),
+    click.option(
+        "--checkpoint-signal",
+        metavar="SIGNAL",
+        help="Pause it instead by this signal, on which it saves and exits, and a later restart.",
+    ),
+    click.option("--checkpoint-grace", metavar="D", help="Its time to do so. Default: 5m."),
+    click.option("--restart-cost", metavar="D", help="The time that a restart loses. Default: 2m."),
 )

@@ -12,18 +12,19 @@ from ecosched.cli.options import print_json
 from ecosched.home import Home
 from ecosched.reports import documents, text
 from ecosched.reports.view import JobView
-from ecosched.scheduler import daemon_control
+from ecosched.scheduler import daemon_control, parts
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.queue import Queue
 
 _POLL_S = 0.05
 _SLOWEST_POLL_S = 0.5
 _CHUNK_BYTES = 1 << 20
+_KEPT_BY_THE_DAEMON = (Kind.QUEUED, Kind.SCHEDULE)
 
 
 def advance(queue: Queue) -> None:
     """Do what is due now, and leave a daemon behind if any of the queue's work remains."""
-    if any(job.kind == Kind.QUEUED for job in queue.tick()):
+    if any(job.kind in _KEPT_BY_THE_DAEMON for job in queue.tick()):
         daemon_control.ensure_running(queue.home)
 
 
@@ -49,7 +50,7 @@ def watch(queue: Queue, job: Job) -> Iterator[Job]:
     while True:
         if queue.needs_tick(job) and not queue.foreign_owner():
             advance(queue)
-        elif job.kind == Kind.QUEUED:
+        elif job.kind in _KEPT_BY_THE_DAEMON:
             revive(queue)
         if (counter := queue.store.change_counter()) != seen:
             job, seen, pause_s = queue.store.get(job_id), counter, _POLL_S
@@ -65,12 +66,22 @@ def wait_until(queue: Queue, job: Job, reached: Callable[[Job], bool] = lambda j
 
 
 class Tail:
-    """Copies what has been added to a log since the last call."""
+    """Copies what has been added to a log since the last call, through all parts of its run."""
 
     def __init__(self, path: Path, sink: BinaryIO) -> None:
         self._path, self._sink, self._offset = path, sink, 0
 
     def copy(self) -> None:
+        while True:
+            folder = self._path.parent
+            following = folder.with_name(parts.following(folder.name))
+            moved_on = following.exists()  # first: by then this part has written all it will
+            self._copy_part()
+            if not moved_on:
+                return
+            self._path, self._offset = following / self._path.name, 0
+
+    def _copy_part(self) -> None:
         if not self._path.exists():
             return
         with open(self._path, "rb") as file:

@@ -26,6 +26,9 @@ def _submission(kind: str, typed: dict[str, Any]) -> "Submission":
 @click.command(context_settings=options.ENDS_AT_COMMAND)
 @options.planning
 @options.job
+@click.option(
+    "--cron", metavar="EXPR", help="Run it at each tick, such as '0 1 * * *', within --deadline."
+)
 @click.option("--snapshot", is_flag=True, help="Run a copy of the files as they are now.")
 @click.option("--wait", is_flag=True, help="Stay until the job ends, and print its report.")
 @click.option("--detach", is_flag=True, help="Return before the pilot.")
@@ -41,7 +44,10 @@ def submit(**typed: Any) -> None:
     """
     if typed["wait"] and typed["detach"]:
         raise click.UsageError("--wait and --detach contradict each other; give only one.")
-    sys.exit(_submission("queued", typed).submit())
+    recurs = typed["cron"] is not None
+    if recurs and (typed["wait"] or typed["after"]):
+        raise click.UsageError("--cron cannot go with --wait or --after.")
+    sys.exit(_submission("schedule" if recurs else "queued", typed).submit())
 
 
 @click.command(context_settings=options.ENDS_AT_COMMAND)

@@ -14,13 +14,18 @@ from ecosched.cli.options import print_json
 from ecosched.data.grid import Grid
 from ecosched.errors import EcoschedError, InputError
 from ecosched.reports import documents, text
+from ecosched.reports.layout import paragraph
 from ecosched.reports.view import JobView
-from ecosched.scheduler import estimates, submission
+from ecosched.scheduler import estimates, schedules, submission
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Request
 from ecosched.tracker.counters import compile_pattern
 from ecosched.tracker.rundir import ProgressSpec
+
+
+def _awaits_a_job(job: Job) -> bool:
+    return job.reason != submission.PILOT_NEEDS_A_SLOT
 
 
 class Submission:
@@ -29,12 +34,15 @@ class Submission:
         self._options = options
         self._queue: Queue = session.open_queue()
         self._config = settings = config.load(self._queue.home.config)
+        recurs = None
+        if options.cron is not None:
+            recurs = schedules.recurrence(options.cron, options.deadline, now)
         request = Request(
             command=list(options.command),
             directory=os.getcwd(),
             pue=arguments.setting(options.pue, "pue", settings),
             min_saving_pct=arguments.setting(options.min_saving, "min_saving", settings),
-            deadline=arguments.when(options.deadline, "--deadline", now),
+            deadline=None if recurs else arguments.when(options.deadline, "--deadline", now),
             not_before=arguments.when(options.not_before, "--not-before", now),
             now=options.now,
             duration_s=arguments.span_s(options.duration, "--duration"),
@@ -47,6 +55,11 @@ class Submission:
             max_co2_g=arguments.grams(options.max_co2),
             max_energy_kwh=arguments.kwh(options.max_energy),
             snapshot=options.snapshot,
+            memory_gb=arguments.gigabytes(options.memory),
+            after=sorted(set(options.after)),
+            pausable=options.pausable or options.checkpoint_signal is not None,
+            checkpoint=arguments.checkpoint(options),
+            recurrence=recurs,
         )
         if options.progress is not None:
             compile_pattern(options.progress)
@@ -75,7 +88,7 @@ class Submission:
             if not (pilots and attend) or not (job.run_name or self._options.wait):
                 return job
             if not job.run_name:
-                click.echo("No slot is free for the pilot; waiting for one.", err=True)
+                click.echo(job.reason, err=True)
             job = piloting.attend(queue, job)
         except KeyboardInterrupt:
             if not pilots:
@@ -93,12 +106,12 @@ class Submission:
         return job
 
     def _show_plan(self, job: Job) -> None:
-        view = JobView(job, None, job.warnings)
+        view = JobView(job, None, job.all_warnings)
         if not self._options.as_json:
             click.echo(text.plan(view, self._grid, time.time()))
         elif not self._options.wait:
             print_json(documents.job_document(view))
-        for line in text.remarks(job.warnings, view.notes if self._options.as_json else []):
+        for line in text.remarks(view.warnings, view.notes if self._options.as_json else []):
             click.echo(line, err=True)
 
     def estimate(self) -> None:
@@ -117,7 +130,7 @@ class Submission:
         piloting.withdraw(self._queue, job)
         if job.estimate is None:
             raise EcoschedError(
-                "No slot is free for a pilot.",
+                job.reason if _awaits_a_job(job) else "No slot is free for a pilot.",
                 "Try again later, give --duration, or use `submit`, which queues the pilot.",
             )
         self._show_plan(job)
@@ -126,18 +139,22 @@ class Submission:
         options = self._options
         job = self._enqueue(attend=not options.detach)
         if job.estimate is None:
-            waits = (
-                "is piloting" if job.run_name else "is queued; no slot is free, so its pilot waits"
-            )
+            waits = "is queued; no slot is free, so its pilot waits"
+            if job.run_name:
+                waits = "is piloting"
+            elif _awaits_a_job(job):
+                waits = f"is queued. {job.reason.rstrip('.')}"
             message = f"Job {job.id} {waits}. `ecosched show {job.id}` will have its plan."
-            session.print_job(self._queue, job, options.as_json, message)
+            session.print_job(self._queue, job, options.as_json, paragraph(message))
             if options.as_json:
                 click.echo(message, err=True)
             session.print_warnings(job.warnings)
             return 0
         self._show_plan(job)
         if not options.wait:
-            if not options.as_json:
+            if not options.as_json and job.kind == Kind.SCHEDULE:
+                click.echo(f"Scheduled. `ecosched schedules remove {job.id}` ends it.")
+            elif not options.as_json:
                 click.echo(
                     f"Queued. Next: `ecosched logs {job.id} -f`, `ecosched report {job.id}`."
                 )

@@ -15,6 +15,7 @@ from ecosched.scheduler.outlook import Outlook
 from ecosched.scheduler.records import Usage
 
 _UNKNOWN = "-"
+_MOST_SEGMENTS = 8
 
 
 def _shown(value: float | None, as_text: Callable[[float], str]) -> str:
@@ -32,13 +33,52 @@ def _usage(usage: Usage) -> str:
 
 
 def status(job: Job) -> str:
+    if job.kind == Kind.SCHEDULE and job.state == State.WAITING:
+        return "recurring"
     return job.outcome or job.state
+
+
+def standing(job: Job, now: float) -> str:
+    """Where a job stands after a command."""
+    if job.state == State.DONE:
+        text = "was removed" if job.kind == Kind.SCHEDULE else f"has ended: {job.outcome}"
+    elif job.state == State.RUNNING and (job.held or job.checkpointing):
+        text = "is saving its state" if job.checkpointing else "will pause after its current step"
+    elif job.state == State.PAUSED and not job.held:
+        text = "resumes as soon as a slot is free"
+    elif job.slot or job.held:
+        text = f"is {job.state}"
+    elif job.planned_start and job.planned_start > now:
+        text = f"will start {clock(job.planned_start)}"
+    else:
+        text = "waits for " + ("the jobs before it" if job.request.after else "a free slot")
+    return paragraph(f"{_noun(job)} {job.id} {text}.")
+
+
+def _noun(job: Job) -> str:
+    return "Schedule" if job.kind == Kind.SCHEDULE else "Job"
+
+
+def _timetable(job: Job) -> list[str]:
+    lines = []
+    if job.request.recurrence:
+        following = f"; next {clock(job.next_tick)}" if job.next_tick else ""
+        lines.append(field("Ticks", f"'{job.request.recurrence.expression}'{following}"))
+    if job.request.after:
+        lines.append(field("After", ", ".join(f"job {job_id}" for job_id in job.request.after)))
+    segments = job.plan.segments if job.plan and job.state != State.DONE else []
+    if len(segments) > 1 or (segments and job.state == State.PAUSED):
+        pattern = "%a %H:%M" if segments[-1][1] - segments[0][0] > units.HOUR_S else "%H:%M:%S"
+        shown = [f"{clock(a, pattern)} to {clock(b, pattern)}" for a, b in segments]
+        more = [f"and {len(shown) - _MOST_SEGMENTS} more"] if shown[_MOST_SEGMENTS:] else []
+        lines.append(field("Runs", "\n".join(shown[:_MOST_SEGMENTS] + more)))
+    return lines
 
 
 def _title(job: Job) -> str:
     if job.kind == Kind.ESTIMATE:
         return f"Estimate for {harmless(job.name)}" if job.request.command else "Estimate"
-    return f"Job {job.id}, {harmless(job.name)}: {status(job)}"
+    return f"{_noun(job)} {job.id}, {harmless(job.name)}: {status(job)}"
 
 
 def _saving(view: JobView) -> list[str]:
@@ -94,19 +134,21 @@ def plan(view: JobView, grid: Grid, now: float) -> str:
     job = view.job
     assert job.estimate
     lines = [_title(job), *_prediction(view), *_provenance(job), ""]
-    if not (job.planned_start and job.deadline):
+    if not (job.planned_start and job.deadline and job.plan):
         return "\n".join([*lines, field("Why", job.reason), *remarks([], view.notes)])
-    start, end = job.planned_start, job.planned_start + job.estimate.duration_s
+    start, end = job.planned_start, job.plan.segments[-1][1]
     if job.source.flat_g_per_kwh is None:
-        first, last = min(now, start), max(job.deadline, end)
+        first, last = min(job.next_tick or now, start), max(job.deadline, end)
         if grid.rows:
             last = max(min(last, grid.rows.end), end)
-        lines += [chart(grid.series(first, last), first, last, (start, end)), ""]
+        bars = chart(grid.series(first, last), first, last, (start, end))
+        lines += [bars, ""]
     wait = f"in {units.duration(start - now)}" if start - now >= 0.5 else "now"
     return "\n".join(
         [
             *lines,
             field("Start", f"{wait}, {clock(start)}"),
+            *_timetable(job),
             field("Deadline", clock(job.deadline)),
             field("Why", job.reason),
             *_saving(JobView(job.with_values({"state": State.WAITING}), None, [])),
@@ -124,12 +166,14 @@ def details(view: JobView, events: Sequence[Event]) -> str:
         "Finished": job.finished_at,
         "Deadline": job.deadline,
     }
+    memory = f", {units.size(job.memory_gb * 1e9)}" if job.memory_gb else ""
     lines = [
         _title(job),
         field("Command", harmless(shlex.join(job.request.command))),
         field("Directory", harmless(job.request.directory)),
-        field("Needs", f"{job.cpus} CPU, {job.gpus} GPU"),
+        field("Needs", f"{job.cpus} CPU, {job.gpus} GPU{memory}"),
         *(field(label, clock(moment)) for label, moment in moments.items() if moment),
+        *_timetable(job),
         field("Why", job.reason),
     ]
     if predicted := _prediction(view):
@@ -183,6 +227,10 @@ def report(view: JobView) -> str:
         lines.append(field("Ended", job.reason))
     if actual:
         lines.append(field("Started", clock(actual.started_at)))
+        if actual.paused_s:
+            drawn = f", drawing {units.energy(actual.paused_energy_kwh)} of the above"
+            paused = units.duration(actual.paused_s) + drawn * bool(actual.paused_energy_kwh)
+            lines.append(field("Paused", paused))
         for name, part in actual.components.items():
             how = f"{part.method} ({part.detail})" if part.detail else part.method
             lines.append(field(name.upper(), f"{units.energy(part.energy_kwh)}, {how}"))
@@ -205,7 +253,9 @@ def queue(views: Sequence[JobView], now: float) -> str:
             duration = _shown(actual.duration_s if actual else None, units.duration)
             co2 = _shown(actual.co2_g if actual else None, units.mass)
         else:
-            if not job.slot and (job.planned_start or 0) <= now:
+            if job.request.after and not (job.slot or job.planned_start):
+                when = f"after job {job.request.after[-1]}"
+            elif not (job.slot or job.started_at) and (job.planned_start or 0) <= now:
                 when = "next free slot"
             duration = _shown(
                 job.estimate.duration_s if job.estimate else None, lambda s: f"~{units.duration(s)}"

@@ -21,8 +21,8 @@ class JobView:
     @classmethod
     def of(cls, queue: Queue, job: Job, look_ahead: bool = False) -> "JobView":
         """`look_ahead` checks what a waiting job would meet: too slow for a long list."""
-        actual, warnings, ahead = job.actual, list(job.warnings), None
-        if job.state == State.RUNNING:
+        actual, warnings, ahead = job.actual, job.all_warnings, None
+        if job.state in (State.RUNNING, State.PAUSED):
             folder = queue.folder(job)
             actual, _ = price_run(job, folder, folder.run())
             ahead = outlook(job, folder.run())

@@ -1,28 +1,69 @@
-"""Starting, cancelling and retrying a job by hand."""
+"""Starting, pausing, cancelling and retrying a job by hand."""
 
 import time
 from dataclasses import replace
 from typing import Any
 
 from ecosched.errors import InputError
-from ecosched.scheduler import budgets, estimates
+from ecosched.scheduler import budgets, dependencies, estimates
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.submission import check_times
+from ecosched.scheduler.submission import check_times, pilot_reason
 
 
 def start(queue: Queue, job_id: int) -> None:
     with queue.exclusive():
         job = queue.store.get(job_id)
+        if job.kind == Kind.SCHEDULE:
+            raise InputError(
+                f"{job_id} is a schedule, so it cannot be started.",
+                "`start` takes the jobs that its ticks queue.",
+            )
         if job.state not in (State.WAITING, State.PILOTING):
             raise InputError(
                 f"Job {job_id} is {job.state}, so it cannot be started.",
-                f"`ecosched show {job_id}` has the details; `retry` runs a failed job again.",
+                "`resume` continues a paused job, and `retry` runs a failed one again.",
             )
         values: dict[str, Any] = {"request": replace(job.request, now=True, not_before=None)}
-        if job.state == State.WAITING:
-            values |= {"planned_start": time.time(), "crowded": False, "reason": "Started by hand."}
-        queue.store.change(job, "Asked to start now.", **values)
+        if job.state == State.WAITING and not job.estimate:
+            values["planned_start"] = time.time()
+        queue.store.change(job, "Asked to start now.", forced=True, plan=None, **values)
+
+
+def pause(queue: Queue, job_id: int) -> None:
+    with queue.exclusive():
+        job = queue.store.get(job_id)
+        _refuse_tracked(job)
+        if job.state not in (State.RUNNING, State.PAUSED):
+            raise InputError(
+                f"Job {job_id} is {job.state}, so it cannot be paused.",
+                "Only a job that has started can be; `cancel` ends any other.",
+            )
+        if not job.held:
+            reason = f"Paused by hand, until `ecosched resume {job_id}`."
+            values = {"held": True, "forced": False, "plan": None, "reason": reason}
+            queue.store.change(job, "Asked to pause.", **values)
+
+
+def resume(queue: Queue, job_id: int) -> None:
+    with queue.exclusive():
+        job = queue.store.get(job_id)
+        if job.state not in (State.RUNNING, State.PAUSED):
+            raise InputError(
+                f"Job {job_id} is {job.state}, so it cannot be resumed.",
+                "`start` runs a waiting job now, and `retry` runs a failed one again.",
+            )
+        if job.held or job.state == State.PAUSED or job.checkpointing:
+            reason = "Resumed by hand, to run to its end."
+            values = {"held": False, "forced": True, "plan": None, "reason": reason}
+            queue.store.change(job, "Asked to resume.", **values)
+
+
+def _refuse_tracked(job: Job) -> None:
+    if job.kind == Kind.TRACKED:
+        raise InputError(
+            f"Job {job.id} is a block tracked inside another program.", "Interrupt it there."
+        )
 
 
 def cancel(queue: Queue, job_id: int) -> None:
@@ -36,22 +77,23 @@ def cancel(queue: Queue, job_id: int) -> None:
                 f"Job {job_id} has already ended: {job.outcome}.",
                 f"`ecosched report {job_id}` shows what it used.",
             )
-        if job.kind == Kind.TRACKED:
-            raise InputError(
-                f"Job {job_id} is a block tracked inside another program.", "Interrupt it there."
-            )
-        if job.slot:
-            queue.store.change(job, "Asked to stop.", cancel_requested=True)
-            return
-        queue.store.change(
-            job,
-            "Cancelled.",
-            state=State.DONE,
-            outcome=Outcome.CANCELLED,
-            reason="Cancelled.",
-            finished_at=time.time(),
-        )
-        queue.move_up_crowded(queue.machine())
+        _refuse_tracked(job)
+        with queue.store.transaction():
+            _end(queue, job)
+            for run in queue.store.live() if job.kind == Kind.SCHEDULE else ():
+                if run.schedule_id == job.id and run.state == State.WAITING:
+                    _end(queue, run)
+        if job.kind == Kind.SCHEDULE:
+            queue.folder(job).launch_file.unlink(missing_ok=True)
+
+
+def _end(queue: Queue, job: Job) -> None:
+    if job.slot:
+        queue.store.change(job, "Asked to stop.", cancel_requested=True)
+        return
+    reason = "Removed." if job.kind == Kind.SCHEDULE else "Cancelled."
+    ending = {"state": State.DONE, "outcome": Outcome.CANCELLED, "finished_at": time.time()}
+    queue.store.change(job, reason, reason=reason, next_tick=None, **ending)
 
 
 def retry(
@@ -66,7 +108,7 @@ def retry(
     max_energy_kwh: float | None = None,
 ) -> None:
     """Queue an unsuccessful job again under its own id. What it used so far stays on record."""
-    with queue.exclusive():
+    with queue.exclusive(), queue.store.transaction():
         job, moment = queue.store.get(job_id), time.time()
         _check_retry(queue, job)
         request = job.request
@@ -102,6 +144,8 @@ def retry(
             "queued_at": moment,
             "deadline": deadline,
             "cancel_requested": False,
+            "held": False,
+            "forced": False,
             "warnings": [],
             "pilot": None if pilots_again else job.pilot,
             "earlier_runs": job.earlier_runs + [usage for usage in spent if usage],
@@ -111,6 +155,7 @@ def retry(
                 "outcome",
                 "exit_code",
                 "planned_start",
+                "plan",
                 "started_at",
                 "finished_at",
                 "prediction",
@@ -118,15 +163,18 @@ def retry(
             )
         )
         if pilots_again:
-            values |= {"state": State.PILOTING, "reason": "The pilot waits for a free slot."}
+            values |= {"state": State.PILOTING, "reason": pilot_reason(queue, job)}
         else:
-            values |= queue.placed(job.with_values(values), queue.machine())
-            if reason := budgets.refusal(job.with_values(values)):
-                raise InputError(reason, "Give `retry` a larger one with that option.")
-        queue.store.change(job, f"Retried. {values['reason']}", **values)
+            values |= queue.admitted(job.with_values(values), queue.machine())
+        queue.store.change(job, "Retried.", **values)
+        queue.replanner.replan(queue.machine(), moment)
+        if reason := budgets.refusal(queue.store.get(job_id)):
+            raise InputError(reason, "Give `retry` a larger one with that option.")
 
 
 def _check_retry(queue: Queue, job: Job) -> None:
+    if job.kind == Kind.SCHEDULE:
+        raise InputError(f"{job.id} is a schedule, not a job.", "Submit it again with --cron.")
     if job.state != State.DONE:
         raise InputError(
             f"Job {job.id} is still {job.state}.",
@@ -136,3 +184,4 @@ def _check_retry(queue: Queue, job: Job) -> None:
         raise InputError(f"Job {job.id} succeeded.", "To run it again, submit it again.")
     if not queue.folder(job).launch_file.exists():
         raise InputError(f"The saved environment of job {job.id} is gone.", "Submit it again.")
+    dependencies.check(queue.store, job.request.after)

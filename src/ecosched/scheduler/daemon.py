@@ -1,17 +1,19 @@
 """The loop that ticks the queue on time, for as long as there is unfinished work."""
 
 import logging
+import math
 import os
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ecosched import detached
 from ecosched.errors import EcoschedError
 from ecosched.home import Home
 from ecosched.scheduler import daemon_control
-from ecosched.scheduler.jobs import Job, State
+from ecosched.scheduler.jobs import Job
 from ecosched.scheduler.queue import Queue
 
 _POLL_S = 0.2
@@ -33,7 +35,7 @@ class Daemon:
     def serve(self) -> None:
         while not self._stopping and self._home.database.exists():
             try:
-                seen, began = self._queue.store.change_counter(), time.time()
+                seen, began = self._changes(), time.time()
                 jobs = self._queue.tick()
                 if jobs:
                     self._rest(jobs, seen, began)
@@ -45,6 +47,10 @@ class Daemon:
                 if self._queue.foreign_owner():
                     return
 
+    def _changes(self) -> object:
+        config = self._home.config
+        return self._queue.store.change_counter(), config.exists() and config.stat().st_mtime_ns
+
     def _work_arrived_while_leaving(self) -> bool:
         """A job submitted just now saw our lock and started no daemon, so look once more."""
         os.close(self._lock)
@@ -55,18 +61,25 @@ class Daemon:
         daemon_control.announce(self._home, os.getpid())
         return True
 
-    def _rest(self, jobs: list[Job], seen: bytes, began: float) -> None:
+    def _rest(self, jobs: list[Job], seen: object, began: float) -> None:
         """Until something is due. By wall time, since the monotonic clock stops in suspend."""
-        starts = (job.planned_start or 0 for job in jobs if job.state == State.WAITING)
-        wake_at = min([began + _TICK_AT_LEAST_EVERY_S, *(s for s in starts if s > began)])
+        moments = (moment for job in jobs for moment in _moments(job) if moment > began)
+        wake_at = min(began + _TICK_AT_LEAST_EVERY_S, min(moments, default=math.inf))
         active = [job for job in jobs if job.slot]
         while not self._stopping and began <= (now := time.time()) < wake_at:
             time.sleep(min(_POLL_S, wake_at - now))
             detached.reap()
-            if not self._home.database.exists() or self._queue.store.change_counter() != seen:
+            if not self._home.database.exists() or self._changes() != seen:
                 return
             if any(map(self._queue.needs_tick, active)):
                 return
+
+
+def _moments(job: Job) -> Iterator[float]:
+    """When the job is to start, rest, resume or have ended."""
+    yield job.next_tick or job.planned_start or 0
+    for span in job.plan.reserved if job.plan else ():
+        yield from span
 
 
 def main(state: str, config: str, lock: str) -> None:

@@ -10,7 +10,7 @@ from sqlalchemy import Column, Dialect, Text, TypeDecorator
 from sqlmodel import Field, SQLModel
 
 from ecosched.data.grid import Source
-from ecosched.scheduler.records import Estimate, Prediction, Request, Slot, Usage
+from ecosched.scheduler.records import Estimate, Plan, Prediction, Request, Slot, Usage
 
 
 class Kind(StrEnum):
@@ -18,12 +18,14 @@ class Kind(StrEnum):
     FOREGROUND = "foreground"  # `ecosched run`
     TRACKED = "tracked"  # `ecosched.track()`, in a process that is not ours to start or stop
     ESTIMATE = "estimate"  # only holds a slot for its pilot; never listed, never run
+    SCHEDULE = "schedule"  # `--cron`: never run, but each tick queues a job made from it
 
 
 class State(StrEnum):
     PILOTING = "piloting"
     WAITING = "waiting"
     RUNNING = "running"
+    PAUSED = "paused"
     DONE = "done"
 
 
@@ -70,6 +72,9 @@ class Job(SQLModel, table=True):
     outcome: Outcome | None = None
     exit_code: int | None = None
     cancel_requested: bool = False
+    held: bool = False  # paused by hand
+    forced: bool = False  # started or resumed by hand
+    checkpointing: bool = False  # its run is being stopped, to be restarted later
     reason: str = _json(str, default="")  # why it is where it is
     warnings: list[str] = _json(list[str], default_factory=list)
 
@@ -77,12 +82,15 @@ class Job(SQLModel, table=True):
     queued_at: float  # submission, or the latest retry
     deadline: float | None = None
     planned_start: float | None = None
-    crowded: bool = False  # other jobs kept it from its first choice
+    plan: Plan | None = _json(Plan, default=None)
+    next_tick: float | None = None  # of a schedule
+    schedule_id: int | None = Field(default=None, index=True)  # that queued it
     started_at: float | None = None
     finished_at: float | None = None
 
     cpus: int = 1
     gpus: int = 0
+    memory_gb: float = 0.0
     attempt: int = 1
     run_name: str | None = None  # the latest run's folder
     slot: Slot | None = _json(Slot, default=None)  # held while a run is active
@@ -96,6 +104,16 @@ class Job(SQLModel, table=True):
     @property
     def longest_s(self) -> float:
         return self.estimate.duration_range_s[1] if self.estimate else 0.0
+
+    @property
+    def leeway_s(self) -> float:
+        """How far off its plan it can be without that mattering."""
+        return min(max(self.longest_s / 10, 5.0), 600.0)
+
+    @property
+    def all_warnings(self) -> list[str]:
+        of_plan = self.plan.warning if self.plan and self.state != State.DONE else None
+        return [*self.warnings, *filter(None, [of_plan])]
 
     def with_values(self, values: dict[str, Any]) -> "Job":
         """An unsaved copy with some columns changed."""

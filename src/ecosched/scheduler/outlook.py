@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ecosched.scheduler import parts
 from ecosched.scheduler.estimates import in_kwh
 from ecosched.scheduler.jobs import Job
 from ecosched.scheduler.records import Estimate
@@ -23,12 +24,13 @@ class Outlook:
 
 
 def outlook(job: Job, run: RunDir) -> Outlook:
-    status, last = read_status(run), run.last_sample()
+    status = read_status(run)
     progress, estimate = status.progress if status else None, None
     # A lone counter may be one stage of the job, where a history or the user covered all of it.
     outranked = progress and progress.may_repeat and job.estimate and not job.pilot
-    if progress and status and status.estimate and not outranked:
+    restarted = len(parts.up_to(run)) > 1  # so this part has not seen the whole run
+    if progress and status and status.estimate and not (outranked or restarted):
         estimate = in_kwh(status.estimate, job.request.pue, f"From {progress.describe()}.")
     expected = estimate or job.estimate
-    left_s = expected.duration_s - (last.active_s if last else 0.0) if expected else 0.0
+    left_s = expected.duration_s - parts.worked_s(run) if expected else 0.0
     return Outlook(None if outranked else progress, estimate, left_s if left_s > 0 else None)

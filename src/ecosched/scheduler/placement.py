@@ -1,78 +1,140 @@
-"""Planning one stored job among the others, and pricing its estimate there."""
+"""Planning the stored jobs together, and the columns that record each one's place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ecosched.data.grid import Grid
 from ecosched.data.series import Series
-from ecosched.scheduler import planner
+from ecosched.errors import EcoschedError
+from ecosched.scheduler import asks, dependencies
+from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, Kind, State
-from ecosched.scheduler.planner import Ask, Booking, Machine, Plan
-from ecosched.scheduler.records import Estimate, Prediction
+from ecosched.scheduler.planning import Ask, Needs, Placement, Span, plan_queue
+from ecosched.scheduler.records import Estimate, Machine, Plan, Prediction
+
+Columns = dict[str, Any]
+SeriesOf = Callable[[Job, float, float], Series]
+HELD_BACK = "It starts as early as --not-before allows. "
+_SAME_S = 1e-3
+_UNCOVERED = "The intensity file does not cover the whole window; its nearest value is held."
 
 
-def _bookings(jobs: Sequence[Job], now: float) -> Iterator[Booking]:
+def has_own_figures(job: Job) -> bool:
+    """They were copied at submission, and never change."""
+    return job.source.kind in ("file", "history")
+
+
+def is_plannable(job: Job) -> bool:
+    return job.kind == Kind.QUEUED and job.state != State.PILOTING and bool(job.estimate)
+
+
+def place_all(
+    jobs: Sequence[Job],
+    folder_of: Callable[[Job], JobFolder],
+    series_of: SeriesOf,
+    machine: Machine,
+    now: float,
+) -> dict[str, Columns]:
+    """By key, the columns that change. `jobs` are the unfinished ones, in order of arrival."""
+    columns: dict[str, Columns] = {}
+    planned: dict[str, Job] = {}
+    awaited = dependencies.awaited(jobs)
     for job in jobs:
-        if job.state == State.RUNNING and job.started_at:
-            start = job.started_at
-        elif job.state == State.WAITING and job.planned_start and job.kind != Kind.ESTIMATE:
-            start = max(job.planned_start, now)
-        else:
+        if not is_plannable(job) or job.held:
             continue
-        if job.longest_s and start + job.longest_s > now:
-            yield Booking(start, start + job.longest_s + planner.LAUNCH_S, job.cpus, job.gpus)
+        after = [planned.get(other.key, other) for other in awaited.get(job.key, ())]
+        if unknown := [other for other in after if other.key not in planned]:
+            reason = f"It waits for job {unknown[0].id}, whose end is not known yet."
+            if job.plan or job.reason != reason:
+                columns[job.key] = {"plan": None, "planned_start": None, "reason": reason}
+        elif job.deadline:
+            planned[job.key] = job
+        else:
+            columns[job.key] = {"deadline": asks.default_deadline(job, after, machine, now)}
+            planned[job.key] = job.with_values(columns[job.key])
 
-
-def _predict(estimate: Estimate, series: Series, start: float, queued_at: float) -> Prediction:
-    def co2_g(energy_kwh: float, begin: float, duration_s: float) -> float:
-        return energy_kwh * series.mean(begin, begin + duration_s)
-
-    likely_g = co2_g(estimate.energy_kwh, start, estimate.duration_s)
-    ends = zip(estimate.energy_range_kwh, estimate.duration_range_s, strict=True)
-    figures_g = [likely_g, *(co2_g(kwh, start, duration_s) for kwh, duration_s in ends)]
-    run_now_g = co2_g(estimate.energy_kwh, queued_at, estimate.duration_s)
-    return Prediction(likely_g, (min(figures_g), max(figures_g)), run_now_g)
-
-
-def place(
-    job: Job, grid: Grid, others: Sequence[Job], machine: Machine, now: float
-) -> dict[str, Any]:
-    """The columns that put a job in its window."""
-    request, estimate = job.request, job.estimate
-    earliest = max(now, request.not_before or now)
-    if estimate is None:
-        reason = "It has no estimate, so it starts as soon as it can."
-        return {"state": State.WAITING, "planned_start": earliest, "reason": reason}
-    deadline = job.deadline or earliest + job.longest_s + planner.DEFAULT_SLACK_S
-    series = grid.series(job.queued_at, max(deadline, earliest + job.longest_s))
-    ask = Ask(
-        estimate.duration_s,
-        job.longest_s,
-        earliest,
-        deadline,
-        job.cpus,
-        job.gpus,
-        request.min_saving_pct,
-    )
-    bookings = list(_bookings([other for other in others if other.key != job.key], now))
-    if request.now:
-        late = planner.plan(ask, series, machine, []).warning
-        plan = Plan(now, "You asked for no delay.", warning=late)
-    else:
-        plan = planner.plan(ask, series, machine, bookings)
-    held_back = plan.start == request.not_before
-    reason = "It starts as early as --not-before allows. " * held_back + plan.reason
-    warnings = [plan.warning] if plan.warning else []
-    if not series.covers(plan.start, plan.start + estimate.duration_s):
-        warnings.append(
-            "The intensity file does not cover the whole window; its nearest value is held."
-        )
-    return {
-        "state": State.WAITING,
-        "deadline": deadline,
-        "planned_start": plan.start,
-        "crowded": plan.crowded,
-        "reason": reason,
-        "warnings": list(dict.fromkeys(job.warnings + warnings)),
-        "prediction": job.prediction or _predict(estimate, series, plan.start, job.queued_at),
+    figures, missing = _figures(list(planned.values()), series_of, now)
+    asked = [
+        asks.ask_for(job, folder_of(job).run(), figures[key], awaited.get(key, ()), machine, now)
+        for key, job in planned.items()
+    ]
+    previous: dict[Hashable, Placement] = {
+        key: Placement(plan.segments, plan.reserved, job.reason, plan.late, plan.crowded)
+        for key, job in planned.items()
+        if (plan := job.plan)
     }
+    capacity = Needs(machine.cpus, len(machine.gpus), machine.memory_gb)
+    placements = plan_queue(asked, now, capacity, machine.hours, previous)
+    for ask, (key, job) in zip(asked, planned.items(), strict=True):
+        if changed := _columns(job, ask, placements[key], missing.get(key), now):
+            columns[key] = columns.get(key, {}) | changed
+    return columns
+
+
+def _figures(
+    jobs: list[Job], series_of: SeriesOf, now: float
+) -> tuple[dict[str, Series], dict[str, str]]:
+    """By key, each job's intensity, and the cause where it has none. Each source is asked once."""
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.key if has_own_figures(job) else repr(job.source), []).append(job)
+    figures: dict[str, Series] = {}
+    missing: dict[str, str] = {}
+    for group in groups.values():
+        start = min(now if job.prediction else min(job.queued_at, now) for job in group)
+        end = max(
+            max(job.deadline or now, max(now, job.request.not_before or now) + job.longest_s)
+            for job in group
+        )
+        try:
+            series = series_of(group[0], start, end)
+        except EcoschedError as error:  # its figures are gone; the job still has to run
+            series = Series([start, end + 1], [1.0])
+            missing |= {job.key: error.cause for job in group}
+        figures |= {job.key: series for job in group}
+    return figures, missing
+
+
+def _same(old: Sequence[Span], new: Sequence[Span]) -> bool:
+    pairs = zip(old, new, strict=False)
+    return len(old) == len(new) and all(
+        abs(a - c) + abs(b - d) < _SAME_S for (a, b), (c, d) in pairs
+    )
+
+
+def _columns(job: Job, ask: Ask, placed: Placement, missing: str | None, now: float) -> Columns:
+    old, waits = job.plan, job.state == State.WAITING
+    if (
+        old
+        and old.late == placed.late
+        and _same(asks.ahead(old.reserved, now), placed.reserved)
+        and (not waits or job.planned_start == old.segments[0][0])
+    ):
+        return {}
+    plan = Plan(placed.segments, placed.reserved, placed.late, placed.crowded, placed.warning)
+    columns: Columns = {"plan": plan}
+    if waits:
+        held_back = placed.start == job.request.not_before
+        reason = HELD_BACK * held_back + placed.reason.removeprefix(HELD_BACK)
+        columns |= {"planned_start": placed.start, "reason": missing or reason}
+    elif ask.pausing and not (job.forced or job.request.now):
+        columns["reason"] = placed.reason
+    if job.estimate and not job.prediction and not missing:
+        columns["prediction"] = _predict(job.estimate, ask, placed, job.queued_at)
+        if not ask.series.covers(placed.start, placed.segments[-1][1]):
+            columns["warnings"] = list(dict.fromkeys([*job.warnings, _UNCOVERED]))
+    return columns
+
+
+def _predict(estimate: Estimate, ask: Ask, placed: Placement, queued_at: float) -> Prediction:
+    def co2_g(energy_kwh: float, begin: float, duration_s: float) -> float:
+        return energy_kwh * ask.series.mean(begin, begin + duration_s)
+
+    if len(placed.segments) > 1:
+        likely_g = placed.co2_g
+        ends_g = [likely_g * kwh / (estimate.energy_kwh or 1) for kwh in estimate.energy_range_kwh]
+    else:
+        likely_g = co2_g(estimate.energy_kwh, placed.start, estimate.duration_s)
+        ends = zip(estimate.energy_range_kwh, estimate.duration_range_s, strict=True)
+        ends_g = [co2_g(kwh, placed.start, duration_s) for kwh, duration_s in ends]
+    run_now_g = co2_g(estimate.energy_kwh, queued_at, estimate.duration_s)
+    return Prediction(likely_g, (min(likely_g, *ends_g), max(likely_g, *ends_g)), run_now_g)

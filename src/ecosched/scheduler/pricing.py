@@ -1,15 +1,18 @@
 """Joules over time, times the grid's intensity and the PUE."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from ecosched.data.series import Series
 from ecosched.errors import EcoschedError
+from ecosched.scheduler import parts
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job
 from ecosched.scheduler.records import Component, Usage
-from ecosched.tracker.rundir import RunDir, Sample
+from ecosched.tracker.rundir import MeterState, RunDir, Sample
 from ecosched.units import JOULES_PER_KWH
+
+_DOUBT = {"apportioned": 1, "modelled": 2}
 
 
 def co2_g(samples: Iterable[Sample], series: Series, pue: float, shift_s: float = 0.0) -> float:
@@ -27,47 +30,83 @@ def _paused_j(samples: Iterable[Sample]) -> float:
     return sum(b.energy_j - a.energy_j for a, b in pairwise(samples) if b.paused_s > a.paused_s)
 
 
+def _unbroken(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """The record with its pauses cut out, and what was drawn during them."""
+    previous, idle_j = None, 0.0
+    for sample in samples:
+        if previous and sample.paused_s > previous.paused_s:
+            idle_j += sample.energy_j - previous.energy_j
+        previous, working_j = sample, sample.energy_j - idle_j
+        yield Sample(sample.time - sample.paused_s, sample.active_s, sample.cpu_s, working_j, 0, 0)
+
+
 def price_run(job: Job, folder: JobFolder, run: RunDir) -> tuple[Usage | None, Series | None]:
-    """What a run has used so far, and the slots that priced it."""
-    first, last = run.first_sample(), run.last_sample()
-    if not first or not last:
+    """What a run has used so far, with its earlier parts, and the slots that priced it."""
+    recorded = [
+        (part, first.time - first.elapsed_s, last)
+        for part in parts.up_to(run)
+        if (first := part.first_sample()) and (last := part.last_sample())
+    ]
+    if not recorded:
         return None, None
-    started_at, pue, meters = first.time - first.elapsed_s, job.request.pue, run.meter_state()
-    notes = list(meters.notes)
+    started_at, ended_at, pue = recorded[0][1], recorded[-1][2].time, job.request.pue
+    meters, lasts = [part.meter_state() for part, _, _ in recorded], [r[2] for r in recorded]
+    notes = list(dict.fromkeys(note for state in meters for note in state.notes))
     series = emitted_g = run_now_g = None
     try:
-        series = folder.grid().series(min(job.queued_at, started_at), max(last.time, started_at))
+        series = folder.grid().series(min(job.queued_at, started_at), max(ended_at, started_at))
     except EcoschedError as error:
         notes.append(error.cause)
     else:
-        emitted_g = co2_g(run.samples(), series, pue)
-        run_now_g = co2_g(run.samples(), series, pue, job.queued_at - started_at)
-        if not series.covers(started_at, last.time):
+        emitted_g, run_now_g, instead_at = 0.0, 0.0, job.queued_at
+        for part, began_at, last in recorded:
+            emitted_g += co2_g(part.samples(), series, pue)
+            run_now_g += co2_g(_unbroken(part.samples()), series, pue, instead_at - began_at)
+            instead_at += last.active_s
+        if not series.covers(started_at, ended_at):
             notes.append(
                 "The intensity file does not cover all of the run; its nearest value was held."
             )
-    joules = {"cpu": last.cpu_j, "gpu": last.gpu_j, "ram": last.ram_j}
-    components = {
-        name: Component(
-            joules[name] * pue / JOULES_PER_KWH, meters.methods[name], meters.details.get(name, "")
+    if len(recorded) > 1:
+        notes.append(
+            f"It ran in {len(recorded)} parts. Time lost to restarts cannot be told from work, so "
+            "the figure for starting at submission includes it."
         )
-        for name in joules
-        if name in meters.methods
-    }
-    energy_kwh = last.energy_j * pue / JOULES_PER_KWH
+    kwh_per_joule = pue / JOULES_PER_KWH
+    stopped_s = sum(max(began_at - a[2].time, 0) for a, (_, began_at, _) in pairwise(recorded))
+    paused_j = sum(_paused_j(part.samples()) for part, _, last in recorded if last.paused_s)
     usage = Usage(
         started_at,
-        last.active_s,
-        last.cpu_s,
-        energy_kwh,
-        components,
+        sum(last.active_s for last in lasts),
+        sum(last.cpu_s for last in lasts),
+        sum(last.energy_j for last in lasts) * kwh_per_joule,
+        _components(meters, lasts, kwh_per_joule),
         emitted_g,
         run_now_g,
         notes,
-        paused_s=last.paused_s,
-        paused_energy_kwh=_paused_j(run.samples()) * pue / JOULES_PER_KWH if last.paused_s else 0.0,
-        gpus_used=meters.gpus_used,
-        peak_memory_bytes=meters.peak_memory_bytes,
-        peak_gpu_memory_bytes=meters.peak_gpu_memory_bytes,
+        paused_s=stopped_s + sum(last.paused_s for last in lasts),
+        paused_energy_kwh=paused_j * kwh_per_joule,
+        gpus_used=max(state.gpus_used for state in meters),
+        peak_memory_bytes=_peak(state.peak_memory_bytes for state in meters),
+        peak_gpu_memory_bytes=_peak(state.peak_gpu_memory_bytes for state in meters),
     )
     return usage, series
+
+
+def _peak(sizes: Iterable[int | None]) -> int | None:
+    return max((size for size in sizes if size is not None), default=None)
+
+
+def _components(
+    meters: list[MeterState], lasts: list[Sample], kwh_per_joule: float
+) -> dict[str, Component]:
+    components = {}
+    for name in ("cpu", "gpu", "ram"):
+        if ways := [
+            (s.methods[name], s.details.get(name, "")) for s in meters if name in s.methods
+        ]:
+            # A sum is no surer than its least sure part.
+            method, detail = max(ways, key=lambda way: _DOUBT.get(way[0], 0))
+            energy_kwh = sum(getattr(last, f"{name}_j") for last in lasts) * kwh_per_joule
+            components[name] = Component(energy_kwh, method, detail)
+    return components

@@ -4,6 +4,8 @@
   ticks on time; a command ticks after its own change, and recovery is just the next tick.
 - A run's spec is on disk before its row says that it runs, and the row before its supervisor
   starts. A crash in between leaves a state that the next tick carries on from.
+- A row says whether its job should rest, and each tick makes the run agree. So a pause or a
+  resumption that a crash cut short is finished by the next tick.
 - Only the host that owns the queue ticks: pids mean nothing on another that shares the home.
 """
 
@@ -11,25 +13,27 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ecosched import config, locks
+from ecosched import config, hours, locks
 from ecosched.errors import EcoschedError, InputError
 from ecosched.home import Home
-from ecosched.scheduler import budgets, edits, placement, runs
+from ecosched.scheduler import budgets, dependencies, edits, parts, runs, schedules
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
-from ecosched.scheduler.planner import Machine
 from ecosched.scheduler.reconcile import Action, Seen, Verb, reconcile
-from ecosched.scheduler.records import Slot
+from ecosched.scheduler.records import Machine, Slot
+from ecosched.scheduler.replanning import Replanner
 from ecosched.scheduler.store import Store, StoreError
+from ecosched.times import local_zone
 from ecosched.tracker import hardware
 from ecosched.tracker.isolation import remove_tree
 from ecosched.tracker.meters import nvidia
 
-_MOST_ROUNDS = 4
 _log = logging.getLogger(__name__)
 
 
@@ -37,7 +41,8 @@ class Queue:
     def __init__(self, home: Home) -> None:
         self.home = home
         self.store = Store(home.database)
-        self._max_cpus: int | None = None
+        self.replanner = Replanner(home, self.store)
+        self._config = config.Config()
         self._gpus: list[nvidia.Gpu] = []
 
     def folder(self, job: Job) -> JobFolder:
@@ -51,11 +56,22 @@ class Queue:
 
     def machine(self) -> Machine:
         try:
-            self._max_cpus = config.load(self.home.config).max_cpus
+            self._config = config.load(self.home.config)
         except InputError as error:  # a slip in the config file must not stall tonight's jobs
             _log.warning("%s", error.cause)
-        cpus = hardware.usable_cpus()
-        return Machine(min(cpus, self._max_cpus or cpus), [gpu.uuid for gpu in self.gpus])
+        settings, available = self._config, None
+        if settings.available_hours:
+            # Not this process's zone, which may differ between the daemon and each command.
+            jobs = self.store.live()
+            zone = jobs[-1].request.zone() if jobs else local_zone()
+            available = hours.parse(settings.available_hours, "available_hours", zone)
+        cpus, memory_gb = hardware.usable_cpus(), hardware.memory_bytes() / 1e9
+        return Machine(
+            min(cpus, settings.max_cpus or cpus),
+            [gpu.uuid for gpu in self.gpus],
+            min(memory_gb, settings.max_memory_gb or memory_gb),
+            available,
+        )
 
     def foreign_owner(self) -> str | None:
         """The other host that has unfinished work in this queue, if one has."""
@@ -83,84 +99,102 @@ class Queue:
         """Do all that is due. Returns the jobs that are not finished."""
         with self.exclusive():
             machine = self.machine()
-            jobs = self._without_abandoned(self.store.live())
-            for _ in range(_MOST_ROUNDS):
-                seen = {job.key: runs.observe(self.folder(job).run()) for job in jobs if job.slot}
-                actions = reconcile(jobs, seen, machine, time.time())
-                # Ended runs go first: they free slots, and may move the plans of others.
-                actions = [
-                    a for a in actions if a.verb == Verb.SETTLE and self._try(a, machine)
-                ] or [a for a in actions if a.verb != Verb.SETTLE and self._try(a, machine)]
-                if actions:
-                    jobs = self.store.live()
-                if not any(action.verb in (Verb.SETTLE, Verb.REPLAN) for action in actions):
-                    break
-            return jobs
+            self._clear_abandoned()
+            # One transaction, so that no reader sees a job between its pilot and its plan.
+            with self.store.transaction():
+                self._bring_up_to_date(machine)
+            actions = self._reconcile(machine)
+            if missed := next((a.job for a in actions if a.verb == Verb.REPLAN), None):
+                self._try("plan", partial(self.replanner.replan, machine, time.time(), missed))
+                actions = self._reconcile(machine, may_replan=False)
+            for action in actions:
+                what = f"{action.verb.name.lower()} job {action.job.id}"
+                self._try(what, partial(self._apply, action))
+            return self.store.live()
+
+    def _bring_up_to_date(self, machine: Machine) -> None:
+        for job in self.store.live():
+            if job.slot and runs.observe(self.folder(job).run()) == Seen.OVER:
+                self._try(f"settle job {job.id}", partial(self._settle, job, machine))
+        for job in self.store.live():
+            if job.state == State.WAITING and job.next_tick and job.next_tick <= time.time():
+                work = partial(schedules.tick, self, job, machine, time.time())
+                self._try(f"tick schedule {job.id}", work)
+        dependencies.end_the_stranded(self.store)
+        self._try("plan", partial(self.replanner.replan, machine, time.time()))
+
+    def _reconcile(self, machine: Machine, may_replan: bool = True) -> list[Action]:
+        jobs = self.store.live()
+        seen = {job.key: runs.observe(self.folder(job).run()) for job in jobs if job.slot}
+        return reconcile(jobs, seen, machine, time.time(), may_replan)
 
     def needs_tick(self, job: Job) -> bool:
-        return job.slot is not None and runs.observe(self.folder(job).run()) != Seen.SUPERVISED
+        if not job.slot:
+            return False
+        seen = runs.observe(self.folder(job).run())
+        just_frozen = seen == Seen.FROZEN and job.state == State.RUNNING
+        return just_frozen or seen in (Seen.UNSUPERVISED, Seen.OVER)
 
-    def _without_abandoned(self, jobs: list[Job]) -> list[Job]:
+    def _clear_abandoned(self) -> None:
         """Clear away estimates whose command has gone."""
-        kept = []
-        for job in jobs:
+        for job in self.store.live():
             if job.kind != Kind.ESTIMATE or locks.is_locked(self.folder(job).owner_lock):
-                kept.append(job)
-            elif not job.slot:
+                continue
+            if not job.slot:
                 self.discard(job)
-            else:
-                kept.append(
-                    job
-                    if job.cancel_requested
-                    else self.store.change(job, None, cancel_requested=True)
-                )
-        return kept
+            elif not job.cancel_requested:
+                self.store.change(job, None, cancel_requested=True)
 
-    def _try(self, action: Action, machine: Machine) -> bool:
+    def _try(self, what: str, work: Callable[[], object]) -> None:
         """One job's trouble must not hold up the rest; a later tick tries it again."""
         try:
-            self._apply(action, machine)
+            work()
         except StoreError:
             raise
         except Exception:
-            _log.exception("Could not %s job %s", action.verb.name.lower(), action.job.id)
-            return False
-        return True
+            _log.exception("Could not %s", what)
 
-    def _apply(self, action: Action, machine: Machine) -> None:
+    def _apply(self, action: Action) -> None:
         job, run = action.job, self.folder(action.job).run()
-        if action.verb == Verb.SETTLE:
-            self._settle(job, machine)
-        elif action.verb == Verb.SUPERVISE:
+        by_hand = " by hand" if job.held else ", as planned"
+        if action.verb == Verb.SUPERVISE:
             runs.supervise(run)
-        elif action.verb == Verb.STOP and not run.stop_request():
-            run.request_stop(signal.SIGTERM)
-        elif action.verb == Verb.REPLAN:
-            values = self.placed(job, machine)
-            self.store.change(job, f"Its window was missed. {values['reason']}", **values)
-        elif action.slot:
+        elif action.verb == Verb.STOP:
+            if not (asked := run.stop_request()) or asked.handlers_only:
+                run.request_stop(signal.SIGTERM)
+        elif action.verb == Verb.CHECKPOINT and (checkpoint := job.request.checkpoint):
+            # The row first: without it, the run's ending would read as a cancellation.
+            if not job.checkpointing:
+                self.store.change(job, f"Told to checkpoint and exit{by_hand}.", checkpointing=True)
+            if not run.stop_request():
+                run.request_stop(checkpoint.signal_number, checkpoint.grace_s, handlers_only=True)
+        elif action.verb == Verb.FREEZE:
+            run.request_pause()
+        elif action.verb == Verb.MARK_PAUSED and job.slot:
+            run.request_pause()
+            kept = replace(job.slot, cpus=0)
+            self.store.change(job, f"Paused{by_hand}.", state=State.PAUSED, slot=kept)
+        elif action.verb == Verb.THAW:
+            if action.slot:
+                self.store.change(job, "Resumed.", state=State.RUNNING, slot=action.slot)
+            run.request_resume()
+        elif action.verb == Verb.LAUNCH and action.slot:
             self.launch(job, action.slot)
 
-    def placed(self, job: Job, machine: Machine) -> dict[str, Any]:
-        grid = self.folder(job).grid()
-        try:
-            return placement.place(job, grid, self.store.live(), machine, time.time())
-        except InputError as error:  # its intensity figures are gone; the job still has to run
-            start = max(time.time(), job.request.not_before or 0)
-            return {"state": State.WAITING, "planned_start": start, "reason": error.cause}
-
     def launch(self, job: Job, slot: Slot, stdin: bool = False) -> Job:
-        piloting = job.state == State.PILOTING
-        name = f"{'pilot' if piloting else 'run'}-{job.attempt}"
-        folder = self.folder(job)
-        folder.run(name).write_spec(runs.spec_for(job, folder, slot))
-        values: dict[str, Any] = {"run_name": name, "slot": slot}
-        if piloting:
-            values["reason"] = "The pilot is running."
+        folder, name, event = self.folder(job), f"run-{job.attempt}", "Started."
+        values: dict[str, Any] = {"slot": slot, "state": State.RUNNING}
+        if job.state == State.PILOTING:
+            name, event = f"pilot-{job.attempt}", "Pilot started."
+            values |= {"state": State.PILOTING, "reason": "The pilot is running."}
         else:
-            warnings = job.warnings + edits.warnings(job.request.digests)
-            values |= {"state": State.RUNNING, "started_at": time.time(), "warnings": warnings}
-        job = self.store.change(job, "Pilot started." if piloting else "Started.", **values)
+            edited = edits.warnings(job.request.digests)
+            values["warnings"] = list(dict.fromkeys(job.warnings + edited))
+            values["started_at"] = job.started_at or time.time()
+        if job.state == State.PAUSED and job.run_name:
+            name, event = parts.following(job.run_name), "Restarted."
+        folder.run(name).write_spec(runs.spec_for(job, folder, slot))
+        job = self.store.change(job, event, run_name=name, **values)
         runs.supervise(folder.run(name), stdin)
         return job
 
@@ -168,27 +202,26 @@ class Queue:
         folder = self.folder(job)
         values = runs.conclude(job, folder, machine.cpus)
         if "state" not in values:
-            values |= self.placed(job.with_values(values), machine)
+            values |= self.admitted(job.with_values(values), machine)
             if reason := budgets.refusal(job.with_values(values)):
                 values |= {"state": State.DONE, "outcome": Outcome.OVER_BUDGET, "reason": reason}
                 values |= {"planned_start": None, "finished_at": time.time()}
-        job = self.store.change(job, values["reason"], **values)
+        events = {State.PAUSED: "Paused: it has exited.", State.WAITING: "Pilot finished."}
+        job = self.store.change(job, events.get(values["state"]) or values["reason"], **values)
         if job.outcome == Outcome.SUCCEEDED:
             folder.launch_file.unlink(missing_ok=True)
-        if job.state == State.DONE:
-            self.move_up_crowded(machine)
 
-    def move_up_crowded(self, machine: Machine) -> None:
-        """A job has left, so the next few that it kept from their windows may do better."""
-        now = time.time()
-        crowded = [j for j in self.store.live() if j.state == State.WAITING and j.crowded]
-        for job in sorted(crowded, key=lambda j: j.planned_start or 0)[: machine.cpus]:
-            if (job.planned_start or 0) > now:
-                values = self.placed(job, machine)
-                if values["planned_start"] != job.planned_start:
-                    self.store.change(
-                        job, f"Moved, as a slot came free. {values['reason']}", **values
-                    )
+    def admitted(self, job: Job, machine: Machine) -> dict[str, Any]:
+        """The columns for a job that has its estimate. One that will run gets its place later."""
+        if job.kind == Kind.SCHEDULE:
+            return schedules.upcoming(self, job, machine, time.time())
+        if job.kind == Kind.ESTIMATE:
+            return self.replanner.preview(job, machine, time.time())
+        if job.estimate:
+            return {"state": State.WAITING, "reason": ""}
+        start = max(time.time(), job.request.not_before or 0)
+        reason = "It has no estimate, so it starts as soon as it can."
+        return {"state": State.WAITING, "planned_start": start, "reason": reason}
 
     def discard(self, job: Job) -> None:
         """Forget a job that was never accepted."""

@@ -1,29 +1,35 @@
 """What to do next, given the queue and what its runs are doing. Pure."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from ecosched.scheduler import dependencies
 from ecosched.scheduler.jobs import Job, Kind, State
-from ecosched.scheduler.planner import Machine
-from ecosched.scheduler.records import Slot
+from ecosched.scheduler.records import Machine, Slot
 from ecosched.tracker.pilot import LIMIT_S
 
-MISSED_AFTER_S = 600.0
+_MEMORY_ROUNDING_GB = 0.01
 
 
 class Seen(Enum):
     SUPERVISED = auto()
+    PAUSING = auto()  # supervised too, as is the next
+    FROZEN = auto()
     UNSUPERVISED = auto()
     OVER = auto()  # it has a result, or its folder is gone
 
 
 class Verb(Enum):
-    SETTLE = auto()
     SUPERVISE = auto()
     STOP = auto()
     REPLAN = auto()
     LAUNCH = auto()
+    CHECKPOINT = auto()
+    FREEZE = auto()
+    MARK_PAUSED = auto()
+    THAW = auto()
 
 
 @dataclass(frozen=True)
@@ -34,64 +40,98 @@ class Action:
 
 
 class _Free:
-    def __init__(self, machine: Machine, jobs: Sequence[Job]) -> None:
-        held = [job.slot for job in jobs if job.slot]
-        self._all_cpus = machine.cpus
-        self.cpus = machine.cpus - sum(slot.cpus for slot in held)
-        self.gpus = [g for g in machine.gpus if not any(g in slot.gpus for slot in held)]
+    def __init__(self, machine: Machine, held: Sequence[Slot], jobs: Sequence[Job]) -> None:
+        self._machine = machine
+        self.cpus, self._memory_gb, self._gpus = machine.cpus, machine.memory_gb, machine.gpus
+        for slot in held:
+            self.take(slot)
+        # A job that can use any GPU leaves alone those that others are confined to.
+        lists = (job.request.visible_gpus for job in jobs if job.gpus and not job.slot)
+        self._wanted = Counter(uuid for uuids in lists for uuid in uuids)
 
     def gpus_for(self, job: Job) -> list[str]:
-        return [uuid for uuid in job.request.visible_gpus if uuid in self.gpus]
+        return [uuid for uuid in job.request.visible_gpus if uuid in self._gpus]
+
+    def _share(self, job: Job, cpus: int, gpus: int) -> Slot:
+        free = self.gpus_for(job)
+        chosen = sorted(free, key=self._wanted.__getitem__)[:gpus]
+        # Capacity may have shrunk since submission; such a job gets the whole machine.
+        memory_gb = min(job.memory_gb, self._machine.memory_gb)
+        return Slot(min(cpus, self._machine.cpus), sorted(chosen, key=free.index), memory_gb)
 
     def fit(self, job: Job, cpus: int, gpus: int) -> Slot | None:
-        # Capacity may have shrunk since submission; such a job gets the whole machine.
-        slot = Slot(min(cpus, self._all_cpus), self.gpus_for(job)[:gpus])
-        return slot if slot.cpus <= self.cpus and len(slot.gpus) == gpus else None
+        if job.slot:  # frozen, so it has all but its CPUs
+            slot = Slot(min(cpus, self._machine.cpus), [])
+            return slot if slot.cpus <= self.cpus else None
+        slot = self._share(job, cpus, gpus)
+        has_memory = slot.memory_gb <= max(self._memory_gb, 0) + _MEMORY_ROUNDING_GB
+        return slot if slot.cpus <= self.cpus and len(slot.gpus) == gpus and has_memory else None
 
     def take(self, slot: Slot) -> None:
         self.cpus -= slot.cpus
-        self.gpus = [uuid for uuid in self.gpus if uuid not in slot.gpus]
+        self._memory_gb -= slot.memory_gb
+        self._gpus = [uuid for uuid in self._gpus if uuid not in slot.gpus]
 
     def hold_for(self, job: Job) -> None:
-        self.take(Slot(job.cpus, self.gpus_for(job)[: job.gpus]))
+        self.take(Slot(job.cpus, []) if job.slot else self._share(job, job.cpus, job.gpus))
+
+
+def due_at(job: Job, now: float) -> float | None:
+    """When the stretch of running began, or begins, that the job is in or comes to next."""
+    if job.held:
+        return None
+    if job.state == State.WAITING:
+        return job.planned_start
+    if not job.plan:
+        return now
+    spans = job.plan.reserved
+    return next((start for start, end in spans if end > now), spans[-1][0])
+
+
+def _rests(job: Job, now: float) -> bool:
+    due = due_at(job, now)
+    return due is None or (due > now and job.request.pausable)
+
+
+def _tend(job: Job, seen: Seen, now: float) -> Iterator[Verb]:
+    """Bring a run into line with its row and its plan."""
+    if job.cancel_requested:
+        yield Verb.STOP
+    elif job.state != State.PILOTING:
+        rests = _rests(job, now)
+        if job.checkpointing or (rests and job.request.checkpoint):
+            yield Verb.CHECKPOINT
+        elif rests and seen == Seen.SUPERVISED:
+            yield Verb.FREEZE
+        elif job.state == State.RUNNING and rests and seen == Seen.FROZEN:
+            yield Verb.MARK_PAUSED
+        elif job.state == State.RUNNING and not rests and seen in (Seen.PAUSING, Seen.FROZEN):
+            yield Verb.THAW
+    if seen == Seen.UNSUPERVISED:
+        yield Verb.SUPERVISE
 
 
 def reconcile(
-    jobs: Sequence[Job], runs: Mapping[str, Seen], machine: Machine, now: float
+    jobs: Sequence[Job],
+    runs: Mapping[str, Seen],
+    machine: Machine,
+    now: float,
+    may_replan: bool = True,
 ) -> list[Action]:
     """`runs` has an entry, by job key, for each job that holds a slot."""
-    actions = []
-    for job in (job for job in jobs if job.slot):
-        if runs[job.key] == Seen.OVER:
-            actions.append(Action(Verb.SETTLE, job))
-            continue
-        if job.cancel_requested:
-            actions.append(Action(Verb.STOP, job))
-        if runs[job.key] == Seen.UNSUPERVISED:
-            actions.append(Action(Verb.SUPERVISE, job))
+    active = [job for job in jobs if job.slot and runs[job.key] != Seen.OVER]
+    actions = [Action(verb, job) for job in active for verb in _tend(job, runs[job.key], now)]
+    free = _Free(machine, [job.slot for job in jobs if job.slot], jobs)
+    awaited = dependencies.awaited(jobs)
+    ready = [
+        job
+        for job in jobs
+        if job.key not in awaited and not job.cancel_requested and runs.get(job.key) != Seen.OVER
+    ]
+    frozen = [job.slot for job in jobs if job.slot and job.state == State.PAUSED]
+    actions += _starts(ready, free, _Free(machine, frozen, ()), now, may_replan)
 
-    free = _Free(machine, jobs)
-    waiting = [job for job in jobs if job.state == State.WAITING and job.kind == Kind.QUEUED]
-    someone_is_blocked = False
-    for job in sorted(waiting, key=lambda job: job.planned_start or 0):
-        late_s = now - (job.planned_start or now)
-        if late_s < 0:
-            # A pilot may run for minutes, which a job near its deadline cannot spare.
-            if job.deadline and job.deadline - job.longest_s < now + LIMIT_S:
-                free.hold_for(job)
-        elif not (slot := free.fit(job, job.cpus, job.gpus)):
-            # The first in line keeps its share, or a stream of small jobs would starve it.
-            if not someone_is_blocked and set(job.request.visible_gpus) <= set(machine.gpus):
-                free.hold_for(job)
-                someone_is_blocked = True
-        elif late_s > MISSED_AFTER_S and job.estimate and not job.request.now:
-            actions.append(Action(Verb.REPLAN, job))
-            free.take(slot)
-        else:
-            actions.append(Action(Verb.LAUNCH, job, slot))
-            free.take(slot)
-
-    for job in (job for job in jobs if job.state == State.PILOTING and not job.slot):
+    for job in (job for job in ready if job.state == State.PILOTING and not job.slot):
         # What the job needs is not known yet, so its pilot takes all that is free.
         request = job.request
         some_gpus = max(len(free.gpus_for(job)), bool(request.visible_gpus))
@@ -100,3 +140,43 @@ def reconcile(
             actions.append(Action(Verb.LAUNCH, job, slot))
             free.take(slot)
     return actions
+
+
+def _starts(
+    ready: Sequence[Job], free: _Free, eventually: _Free, now: float, may_replan: bool
+) -> Iterator[Action]:
+    """`eventually` is what will be free once the running jobs have ended."""
+    line = [
+        (due, job)
+        for job in ready
+        if job.state == State.PAUSED or (job.state == State.WAITING and job.kind == Kind.QUEUED)
+        if (due := due_at(job, now)) is not None
+    ]
+    someone_is_blocked = False
+    # Frozen jobs go first, since the others may be waiting for what they hold.
+    for due, job in sorted(line, key=lambda entry: (entry[0] > now, not entry[1].slot, entry[0])):
+        slot = free.fit(job, job.cpus, job.gpus) if due <= now else None
+        if due > now:
+            # A pilot may run for minutes, which a job near its deadline cannot spare.
+            if due < now + LIMIT_S and _spare_s(job) < LIMIT_S:
+                free.hold_for(job)
+        elif job.kind == Kind.FOREGROUND and job.slot:
+            yield Action(Verb.THAW, job, replace(job.slot, cpus=job.cpus))
+        elif not slot:
+            # The first in line keeps its share, or a stream of small jobs would starve it.
+            if not someone_is_blocked and eventually.fit(job, job.cpus, job.gpus):
+                free.hold_for(job)
+                someone_is_blocked = True
+        else:
+            free.take(slot)
+            if may_replan and job.plan and now - due > job.leeway_s:
+                yield Action(Verb.REPLAN, job)
+            elif job.slot:
+                yield Action(Verb.THAW, job, replace(job.slot, cpus=slot.cpus))
+            else:
+                yield Action(Verb.LAUNCH, job, slot)
+
+
+def _spare_s(job: Job) -> float:
+    end = job.plan.reserved[-1][1] if job.plan else (job.planned_start or 0) + job.longest_s
+    return job.deadline - end if job.deadline else LIMIT_S

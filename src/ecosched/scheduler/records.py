@@ -1,8 +1,28 @@
 """The values that a job's row holds as JSON. A field added later needs a default."""
 
+import math
 from dataclasses import dataclass, field
+from datetime import tzinfo
+from zoneinfo import ZoneInfo
 
+from ecosched.hours import Hours
+from ecosched.times import local_zone
 from ecosched.tracker.rundir import PilotSpec, ProgressSpec
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """How to pause a job that saves its own state: signal it, and later run it again."""
+
+    signal_number: int
+    grace_s: float
+    restart_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    expression: str
+    deadline: str | None = None  # as typed; it counts from each tick
 
 
 @dataclass(frozen=True)
@@ -28,6 +48,16 @@ class Request:
     max_energy_kwh: float | None = None
     snapshot: bool = False
     digests: dict[str, str] = field(default_factory=dict)  # of the job's files at submission
+    snapshot_folder: str | None = None  # its schedule's, if it has none of its own
+    memory_gb: float | None = None
+    after: list[int] = field(default_factory=list)
+    pausable: bool = False
+    checkpoint: Checkpoint | None = None
+    recurrence: Recurrence | None = None
+    time_zone: str | None = None  # the submitter's, where it has a name
+
+    def zone(self) -> tzinfo:
+        return ZoneInfo(self.time_zone) if self.time_zone else local_zone()
 
 
 @dataclass(frozen=True)
@@ -77,6 +107,24 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Plan:
+    segments: list[tuple[float, float]]  # when it runs, if it takes its likely time
+    reserved: list[tuple[float, float]]  # the same, and on to its longest time
+    late: bool = False
+    crowded: bool = False
+    warning: str | None = None
+
+
+@dataclass(frozen=True)
 class Slot:
     cpus: int
     gpus: list[str]
+    memory_gb: float = 0.0
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpus: int
+    gpus: list[str]
+    memory_gb: float = math.inf
+    hours: Hours | None = None

@@ -1,6 +1,7 @@
 """Starting a job's runs, and reading how they ended."""
 
 import os
+import signal
 import time
 from typing import Any
 
@@ -17,6 +18,7 @@ from ecosched.tracker.rundir import RunDir, RunResult, RunSpec, last_lines
 
 _QUICK_STARTS = 3
 _SLOW_START_EVERY_S = 30
+_BY_PAUSE_STATE = {"running": Seen.SUPERVISED, "pausing": Seen.PAUSING, "paused": Seen.FROZEN}
 
 
 def observe(run: RunDir) -> Seen:
@@ -25,7 +27,7 @@ def observe(run: RunDir) -> Seen:
     if run.result():
         return Seen.OVER
     if supervised:
-        return Seen.SUPERVISED
+        return _BY_PAUSE_STATE[run.pause_state()]
     gone = not run.spec_file.exists() and not marked_processes(str(run.path))
     return Seen.OVER if gone else Seen.UNSUPERVISED
 
@@ -33,6 +35,7 @@ def observe(run: RunDir) -> Seen:
 def spec_for(job: Job, folder: JobFolder, slot: Slot) -> RunSpec:
     request, piloting = job.request, job.state == State.PILOTING
     asked = request.gpus is not None
+    spent = [job.actual] if job.actual else []
     return RunSpec(
         launch_file=str(folder.launch_file),
         # With no GPU of its own, a job is still charged for one that it is seen on.
@@ -41,10 +44,10 @@ def spec_for(job: Job, folder: JobFolder, slot: Slot) -> RunSpec:
         and (asked or (not piloting and job.estimate is not None and not request.duration_s)),
         visible_gpus=",".join(slot.gpus) if slot.gpus or (asked and request.visible_gpus) else None,
         foreground=job.kind == Kind.FOREGROUND,
-        snapshot=str(folder.snapshot) if request.snapshot else None,
+        snapshot=(request.snapshot_folder or str(folder.snapshot)) if request.snapshot else None,
         pilot=request.pilot if piloting else None,
         progress=request.progress,
-        budgets=[] if piloting else budgets.for_run(job, folder.grid(), time.time()),
+        budgets=[] if piloting else budgets.for_run(job, folder.grid(), time.time(), spent),
     )
 
 
@@ -90,6 +93,17 @@ def _verdict(result: RunResult, what: str) -> tuple[Outcome, str]:
     )
 
 
+def _checkpoint_doubts(job: Job, result: RunResult) -> list[str]:
+    assert job.request.checkpoint
+    if result.exit_code == 128 + signal.SIGKILL:
+        how = "did not exit within --checkpoint-grace and was killed"
+    elif result.exit_code == 128 + job.request.checkpoint.signal_number:
+        how = "died of the checkpoint signal"
+    else:
+        return []
+    return [f"It {how}, so it may have lost work since its last checkpoint."]
+
+
 def conclude(job: Job, folder: JobFolder, most_cpus: int) -> dict[str, Any]:
     """The columns that record an ended run. A good pilot leaves the state to the planner."""
     run, piloting = folder.run(), job.state == State.PILOTING
@@ -102,6 +116,10 @@ def conclude(job: Job, folder: JobFolder, most_cpus: int) -> dict[str, Any]:
     exit_code = None if result.ending == "piloted" else result.exit_code
     if not piloting:
         values |= {"actual": usage, "started_at": usage.started_at if usage else None}
+        values["checkpointing"] = False
+        if job.checkpointing and result.ending == "cancelled" and not job.cancel_requested:
+            warnings = list(dict.fromkeys(values["warnings"] + _checkpoint_doubts(job, result)))
+            return values | {"state": State.PAUSED, "warnings": warnings}
     else:
         values["pilot"] = usage
         if job.cancel_requested:
@@ -116,6 +134,7 @@ def conclude(job: Job, folder: JobFolder, most_cpus: int) -> dict[str, Any]:
                 return values | {
                     "estimate": estimate,
                     "cpus": request.cpus or min(estimates.cpus_used(run), most_cpus),
+                    "memory_gb": request.memory_gb or (usage.peak_memory_bytes or 0) / 1e9,
                     "gpus": run.meter_state().gpus_used if request.gpus is None else request.gpus,
                 }
         elif outcome == Outcome.SUCCEEDED:

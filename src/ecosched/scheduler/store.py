@@ -9,7 +9,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from ecosched.scheduler.jobs import Event, Job, Kind, Outcome, Setting, State
 
 FORMAT_VERSION = 1
 _BUSY_TIMEOUT_S = 30
+_MOST_KEYS = 500  # in one query
 _UNFINISHED = [state for state in State if state != State.DONE]
 
 
@@ -42,6 +43,8 @@ def _engine(path: Path) -> Engine:
 class Store:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._open: Session | None = None
+        self._live: dict[tuple[str, int], Job] = {}  # by key and revision
         if not path.exists():
             self._create()
         self._engine = _engine(path)
@@ -76,6 +79,11 @@ class Store:
     @contextmanager
     def _session(self, write: bool = False) -> Iterator[Session]:
         try:
+            if session := self._open:
+                yield session
+                session.flush()
+                session.expunge_all()
+                return
             with Session(self._engine, expire_on_commit=False) as session:
                 if write:
                     session.connection().execute(text("BEGIN IMMEDIATE"))
@@ -83,6 +91,20 @@ class Store:
                 session.commit()
         except DBAPIError as error:
             raise self._error(error.orig) from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All changes made inside are stored together, or none is."""
+        outer = self._open
+        try:
+            with self._session(write=True) as self._open:
+                try:
+                    yield
+                finally:
+                    self._open = outer
+        except BaseException:
+            self._live = {}
+            raise
 
     def change_counter(self) -> bytes:
         """Differs after any commit. Read from SQLite's header, so polling it is nearly free."""
@@ -99,8 +121,17 @@ class Store:
     def live(self) -> list[Job]:
         """Every row that may still need something done."""
         needs_work = or_(col(Job.state).in_(_UNFINISHED), col(Job.kind) == Kind.ESTIMATE)
+        query = select(Job.key, Job.revision).where(needs_work).order_by(col(Job.id))
         with self._session() as session:
-            return list(session.exec(select(Job).where(needs_work).order_by(col(Job.id))))
+            # Decoding a row costs far more than finding out that it has not changed.
+            versions = [(key, revision) for key, revision in session.exec(query)]
+            rows = {key: self._live.get((key, revision)) for key, revision in versions}
+            stale = [key for key, job in rows.items() if job is None]
+            if stale:
+                wanted = col(Job.key).in_(stale) if len(stale) < _MOST_KEYS else needs_work
+                rows |= {job.key: job for job in session.exec(select(Job).where(wanted))}
+        self._live = {(job.key, job.revision): job for job in rows.values() if job}
+        return list(self._live.values())
 
     def jobs(self, finished_too: bool) -> list[Job]:
         query = select(Job).where(Job.kind != Kind.ESTIMATE).order_by(col(Job.id))
@@ -111,9 +142,22 @@ class Store:
 
     def successes(self, fingerprint: str, most: int) -> list[Job]:
         """The newest first."""
-        query = select(Job).where(Job.fingerprint == fingerprint, Job.outcome == Outcome.SUCCEEDED)
+        return self._successes(Job.fingerprint == fingerprint, most)
+
+    def successes_of_schedule(self, schedule: Job, most: int) -> list[Job]:
+        return [job for job in self._successes(Job.schedule_id == schedule.id, most) if job.actual]
+
+    def _successes(self, condition: bool, most: int) -> list[Job]:
+        query = select(Job).where(condition, Job.outcome == Outcome.SUCCEEDED)
         with self._session() as session:
             return list(session.exec(query.order_by(col(Job.finished_at).desc()).limit(most)))
+
+    def outcomes(self, job_ids: Collection[int]) -> dict[int, Outcome | None]:
+        if not job_ids:
+            return {}
+        query = select(Job.id, Job.outcome).where(col(Job.id).in_(job_ids))
+        with self._session() as session:
+            return {n or 0: Outcome(ended) if ended else None for n, ended in session.exec(query)}
 
     def events(self, job: Job) -> list[Event]:
         query = select(Event).where(Event.job_id == job.id).order_by(col(Event.id))
@@ -142,11 +186,17 @@ class Store:
             if session.connection().execute(delete(Job).where(col(Job.key) == job.key)).rowcount:
                 session.connection().execute(delete(Event).where(col(Event.job_id) == job.id))
 
-    def owner(self) -> str | None:
+    def setting(self, name: str) -> str | None:
         with self._session() as session:
-            setting = session.get(Setting, "host")
+            setting = session.get(Setting, name)
         return setting.value if setting else None
 
-    def set_owner(self, host: str) -> None:
+    def set_setting(self, name: str, value: str) -> None:
         with self._session(write=True) as session:
-            session.merge(Setting(name="host", value=host))
+            session.merge(Setting(name=name, value=value))
+
+    def owner(self) -> str | None:
+        return self.setting("host")
+
+    def set_owner(self, host: str) -> None:
+        self.set_setting("host", host)

@@ -10,19 +10,24 @@ from ecosched import atomic, locks, units
 from ecosched.config import Config
 from ecosched.data.grid import Grid
 from ecosched.errors import InputError
-from ecosched.scheduler import budgets, edits, estimates, history, placement
+from ecosched.scheduler import budgets, dependencies, edits, estimates, history
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Estimate, Prediction, Request, Slot
-from ecosched.times import iso
+from ecosched.times import iso, local_zone
 from ecosched.tracker import isolation, snapshot
 from ecosched.tracker.launch import Launch, capture
 from ecosched.tracker.meters import nvidia
 from ecosched.tracker.rundir import PilotSpec
 
+PILOT_NEEDS_A_SLOT = "The pilot waits for a free slot."
 _YEAR_S = 365 * units.DAY_S
 _LONGEST_PLANNED_S = 90 * units.DAY_S
-_PILOTED = (Kind.QUEUED, Kind.ESTIMATE)
+_BLIND_DEADLINE = (
+    "Its duration is unknown until its pilot, so the jobs that it waits for may run too late for "
+    "its deadline. With --duration they are planned together."
+)
+_PILOTED = (Kind.QUEUED, Kind.ESTIMATE, Kind.SCHEDULE)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ def draft(
             f"The figures in {grid.source.description} end in the past, at {iso(grid.rows.end)}.",
             "Give figures for the coming hours, or use --region.",
         )
+    dependencies.check(queue.store, request.after)
     machine = queue.machine()
     visible = nvidia.visible_gpus(queue.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
     for option, asked, present in (
@@ -66,9 +72,17 @@ def draft(
                 f"{option} {asked} is more than the {present} available here.",
                 f"Ask for {present} or fewer.",
             )
+    if request.memory_gb and request.memory_gb > machine.memory_gb and request.command:
+        raise InputError(
+            f"--memory is more than the {units.size(machine.memory_gb * 1e9)} available here.",
+            "Ask for less.",
+        )
     limits_w = [gpu.limit_w or nvidia.UNKNOWN_GPU_W for gpu in visible] or [nvidia.UNKNOWN_GPU_W]
     request = replace(
-        request, visible_gpus=[gpu.uuid for gpu in visible], w_per_gpu=statistics.fmean(limits_w)
+        request,
+        visible_gpus=[gpu.uuid for gpu in visible],
+        w_per_gpu=statistics.fmean(limits_w),
+        time_zone=getattr(local_zone(), "key", None),
     )
     cpus, gpus = request.cpus or 1, len(visible) if request.gpus is None else request.gpus
     duration_s = request.duration_s
@@ -83,6 +97,7 @@ def draft(
         deadline=request.deadline,
         cpus=cpus,
         gpus=gpus,
+        memory_gb=request.memory_gb or 0.0,
         estimate=estimates.from_figures(request, duration_s, cpus, gpus) if duration_s else None,
     )
 
@@ -101,6 +116,8 @@ def recall(queue: Queue, job: Job, wishes: PilotWishes) -> None:
     if earlier := history.earlier_runs(queue.store, job, launch, str(queue.home.state)):
         job.state, job.estimate = State.WAITING, estimates.from_history(request, earlier)
         job.cpus = request.cpus or min(estimates.cpus_of_history(earlier), queue.machine().cpus)
+        peaks = (other.actual.peak_memory_bytes or 0 for other in earlier if other.actual)
+        job.memory_gb = request.memory_gb or max(peaks) / 1e9
         if request.gpus is None:
             job.gpus = max(other.actual.gpus_used for other in earlier if other.actual)
 
@@ -115,8 +132,7 @@ def estimate_only(queue: Queue, job: Job, grid: Grid) -> Job:
     assert job.estimate
     if job.estimate.duration_s > _LONGEST_PLANNED_S:
         return job.with_values(_unplanned(job, job.estimate, grid))
-    values = placement.place(job, grid, queue.store.live(), queue.machine(), job.submitted_at)
-    return job.with_values(values)
+    return job.with_values(queue.replanner.preview(job, queue.machine(), job.submitted_at, grid))
 
 
 def _unplanned(job: Job, estimate: Estimate, grid: Grid) -> dict[str, Any]:
@@ -173,16 +189,36 @@ def prepare(queue: Queue, job: Job, grid: Grid, wishes: PilotWishes, config: Con
         raise
 
 
+def pilot_reason(queue: Queue, job: Job) -> str:
+    unfinished = {other.id for other in queue.store.live()}
+    if awaited := [job_id for job_id in job.request.after if job_id in unfinished]:
+        return f"The pilot waits for job {awaited[0]}, which may make its input."
+    return PILOT_NEEDS_A_SLOT
+
+
+def plan_at_once(queue: Queue, job: Job) -> Job:
+    """Give a stored job its place. Raises InputError if it is over budget there."""
+    assert job.id is not None
+    queue.replanner.replan(queue.machine(), time.time())
+    job = queue.store.get(job.id)
+    check_budgets(job)
+    return job
+
+
 def enqueue(queue: Queue, job: Job) -> Job:
     with queue.exclusive():
-        if job.state == State.PILOTING:
-            job.reason = "The pilot waits for a free slot."
-            return queue.store.add(job, "Submitted.")
-        job = job.with_values(queue.placed(job, queue.machine()))
-        if budgets.refusal(job):
-            queue.discard(job)
-        check_budgets(job)
-        return queue.store.add(job, f"Submitted. {job.reason}")
+        try:
+            with queue.store.transaction():
+                if job.state == State.PILOTING:
+                    job.reason = pilot_reason(queue, job)
+                    if job.deadline and job.reason != PILOT_NEEDS_A_SLOT:
+                        job.warnings = [*job.warnings, _BLIND_DEADLINE]
+                    return queue.store.add(job, "Submitted.")
+                job = job.with_values(queue.admitted(job, queue.machine()))
+                return plan_at_once(queue, queue.store.add(job, "Submitted."))
+        except InputError:
+            isolation.remove_tree(queue.folder(job).path)
+            raise
 
 
 def run_now(queue: Queue, job: Job) -> Job:
