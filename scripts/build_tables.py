@@ -17,10 +17,17 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from ecosched.data.averages import build_profile
+from ecosched.data.regions import COUNTRIES_OF_MANY_GRIDS
 
 PACKAGE = Path(__file__).resolve().parents[1] / "src" / "ecosched"
-# These span separate grids, so their national figure is no guess for anyone's socket.
-COUNTRIES_OF_MANY_GRIDS = {"AU", "CA", "RU", "US"}
+BASES = {
+    "direct CO2e, generation": "direct-generation",
+    "direct CO2e, consumption": "direct",
+    "direct CO2e, scope 2": "direct",
+    "lifecycle, generation": "lifecycle-generation",
+    "not stated": "unstated",
+}
+PUBLISHERS = {"US": "US EPA eGRID", "CA": "ECCC", "AU": "DCCEEW", "IN": "Ember", "RU": "eco2AI"}
 
 
 def read(path: Path) -> list[dict[str, str]]:
@@ -62,6 +69,36 @@ def time_zone_rows(listed: list[dict[str, str]], codes: set[str]) -> Iterator[tu
             yield name, outermost[0]
 
 
+def area_rows(listed: list[dict[str, str]], taken: set[str]) -> Iterator[list[object]]:
+    """States, provinces and eGRID subregions, but for those that have a zone's figure."""
+    russian = {
+        spelling: row
+        for row in read(Path(__file__).with_name("russian_regions.csv"))
+        for spelling in row["source_names"].split("|")
+    }
+    taken = set(taken)
+    for row in listed:
+        code, name, others = row["code"], row["name"].strip(), ""
+        if not code:
+            code, name, others = russian[name].values()
+        if code not in taken:
+            taken.add(code)
+            origin = BASES[row["basis"]], PUBLISHERS[row["country"]]
+            yield [code, name, row["kind"], row["intensity"], row["year"], *origin, others]
+
+
+def unplaced_google_rows(
+    listed: list[dict[str, str]], cloud: list[dict[str, str]]
+) -> Iterator[list[object]]:
+    """Google's own newest figure, for the regions that have no zone."""
+    placed = {row["region"] for row in cloud if row["provider"] == "gcp"}
+    newest = {row["region"]: row for row in sorted(listed, key=lambda row: row["year"])}
+    for region, row in newest.items():
+        if region not in placed:
+            figure = row["intensity"], row["year"], "direct", "Google"
+            yield [f"gcp:{region}", row["location"], "cloud", *figure, ""]
+
+
 def main(data: Path) -> None:
     grid = data / "grid"
     time_zones = {row["zone"]: row["timezone"] for row in read(grid / "series/index.csv")}
@@ -90,10 +127,31 @@ def main(data: Path) -> None:
         ["time_zone", "code"],
         sorted(time_zone_rows(read(grid / "timezones.csv"), codes)),
     )
+    cloud = read(grid / "cloud/regions.csv")
     write(
-        "tracker/tables/cpus.csv.gz",
-        ["model", "tdp_w", "threads"],
-        ([c["model"], c["tdp_w"], c["threads"]] for c in read(data / "hardware/cpus.csv")),
+        "data/tables/areas.csv",
+        ["code", "name", "kind", "g_per_kwh", "year", "basis", "publisher", "other_names"],
+        [
+            *area_rows(read(grid / "annual/subnational.csv"), codes),
+            *unplaced_google_rows(read(grid / "cloud/gcp-intensity.csv"), cloud),
+        ],
+    )
+    write(
+        "data/tables/cloud_regions.csv",
+        ["code", "name", "zone", "other_zone"],
+        (
+            [f"{c['provider']}:{c['region']}", c["name"].strip(), c["zone"], c["other_zones"]]
+            for c in cloud
+        ),
+    )
+    write(
+        "data/tables/cloud_pue.csv",
+        ["code", "pue"],
+        (
+            [f"{p['provider']}:{p['region']}", p["pue"]]
+            for p in read(grid / "cloud/pue.csv")
+            if p["provider"] in {c["provider"] for c in cloud}
+        ),
     )
 
 
