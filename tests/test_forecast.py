@@ -1,0 +1,101 @@
+"""The forecaster, on grids whose future is known by construction."""
+
+import math
+import random
+
+import pytest
+
+from ecosched.data.forecast import extend, forecast
+from ecosched.data.series import Series
+from ecosched.units import DAY_S, HOUR_S
+
+NOW = 20_000 * DAY_S
+
+
+def sunny(moment):
+    return 300 + 100 * math.cos(2 * math.pi * (moment // HOUR_S) / 24)
+
+
+def sampled(curve, start, end, slot_s=HOUR_S):
+    edges = [start + slot * slot_s for slot in range(math.ceil((end - start) / slot_s) + 1)]
+    return Series(edges, [curve(edge) for edge in edges[:-1]])
+
+
+def typical(start, end):
+    return sampled(sunny, start // HOUR_S * HOUR_S, end)
+
+
+def test_without_observations_it_is_the_averages():
+    assert forecast(typical, None, NOW, NOW + DAY_S) == typical(NOW, NOW + DAY_S)
+
+
+@pytest.mark.parametrize("slot_s", [300, 1800, HOUR_S])
+@pytest.mark.parametrize("seen_s", [HOUR_S, DAY_S, 60 * DAY_S])
+@pytest.mark.parametrize("age_s", [0, 3 * DAY_S, 900 * DAY_S])
+def test_another_basis_sets_the_level(slot_s, seen_s, age_s):
+    observed = sampled(lambda t: 0.2 * sunny(t), NOW - age_s - seen_s, NOW - age_s, slot_s)
+    ours = forecast(typical, observed, NOW, NOW + 14 * DAY_S)
+    expected = sampled(lambda t: 0.2 * sunny(t), NOW, NOW + 14 * DAY_S)
+    assert ours.edges == expected.edges
+    assert ours.g_per_kwh == pytest.approx(expected.g_per_kwh, abs=1e-3)
+
+
+def test_a_windy_spell_lasts_for_hours_and_is_gone_in_two_weeks():
+    observed = sampled(lambda t: sunny(t) - 150 * (t >= NOW - 12 * HOUR_S), NOW - 28 * DAY_S, NOW)
+    ours = forecast(typical, observed, NOW, NOW + 14 * DAY_S)
+    below = [sunny(start) - value for start, _, value in ours.slots()]
+    assert below[0] == pytest.approx(150, rel=0.15)
+    assert below[0] > below[12] > below[48] > below[-1]
+    assert below[-1] < 20
+
+
+def test_without_averages_the_observed_days_give_the_shape():
+    ours = forecast(None, sampled(sunny, NOW - 3 * DAY_S, NOW), NOW, NOW + 2 * DAY_S)
+    assert ours.g_per_kwh == pytest.approx(typical(NOW, NOW + 2 * DAY_S).g_per_kwh, abs=1e-3)
+
+
+def test_a_flat_history_stays_exactly_flat():
+    observed = sampled(lambda t: 123.4, NOW - 5 * DAY_S + 17, NOW, 700)
+    assert set(forecast(None, observed, NOW, NOW + 3 * DAY_S).g_per_kwh) == {123.4}
+
+
+def test_observed_hours_keep_their_values():
+    observed = Series([NOW - 7200, NOW - 3600, NOW - 1800, NOW], [50, 10, 30])
+    assert forecast(typical, observed, NOW - 7200, NOW + DAY_S).g_per_kwh[:2] == [50, 20]
+
+
+def test_any_history_gives_finite_figures_that_cover_the_span():
+    draw = random.Random(1)
+    for _ in range(150):
+        edges = [NOW - draw.uniform(0, 40 * DAY_S)]
+        for _ in range(draw.choice([1, 2, 50])):
+            edges.append(edges[-1] + draw.choice([0.5, 300, HOUR_S, DAY_S, 40 * DAY_S]))
+        observed = Series(edges, [draw.choice([0, 0, 3, 900]) for _ in edges[1:]])
+        averages = draw.choice([typical, None, lambda start, end: Series([start, end], [0.0])])
+        start = NOW + draw.uniform(-DAY_S, DAY_S)
+        end = start + draw.choice([0, 5, 14 * DAY_S])
+        ours = forecast(averages, observed, start, end)
+        assert ours.covers(start, end)
+        assert all(0 <= value < 5000 for value in ours.g_per_kwh)
+
+
+@pytest.mark.parametrize("averages", [typical, None])
+@pytest.mark.parametrize("history_s", [0, 10 * DAY_S])
+def test_a_providers_forecast_is_extended_without_a_jump(averages, history_s):
+    def direct(moment):
+        return 0.3 * sunny(moment) + 40 * (moment > NOW + DAY_S)
+
+    theirs = sampled(direct, NOW, NOW + 2 * DAY_S + 1800, 1800)
+    observed = sampled(direct, NOW - history_s, NOW) if history_s else None
+    both = extend(theirs, averages, observed, NOW + 14 * DAY_S)
+    count = len(theirs.g_per_kwh)
+    assert list(both.slots())[:count] == list(theirs.slots())
+    assert both.edges == sorted(set(both.edges))
+    assert both.end == NOW + 14 * DAY_S
+    for start, _, value in list(both.slots())[count : count + 2]:
+        assert value == pytest.approx(direct(start), rel=0.05)
+
+
+def test_a_forecast_that_is_long_enough_is_left_alone():
+    theirs = typical(NOW, NOW + 2 * DAY_S)
+    assert extend(theirs, typical, None, NOW + DAY_S) == theirs
