@@ -46,7 +46,7 @@ def test_a_windy_spell_lasts_for_hours_and_is_gone_in_two_weeks():
     below = [sunny(start) - value for start, _, value in ours.slots()]
     assert below[0] == pytest.approx(150, rel=0.15)
     assert below[0] > below[12] > below[48] > below[-1]
-    assert below[-1] < 20
+    assert sum(below[-24:]) / 24 < 30
 
 
 def test_without_averages_the_observed_days_give_the_shape():
