@@ -3,9 +3,10 @@
 import difflib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
@@ -15,6 +16,7 @@ from ecosched.errors import InputError
 from ecosched.times import parse_duration
 
 ISOLATION_CHOICES = ("auto", "copy")
+SECRETS = ("electricitymaps_key", "watttime_password")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,25 @@ class Config:
     pilot_time: str | None = None
     pilot_isolation: str = "auto"
     pilot_copy_limit_mb: float = 1000.0
+    offline: bool = False
+    service: str | None = None
+    electricitymaps_key: str | None = field(default=None, repr=False)
+    watttime_user: str | None = None
+    watttime_password: str | None = field(default=None, repr=False)
+    electricitymaps_url: str | None = None
+    energinet_url: str | None = None
+    energy_charts_url: str | None = None
+    neso_url: str | None = None
+    watttime_url: str | None = None
+    ip_lookup_url: str | None = None
+    intensity_column: str | None = None
+    intensity_time_column: str | None = None
+    intensity_timezone: str | None = None
+    intensity_dates: str | None = None
+    intensity_decimal: str | None = None
+    intensity_unit: str | None = None
+    intensity_duplicates: str | None = None
+    intensity_where: str | None = None
 
 
 def parse_number(text: str, name: str, low: float, high: float = math.inf) -> float:
@@ -59,9 +80,34 @@ def _isolation(text: str, name: str) -> str:
     return text
 
 
+def _text(text: str, name: str) -> str:
+    return text
+
+
+def _switch(text: str, name: str) -> bool:
+    if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
+        raise InputError(f"{name}: {text!r} cannot be used.", "Give true or false.")
+    return text.lower() in ("true", "yes", "1")
+
+
+def parse_url(text: str, name: str) -> str:
+    """A base address. It is never echoed, since a mistaken one may hold a key."""
+    try:
+        parts = urlsplit(text.strip())
+        plain = parts.hostname and parts.port != 0 and not (parts.query or "@" in parts.netloc)
+    except ValueError:
+        plain = False
+    if not (plain and parts.scheme in ("http", "https")):
+        raise InputError(
+            f"{name} is not a base address.",
+            "Give one such as https://example.org/v4, with no password and no query.",
+        )
+    return text.strip().rstrip("/")
+
+
 PARSERS: dict[str, Callable[[str, str], Any]] = {
-    "region": lambda text, name: text,
-    "intensity": lambda text, name: text,
+    "region": _text,
+    "intensity": _text,
     "pue": lambda text, name: parse_number(text, name, 1, 10),
     "min_saving": lambda text, name: parse_number(text.removesuffix("%"), name, 0, 100),
     "max_cpus": _count,
@@ -70,6 +116,10 @@ PARSERS: dict[str, Callable[[str, str], Any]] = {
     "pilot_time": _duration,
     "pilot_isolation": _isolation,
     "pilot_copy_limit_mb": lambda text, name: parse_number(text, name, 0),
+    "offline": _switch,
+    **dict.fromkeys(("service", "watttime_user", *SECRETS), _text),
+    **{key: parse_url for key in Config.__annotations__ if key.endswith("_url")},
+    **{key: _text for key in Config.__annotations__ if key.startswith("intensity_")},
 }
 
 

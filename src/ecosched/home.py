@@ -45,3 +45,22 @@ class Home:
     @property
     def jobs(self) -> Path:
         return self.state / "jobs"
+
+    @property
+    def grid(self) -> Path:
+        """What the grid services have sent, for all commands and the daemon."""
+        return self.state / "grid"
+
+    @property
+    def unsettled(self) -> Path:
+        """A file for each job whose report waits for the grid's observed figures."""
+        return self.grid / "unsettled"
+
+    @property
+    def upkeep_lock(self) -> Path:
+        return self.grid / "upkeep.lock"
+
+    @property
+    def upkeep_wanted(self) -> Path:
+        """The grid's refresher leaves when this file is gone."""
+        return self.grid / "upkeep.wanted"

@@ -3,11 +3,35 @@
 import io
 import sys
 import time
+from typing import TYPE_CHECKING
 
 import click
 
 from ecosched.cli import options
 from ecosched.cli.options import JOB_ID, print_json
+
+if TYPE_CHECKING:
+    from ecosched.scheduler.jobs import Job
+    from ecosched.scheduler.queue import Queue
+
+_offline = click.option("--offline", is_flag=True, help="Ask no grid service for observed figures.")
+
+
+def settled(queue: "Queue", jobs: "list[Job]", offline: bool = False) -> "list[Job]":
+    """The jobs, priced with the grid's observed figures where those can be had in seconds."""
+    from ecosched import config
+    from ecosched.data import choice, live
+    from ecosched.errors import InputError
+    from ecosched.scheduler import settling
+
+    if not any(map(settling.awaits_settling, jobs)):
+        return jobs
+    try:
+        access = choice.access_for(config.load(queue.home.config), offline)
+        return settling.settle(queue, jobs, lambda job: access, time.time(), live.Budget())
+    except InputError as error:  # a slip in the settings must not withhold a report
+        click.echo(f"Warning: not settled. {error.cause}", err=True)
+        return jobs
 
 
 @click.command()
@@ -38,8 +62,9 @@ def queue(finished_too: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("job_id", type=JOB_ID, metavar="ID")
+@_offline
 @options.as_json
-def show(job_id: int, as_json: bool) -> None:
+def show(job_id: int, offline: bool, as_json: bool) -> None:
     """Show one job, why it has its window, and its history.
 
     \b
@@ -51,7 +76,7 @@ def show(job_id: int, as_json: bool) -> None:
     from ecosched.reports.view import JobView
 
     jobs = session.open_queue()
-    job = jobs.store.get(job_id)
+    [job] = settled(jobs, [jobs.store.get(job_id)], offline)
     view, events = JobView.of(jobs, job, look_ahead=True), jobs.store.events(job)
     if as_json:
         print_json(documents.job_document(view, events))
@@ -127,8 +152,9 @@ def wait(job_ids: tuple[int, ...], as_json: bool) -> None:
 
 @click.command()
 @click.argument("job_ids", type=JOB_ID, nargs=-1, metavar="[ID]...")
+@_offline
 @options.as_json
-def report(job_ids: tuple[int, ...], as_json: bool) -> None:
+def report(job_ids: tuple[int, ...], offline: bool, as_json: bool) -> None:
     """Put predicted beside actual, for one job or many.
 
     \b
@@ -141,7 +167,8 @@ def report(job_ids: tuple[int, ...], as_json: bool) -> None:
 
     jobs = session.open_queue()
     chosen = [jobs.store.get(job_id) for job_id in dict.fromkeys(job_ids)]
-    views = [JobView.of(jobs, job) for job in chosen or jobs.store.jobs(finished_too=True)]
+    chosen = settled(jobs, chosen or jobs.store.jobs(finished_too=True), offline)
+    views = [JobView.of(jobs, job) for job in chosen]
     if as_json and len(job_ids) == 1:
         print_json(documents.job_document(views[0]))
     elif as_json:

@@ -1,14 +1,16 @@
 """`config` and `daemon`."""
 
 import os
+import sys
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 
 from ecosched.cli import options
 from ecosched.cli.options import print_json
-from ecosched.errors import EcoschedError
+from ecosched.errors import EcoschedError, InputError
 from ecosched.home import Home
 
 
@@ -27,6 +29,7 @@ def _print_config(as_json: bool, only: str | None = None) -> None:
 
     path = Home.find().config
     values = asdict(settings.load(path))
+    values |= {key: "(hidden)" for key in settings.SECRETS if values[key]}
     if only:
         settings.check_key(only)
     if as_json:
@@ -66,23 +69,57 @@ def get_setting(json_first: bool, key: str, as_json: bool) -> None:
     _print_config(as_json or json_first, key)
 
 
+def _ask_for(key: str) -> str:
+    """So that it stays out of the shell's history."""
+    if sys.stdin.isatty():
+        return str(click.prompt(key, hide_input=True, err=True))
+    if not (text := sys.stdin.readline().rstrip("\r\n")):
+        raise InputError(f"No {key} was given.", "Type it when asked, or pipe it in.")
+    return text
+
+
+def _checked(key: str, value: str) -> tuple[str, list[str]]:
+    """A grid setting as it is stored, and notes on how it was understood."""
+    from ecosched import config as settings
+    from ecosched.data import choice, files, live, own_figures
+    from ecosched.data.hints import FileHints
+
+    home = Home.find()
+    try:
+        current = settings.load(home.config)
+    except InputError:  # this may be the very command that mends it
+        current = settings.Config(offline=True)
+    if key == "region":
+        region, notes = choice.resolve_region(value, choice.access_for(current), home)
+        return region.code, notes + choice.hourly_hint(region)
+    if key == "intensity" and own_figures.constant(value) is None:
+        path = Path(os.path.abspath(os.path.expanduser(value)))
+        return str(path), files.read_intensity_file(path, FileHints.of_config(current)).notes
+    if key == "service":
+        live.parse_service(value)
+    elif key.startswith("intensity_"):
+        FileHints(**{key.removeprefix("intensity_"): value})
+    return value, []
+
+
 @config.command("set")
 @click.argument("key")
-@click.argument("value")
+@click.argument("value", required=False)
 @options.as_json
 @click.pass_obj
-def set_setting(json_first: bool, key: str, value: str, as_json: bool) -> None:
-    """Check a setting and store it."""
+def set_setting(json_first: bool, key: str, value: str | None, as_json: bool) -> None:
+    """Check a setting and store it. Leave out a key or password to be asked for it."""
     from ecosched import config as settings
-    from ecosched.data.grid import choose_grid
-    from ecosched.data.regions import find_region
+    from ecosched.reports.layout import paragraph
 
-    if key == "region":
-        value = find_region(value).code
-    elif key == "intensity" and choose_grid(None, value, "").rows:
-        value = os.path.abspath(os.path.expanduser(value))
+    settings.check_key(key)
+    if value is None and key not in settings.SECRETS:
+        raise click.UsageError("Missing argument 'VALUE'.")
+    value, notes = _checked(key, _ask_for(key) if value is None else value)
     settings.save(Home.find().config, key, value)
     _print_config(as_json or json_first)
+    for note in notes:
+        click.echo(paragraph(note, "Note: ", 2), err=True)
 
 
 @config.command("unset")
@@ -137,6 +174,7 @@ def stop(as_json: bool) -> None:
     from ecosched.scheduler import daemon_control
 
     daemon_control.stop(Home.find())
+    Home.find().upkeep_wanted.unlink(missing_ok=True)
     _print_status(as_json)
 
 

@@ -1,1 +1,1 @@
-"""What the grid emits: series, regions, bundled averages and users' own files."""
+"""What the grid emits: series, regions, bundled averages, live services and users' own files."""

@@ -1,25 +1,27 @@
-"""A user's own intensity file: `time,intensity` rows, each holding until the next."""
+"""A user's own intensity file: rows of a time and an intensity, each holding until the next."""
 
 import re
+import statistics
 from collections import Counter
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
+from ecosched import times, units
+from ecosched.data.columns import Layout, cell, find_layout
+from ecosched.data.hints import FileHints
+from ecosched.data.numbers import MISSING, NUMBER, intensities
 from ecosched.data.series import Series
-from ecosched.data.sheets import Row, read_rows
-from ecosched.data.stamps import is_time, parse_times
+from ecosched.data.sheets import Row, iter_rows
+from ecosched.data.slots import Origin
+from ecosched.data.stamps import is_time, names_zone, parse_times
 from ecosched.errors import InputError
 
-HIGHEST_G_PER_KWH = 5000
-
-_LAYOUT = "It needs two columns, time,intensity, with rows such as 2030-01-31T09:00:00Z,312."
-_MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
-_LIFE_CYCLE = r"life.?cycle|\blca\b"
-_INTENSITY = r"intensity|co2|co₂|carbon(?!.free)|[kmw]wh|^(?:actual|forecast|value)$"
-_UNIT = re.compile(r"(?<![a-z])(g|kg|lbs?|t)[ _]?(?:co[2₂]\w*?)?[ _]*(?:/|per)[ _]*([km])wh")
-_GRAMS = {"g": 1.0, "kg": 1e3, "t": 1e6, "lb": 453.59237, "lbs": 453.59237}
-_VALUE = re.compile(r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(?:g(?:co2\w*)?/kwh)?")
+_ROWS_FOR_LAYOUT = 2000
+_SUMMARY = re.compile(r"(?:grand |sub)?(?:total|sum|average|mean|min|max|median|count)\b", re.I)
+_MOSTLY = 0.8
+_LOWEST_PLAUSIBLE_G_PER_KWH = 2
 
 
 @dataclass(frozen=True)
@@ -29,107 +31,164 @@ class IntensityFile:
     notes: list[str]
 
 
-def _cell(cells: list[str], column: int) -> str:
-    return cells[column] if column < len(cells) else ""
+@dataclass
+class _Cells:
+    """Only the two columns are kept, so that a wide file takes no more memory than a narrow one."""
+
+    times: list[tuple[int, str]] = field(default_factory=list)
+    values: list[tuple[int, str]] = field(default_factory=list)
+    stood_in: int = 0
+    footer_line: int | None = None
 
 
-def _find_table(rows: list[Row], where: str) -> tuple[list[str], list[Row], int]:
-    """The header (empty if there is none), the rows under it, and the column of times."""
-    for index, (_, cells) in enumerate(rows[:50]):
-        times = [column for column, cell in enumerate(cells) if is_time(cell)]
-        numbers = [c for c, cell in enumerate(cells) if _VALUE.fullmatch(cell.lower())]
-        if not times or set(numbers) <= {times[0]}:
+def _data_rows(
+    rows: Iterable[Row], layout: Layout, wanted: str | None, where: str
+) -> Iterator[Row]:
+    for line, cells in rows:
+        if line < layout.first_line or cells == layout.header:
             continue
-        # Rows just above with a time but no figure are gaps, not the header.
-        while index and is_time(_cell(rows[index - 1][1], times[0])):
-            index -= 1
-        header = rows[index - 1][1] if index else []
-        if sum(map(bool, header)) < 2:
-            header = []
-        elif re.match(r"\d", _cell(header, times[0])):  # a data row with a mistyped time
-            header, index = (rows[index - 2][1] if index > 1 else []), index - 1
-        return header, [row for row in rows[index:] if row[1] != header], times[0]
-    raise InputError(f"{where} has no rows with a time and a number.", _LAYOUT)
-
-
-def _value_column(header: list[str], rows: list[Row], time_column: int, where: str) -> int:
-    width = max(len(cells) for _, cells in rows)
-    columns = [
-        column
-        for column in range(width)
-        if column != time_column
-        and any(_VALUE.fullmatch(_cell(cells, column).lower()) for _, cells in rows)
-    ]
-    if header and (unnamed := [c for c in columns if c >= len(header)]):
-        line = next(line for line, cells in rows if _cell(cells, unnamed[0]))
-        raise InputError(
-            f"{where}, line {line} has more cells than the header.",
-            "Write decimals with a point, or put them in quotes.",
-        )
-    columns = [c for c in columns if not re.search("perc|%", _cell(header, c), re.I)]
-    for preferred in (_INTENSITY, _LIFE_CYCLE, "actual", "intensity"):
-        columns = [c for c in columns if re.search(preferred, _cell(header, c), re.I)] or columns
-    if len(columns) != 1:
-        raise InputError(f"Cannot tell which column of {where} is the intensity.", _LAYOUT)
-    return columns[0]
-
-
-def _value(text: str, line: int, g_per_unit: float, where: str) -> float | None:
-    if text.lower() in _MISSING:
-        return None
-    if re.fullmatch(r"[1-4],\d{3}", text):
-        raise InputError(
-            f"{where}, line {line}: the comma in {text!r} could mark thousands or decimals.",
-            "Write numbers without a thousands mark, and decimals with a point.",
-        )
-    plain = re.sub(r"(?<=\d)[ \u00a0\u202f'](?=\d{3})|,(?=\d{3}\.)|\.(?=\d{3},)", "", text.lower())
-    number = _VALUE.fullmatch(plain)
-    value = float(number[1].replace(",", ".")) * g_per_unit if number else -1
-    if not 0 <= value <= HIGHEST_G_PER_KWH:
-        raise InputError(
-            f"{where}, line {line}: {text!r} is not an intensity.",
-            f"Give g/kWh from 0 to {HIGHEST_G_PER_KWH}, or leave the cell empty.",
-        )
-    return value
-
-
-def _missing_rows(moments: list[float]) -> int:
-    """Rows absent from a file that is otherwise evenly spaced."""
-    steps = Counter(later - earlier for earlier, later in pairwise(moments))
-    usual_s, count = steps.most_common(1)[0]
-    if count < 0.8 * steps.total():
-        return 0
-    return sum(n * (round(step_s / usual_s) - 1) for step_s, n in steps.items() if step_s > usual_s)
-
-
-def read_intensity_file(path: Path) -> IntensityFile:
-    where = path.name
-    header, rows, time_column = _find_table(read_rows(path), where)
-    column = _value_column(header, rows, time_column, where)
-    title = _cell(header, column)
-    unit = _UNIT.search(title.lower())
-    g_per_unit = _GRAMS[unit[1]] / (1000 if unit[2] == "m" else 1) if unit else 1.0
-    moments, notes = parse_times([(n, _cell(cells, time_column)) for n, cells in rows], where)
-
-    by_moment: dict[float, float] = {}
-    for moment, (line, cells) in zip(moments, rows, strict=True):
-        value = _value(_cell(cells, column), line, g_per_unit, where)
-        if value is not None and by_moment.setdefault(moment, value) != value:
+        if wanted and wanted.strip().casefold() not in map(str.casefold, cells):
+            continue
+        if layout.header and any(map(NUMBER.fullmatch, cells[len(layout.header) :])):
             raise InputError(
-                f"{where}, line {line} gives a second, different intensity for its time.",
-                "Keep one row for each time, with date and time together in one column.",
+                f"{where}, line {line} has more cells than the header.",
+                "Write decimals with a point, or put them in quotes.",
             )
-    listed, known = sorted(set(moments)), sorted(by_moment)
-    if len(known) < 2:
+        yield line, cells
+
+
+def _collect(rows: Iterable[Row], layout: Layout) -> _Cells:
+    found = _Cells()
+    for line, cells in rows:
+        text = cell(cells, layout.column)
+        if layout.stand_in is not None and text.lower() in MISSING:
+            text = cell(cells, layout.stand_in)
+            found.stood_in += text.lower() not in MISSING
+        found.times.append((line, layout.time_of(cells)))
+        found.values.append((line, text))
+    while found.times and not is_time(label := found.times[-1][1]) and not label[:1].isdigit():
+        if NUMBER.fullmatch(found.values[-1][1]) and not _SUMMARY.match(label):
+            break
+        found.footer_line = found.times.pop()[0]
+        found.values.pop()
+    return found
+
+
+def _by_moment(
+    rows: Iterable[tuple[float, float | None, tuple[int, str]]], keep: str | None, where: str
+) -> tuple[dict[float, float], int]:
+    """One value for each time, and how many times had several."""
+    values: dict[float, float] = {}
+    rivals: dict[float, list[float]] = {}
+    for moment, value, (line, text) in rows:
+        if value is None:
+            continue
+        if moment not in values:
+            values[moment] = value
+            continue
+        if value != values[moment] and not keep:
+            raise InputError(
+                f"{where}, line {line} gives a second, different intensity for {text!r}.",
+                "Choose with --intensity-duplicates first, last or mean. If the file holds several "
+                "regions, pick one with --intensity-where; if clocks went back, give "
+                "--intensity-timezone.",
+            )
+        rivals.setdefault(moment, [values[moment]]).append(value)
+    rivals = {moment: listed for moment, listed in rivals.items() if len(set(listed)) > 1}
+    for moment, listed in rivals.items() if keep != "first" else ():
+        values[moment] = listed[-1] if keep == "last" else statistics.fmean(listed)
+    return values, len(rivals)
+
+
+def _series(listed: Sequence[float], values: dict[float, float], marks_ends: bool) -> Series:
+    """A gap is an empty cell, or rows absent from a file that is otherwise evenly spaced."""
+    steps = Counter(later - earlier for earlier, later in pairwise(listed))
+    usual_s, count = min(steps.items(), key=lambda item: (-item[1], item[0]))
+    on_grid = all(step_s % usual_s == 0 for step_s in steps)
+    even = count >= _MOSTLY * steps.total() or (on_grid and count >= 2)
+    if marks_ends:
+        bounds = [listed[0] - (usual_s if even else listed[1] - listed[0]), *listed]
+    else:
+        bounds = [*listed, listed[-1] + (usual_s if even else listed[-1] - listed[-2])]
+    edges: list[float] = []
+    g_per_kwh: list[float] = []
+    origins: list[str] = []
+    for moment, (start, end) in zip(listed, pairwise(bounds), strict=True):
+        if (value := values.get(moment)) is None:
+            continue
+        # A step that the file often takes is a coarser part of it, not a gap.
+        if even and end - start >= 2 * usual_s and steps[end - start] < max(3, count / 4):
+            start, end = (end - usual_s, end) if marks_ends else (start, start + usual_s)
+        if not edges:
+            edges.append(start)
+        elif start > edges[-1]:
+            edges.append(start)
+            g_per_kwh.append(g_per_kwh[-1])
+            origins.append(Origin.HELD.value)
+        edges.append(end)
+        g_per_kwh.append(value)
+        origins.append(Origin.FILE.value)
+    return Series(edges, g_per_kwh, origins if Origin.HELD in origins else None)
+
+
+def _gap_notes(series: Series, empty_cells: int, where: str) -> list[str]:
+    slots = zip(pairwise(series.edges), series.origins or (), strict=False)
+    gaps = [span for span, origin in slots if origin == Origin.HELD]
+    if not gaps:
+        ends = f"{where} has gaps at its start or end: {empty_cells} empty cells were left out."
+        return [ends] if empty_cells else []
+    total = units.duration(sum(end - start for start, end in gaps))
+    return [
+        f"{where} has gaps ({len(gaps)}, {total} in all, the first at {times.iso(gaps[0][0])}); "
+        "the value before each is held across it."
+    ]
+
+
+def _reading_notes(
+    layout: Layout, cells: _Cells, series: Series, zoned: bool, where: str
+) -> list[str]:
+    converted = f", times {layout.g_per_unit:g} for g/kWh" * (layout.g_per_unit != 1)
+    offsets = ", and times with their own offset from UTC" * zoned
+    notes = [f"Intensity was read from column {layout.title(layout.column)}{converted}{offsets}."]
+    if cells.stood_in and layout.stand_in is not None:
+        title = layout.title(layout.stand_in)
+        notes.append(f"{cells.stood_in} rows have no actual figure, so {title} was read there.")
+    if layout.marks_ends:
+        notes.append(f"Each time under {layout.time_title!r} was taken for the end of its slot.")
+    if cells.footer_line:
+        notes.append(f"The text from line {cells.footer_line} of {where} on was left out.")
+    if 0 < max(series.g_per_kwh) < _LOWEST_PLAUSIBLE_G_PER_KWH:
+        notes.append(
+            "These figures are very low. If they are kg/kWh, give --intensity-unit kg/kWh."
+        )
+    return notes
+
+
+def read_intensity_file(path: Path, hints: FileHints | None = None) -> IntensityFile:
+    where, hints, rows = path.name, hints or FileHints(), iter_rows(path)
+    first_rows = list(islice(rows, _ROWS_FOR_LAYOUT))
+    layout = find_layout(first_rows, hints, where)
+    cells = _collect(_data_rows(chain(first_rows, rows), layout, hints.where, where), layout)
+    if hints.where and not cells.times:
+        raise InputError(
+            f"No row of {where} has the cell {hints.where!r}.", "Check --intensity-where."
+        )
+    zoned = all(names_zone(text) for _, text in cells.times[:_ROWS_FOR_LAYOUT])
+    zone = hints.zone() or (None if zoned else layout.zone(where))
+    moments, time_notes = parse_times(cells.times, where, zone, hints.dates, "--intensity")
+    numbers = intensities(cells.values, layout.g_per_unit, hints.decimal, where)
+    values, doubled = _by_moment(
+        zip(moments, numbers, cells.times, strict=True), hints.duplicates, where
+    )
+    if len(values) < 2:
         raise InputError(
             f"{where} has only one row with an intensity.",
             "Add more rows, or give a constant, such as --intensity 300.",
         )
-    if gaps := len(listed) - len(known) + _missing_rows(listed):
-        notes.append(f"{where} has gaps ({gaps} slots); the value before each is held across it.")
-    if sum(map(bool, header)) > 2 or g_per_unit != 1:
-        notes.append(f"Intensity was read from the column {title!r} of {where}.")
-    edges = [*known, 2 * listed[-1] - listed[-2]]
-    bases = {"lifecycle": _LIFE_CYCLE, "direct": "direct", "marginal": "marginal|moer"}
-    basis = next((name for name, sign in bases.items() if re.search(sign, title, re.I)), None)
-    return IntensityFile(Series(edges, [by_moment[m] for m in known]), basis, notes)
+    listed = sorted(set(moments))
+    series = _series(listed, values, layout.marks_ends)
+    notes = _gap_notes(series, len(listed) - len(values), where)
+    notes += _reading_notes(layout, cells, series, zoned, where) + time_notes
+    if doubled:
+        notes.append(f"{doubled} times have several values; the {hints.duplicates} was taken.")
+    return IntensityFile(series, layout.basis, notes)

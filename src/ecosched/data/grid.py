@@ -1,89 +1,111 @@
-"""Which intensity figures apply, and where they came from."""
+"""Which intensity figures apply, and where they came from. Nothing here touches the network."""
 
-import re
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
-from zoneinfo import ZoneInfo
 
-from ecosched.data import averages, regions
-from ecosched.data.files import HIGHEST_G_PER_KWH, read_intensity_file
+from ecosched.data import cache, regions
+from ecosched.data.bases import MARGINAL
+from ecosched.data.outlook import Outlook, Typical
 from ecosched.data.series import Series
 from ecosched.errors import InputError
+from ecosched.units import HOUR_S
 
-_NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)\s*(?:g|g/kwh)?", re.I)
-_HOW_TO_SET = "Set yours with `ecosched config set region CODE`; `ecosched regions` lists them."
+Kind = Literal["live", "typical", "annual", "constant", "file", "history"]
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """What priced a finished run, once the service has been heard."""
+
+    finished_at: float  # of the run that it is about
+    shares: dict[str, float]  # of the run's time, by the origin of its slots
+    final: bool  # the service will revise no more
 
 
 @dataclass(frozen=True)
 class Source:
     """The provenance that travels with every figure priced from it."""
 
-    kind: Literal["typical", "annual", "constant", "file"]
+    kind: Kind
     description: str
     basis: str | None  # None where the user's figures do not say
     region: str | None
     region_name: str | None
     flat_g_per_kwh: float | None = None
     notes: list[str] = field(default_factory=list)
+    pue: float | None = None  # a cloud region's
+    # The service in use or, beside bundled figures, the one to return to.
+    service: str | None = None
+    area: str | None = None
+    service_url: str | None = None  # where the submitter's environment gave one
+    offline: bool = False
+    issued_at: float | None = None
+    fallback: str | None = None  # why these are not the service's fresh figures; also a note
+    settlement: Settlement | None = None
+
+    def unsettled(self) -> "Source":
+        return replace(self, settlement=None)
+
+
+def typical_for(region: regions.Region | None, basis: str | None) -> Typical | None:
+    """The averages that may lend their shape. Marginal rates follow another one."""
+    return region.typical if region and region.hourly and basis != MARGINAL else None
+
+
+@lru_cache(maxsize=32)
+def _outlook(
+    path: Path, stamp: cache.Stamp | None, region: str, basis: str | None
+) -> Outlook | None:
+    known = cache.read(path).slots
+    return Outlook(known, typical_for(regions.find_region(region), basis)) if known else None
+
+
+@lru_cache(maxsize=256)
+def _typical(region: str, first_hour: int, last_hour: int) -> Series:
+    return regions.find_region(region).typical(first_hour * HOUR_S, last_hour * HOUR_S)
 
 
 @dataclass(frozen=True)
 class Grid:
     source: Source
-    rows: Series | None = None  # a user's file, or the slots that priced a finished job
+    rows: Series | None = None  # a user's file, or our forecast from one that has ended
+    history: Outlook | None = None  # the file that has ended
+    cache_folder: Path | None = None
+    kept: Series | None = None  # the slots that priced a finished job
 
     def series(self, start: float, end: float) -> Series:
+        """From the freshest figures on disk. Jobs that share a source share the work."""
+        source, region = self.source, self.source.region or regions.WORLD
         if self.rows:
             return self.rows.between(start, end)
-        if self.source.flat_g_per_kwh is not None:
-            return Series([start, max(end, start + 1)], [self.source.flat_g_per_kwh])
-        region = regions.all_regions()[self.source.region or regions.WORLD]
-        if self.source.kind != "typical" or region.time_zone is None:
-            raise InputError(
-                f"The figures of {self.source.description} are no longer stored.",
-                "Submit the job again.",
-            )
-        profile = averages.bundled_profile(region.code)
-        return averages.typical_series(profile, ZoneInfo(region.time_zone), start, end)
-
-
-def choose_grid(region_text: str | None, intensity_text: str | None, time_zone: str) -> Grid:
-    """The user's own figures, else their region's, else a declared guess or the world's."""
-    region = regions.find_region(region_text) if region_text is not None else None
-    if intensity_text is not None:
-        return _own_figures(intensity_text, region)
-    if region:
-        return _bundled(region, [])
-    if guess := regions.region_of_time_zone(time_zone):
-        note = f"Region {guess.code} is a guess from your time zone, {time_zone}. {_HOW_TO_SET}"
-        return _bundled(guess, [note])
-    note = f"No region is set, so this uses the world average. {_HOW_TO_SET}"
-    return _bundled(regions.all_regions()[regions.WORLD], [note])
-
-
-def _bundled(region: regions.Region, notes: list[str]) -> Grid:
-    if region.hourly:
-        text, flat = f"time-of-day averages of 2021-{region.year} ({region.publisher})", None
-    else:
-        text, flat = f"annual average of {region.year} ({region.publisher})", region.g_per_kwh
-    kind: Literal["typical", "annual"] = "typical" if region.hourly else "annual"
-    return Grid(Source(kind, f"bundled {text}", "lifecycle", region.code, region.name, flat, notes))
-
-
-def _own_figures(text: str, region: regions.Region | None) -> Grid:
-    code, name = (region.code, region.name) if region else (None, None)
-    if number := _NUMBER.fullmatch(text.strip()):
-        g_per_kwh = float(number[1])
-        if not 0 <= g_per_kwh <= HIGHEST_G_PER_KWH:
-            raise InputError(
-                f"The intensity {text!r} is out of range.",
-                f"Give g/kWh from 0 to {HIGHEST_G_PER_KWH}, or a CSV file.",
-            )
-        return Grid(
-            Source("constant", f"your constant {g_per_kwh:g} g/kWh", None, code, name, g_per_kwh)
+        if self.kept and self.kept.covers(start, end):
+            return self.kept.between(start, end)
+        if source.flat_g_per_kwh is not None:
+            return Series([start, max(end, start + 1)], [source.flat_g_per_kwh])
+        if source.kind == "typical":
+            return _typical(region, math.floor(start / HOUR_S), math.ceil(end / HOUR_S))
+        if source.kind == "live" and self.cache_folder and source.service and source.area:
+            path = cache.path_of(self.cache_folder, source.service, source.area)
+            if outlook := _outlook(path, cache.stamp_of(path), region, source.basis):
+                return outlook.series(start, end)
+        if self.kept:
+            return self.kept.between(start, end)
+        raise InputError(
+            f"The figures of {source.description} are no longer stored.", "Submit the job again."
         )
-    path = Path(text).expanduser()
-    file = read_intensity_file(path)
-    source = Source("file", f"your file {path.name}", file.basis, code, name, None, file.notes)
-    return Grid(source, file.series)
+
+
+def bundled(region: regions.Region, notes: list[str]) -> Grid:
+    if region.hourly:
+        text, flat = f"time-of-day averages of 2021-{region.year}", None
+    else:
+        text, flat = f"annual average of {region.year}", region.g_per_kwh
+    zone = f" for {region.zone}" if region.zone != region.code else ""
+    kind: Kind = "typical" if region.hourly else "annual"
+    description = f"bundled {text}{zone} ({region.publisher})"
+    return Grid(
+        Source(kind, description, region.basis, region.code, region.name, flat, notes, region.pue)
+    )

@@ -77,6 +77,9 @@ class Directory:
             if any(wanted in spelling for spelling in (_fold(code), *self._spellings(region)))
         ]
 
+    def named(self, name: str) -> "list[Region]":
+        return self._names.get(_fold(name), [])
+
     def other_readings(self, text: str) -> "list[Region]":
         if text.strip().casefold() not in self._codes:
             return []

@@ -101,6 +101,10 @@ def search(query: str) -> list[Region]:
     return _directory().search(query)
 
 
+def named(name: str) -> list[Region]:
+    return _directory().named(name)
+
+
 def find_region(text: str) -> Region:
     """By code, ISO-3 code, name, cloud region or British postcode."""
     return _directory().find(text)

@@ -16,6 +16,7 @@ class Series:
 
     edges: list[float]
     g_per_kwh: list[float]
+    origins: list[str] | None = None  # of each slot, where they differ: see `slots.Origin`
 
     @property
     def start(self) -> float:
@@ -47,7 +48,8 @@ class Series:
         """The whole slots that touch the span, or the nearest slot if none does."""
         first = self._index(start)
         last = min(max(bisect_left(self.edges, end), first + 1), len(self.g_per_kwh))
-        return Series(self.edges[first : last + 1], self.g_per_kwh[first:last])
+        origins = self.origins and self.origins[first:last]
+        return Series(self.edges[first : last + 1], self.g_per_kwh[first:last], origins)
 
     def _index(self, moment: float) -> int:
         return min(max(bisect_right(self.edges, moment) - 1, 0), len(self.g_per_kwh) - 1)

@@ -1,32 +1,123 @@
 """Where a job's intensities came from, in words and as JSON."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from ecosched.data import bases, slots
 from ecosched.data.grid import Source
 from ecosched.data.series import Series
+from ecosched.data.services import SERVICES
+from ecosched.data.slots import AFTER_THE_FACT, Origin
+from ecosched.reports.layout import clock
 from ecosched.times import iso
 
-_BASES = {"lifecycle": "life-cycle"}
+_ORIGINS = {
+    Origin.OBSERVED: "observed",
+    Origin.ESTIMATED: "the service's estimate after the fact",
+    Origin.FORECAST: "the service's forecast",
+    Origin.MODELLED: "our own forecast",
+    Origin.HELD: "held across a gap",
+    Origin.FILE: "your file",
+}
+_MARGINAL = (
+    "These are marginal rates: they show what running at another time changes. They are not a "
+    "footprint, and cannot be compared with average figures."
+)
+
+
+def basis_words(basis: str | None) -> str:
+    return bases.WORDS.get(basis or "", basis or "")
 
 
 def grid_line(source: Source) -> str:
     place = f"{source.region} ({source.region_name}): " if source.region else ""
-    basis = f", {_BASES.get(source.basis, source.basis)}" if source.basis else ""
-    return f"{place}{source.description}{basis}"
+    issued = source.issued_at and not is_settled(source)
+    as_of = f", as of {clock(source.issued_at or 0, '%a %d %b %H:%M %Z')}" if issued else ""
+    description = _title(source) if is_settled(source) else source.description
+    basis = f", {basis_words(source.basis)}" if source.basis else ""
+    return f"{place}{description}{as_of}{basis}"
+
+
+def _title(source: Source) -> str:
+    service = SERVICES.get(source.service or "")
+    return service.title if service else source.description
+
+
+def _share_heard(source: Source) -> float:
+    shares = source.settlement.shares if source.settlement else {}
+    return sum(shares.get(origin, 0) for origin in AFTER_THE_FACT)
+
+
+def is_settled(source: Source) -> bool:
+    """Whether the whole run was priced with the service's figures after the fact."""
+    return _share_heard(source) > 1 - 1e-6
+
+
+def summable(sources: Iterable[Source]) -> bool:
+    """Marginal and average CO2 must not be added together."""
+    return len({source.basis == bases.MARGINAL for source in sources}) < 2
+
+
+def marginal_notes(source: Source) -> list[str]:
+    return [_MARGINAL] if source.basis == bases.MARGINAL else []
+
+
+def _what_priced_it(source: Source) -> str | None:
+    settlement, title = source.settlement, _title(source)
+    if source.kind == "history":
+        return "CO2 rests on our forecast, not on what the grid did during this run."
+    if source.kind not in ("live", "typical", "annual"):
+        return None
+    if settlement and is_settled(source):
+        how = "estimated after the run" if Origin.ESTIMATED in settlement.shares else "observed"
+        revision = "" if settlement.final else " It may still revise its figures."
+        return f"CO2 is settled with the intensity that {title} {how}.{revision}"
+    if source.kind != "live":
+        text = "CO2 rests on average intensity, not on what the grid did during this run."
+    elif share := _share_heard(source):
+        text = f"CO2 is settled for {min(share, 0.99):.0%} of the run; the rest is a forecast."
+    else:
+        text = "CO2 rests on a forecast, not on what the grid did during this run."
+    if not source.service or source.offline or (settlement and settlement.final):
+        return text
+    return f"{text} `ecosched report` settles it once {title} has the figures."
 
 
 def caveats(source: Source) -> list[str]:
     """What a report on a run must say about the intensities that priced it."""
-    if source.kind in ("typical", "annual"):
-        return ["CO2 rests on average intensity, not on what the grid did during this run."]
-    return []
+    return [*filter(None, [_what_priced_it(source)]), *marginal_notes(source)]
+
+
+def origin_lines(source: Source, series: Series) -> list[str]:
+    """Where each stretch of a series came from, if they differ."""
+    stretches: list[tuple[str, float]] = []
+    for slot in slots.of_series(series, source.kind) if series.origins else []:
+        if slot.origin != Origin.HELD and (not stretches or stretches[-1][0] != slot.origin):
+            stretches.append((slot.origin, slot.start))
+    lines = [f"{_ORIGINS[Origin(origin)]} from {clock(at, '%a %H:%M')}" for origin, at in stretches]
+    return lines if len(lines) <= 5 else [*lines[:4], "and more; --json has each slot's origin"]
 
 
 def source_document(source: Source) -> dict[str, Any]:
-    return {"source": source.description, "kind": source.kind, "basis": source.basis}
+    live = source.kind == "live"
+    return {
+        "source": source.description,
+        "kind": source.kind,
+        "basis": source.basis,
+        "service": source.service if live else None,
+        "issued_at": iso(source.issued_at) if source.issued_at else None,
+        "fallback": source.fallback,
+        "settled": is_settled(source),
+        "origins": source.settlement.shares if source.settlement else None,
+    }
 
 
 def grid_document(source: Source, series: Series) -> dict[str, Any]:
-    slots = [{"start": iso(a), "end": iso(b), "g_per_kwh": g} for a, b, g in series.slots()]
+    listed = [
+        {"start": iso(start), "end": iso(end), "g_per_kwh": g_per_kwh, "origin": origin}
+        for start, end, g_per_kwh, origin in slots.of_series(series, source.kind)
+    ]
     described = source_document(source)
-    return {"region": source.region, **described, "notes": source.notes, "slots": slots}
+    del described["settled"], described["origins"]
+    notes = source.notes + marginal_notes(source)
+    return {"region": source.region, **described, "notes": notes, "slots": listed}

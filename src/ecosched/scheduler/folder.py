@@ -1,17 +1,37 @@
 """The files that belong to one job."""
 
-from dataclasses import asdict
+import json
+from functools import lru_cache
+from pathlib import Path
 
 from ecosched import atomic
+from ecosched.data import cache
 from ecosched.data.grid import Grid
 from ecosched.data.series import Series
 from ecosched.home import Home
-from ecosched.scheduler.jobs import Job
+from ecosched.scheduler.jobs import Job, State
 from ecosched.tracker.rundir import RunDir
+
+_USERS_ROWS = ("file", "history")
+
+
+@lru_cache(maxsize=64)
+def _parsed(raw: bytes) -> Series:
+    """By content, so that jobs submitted with one file share one series."""
+    return Series(**json.loads(raw))
+
+
+@lru_cache(maxsize=16384)
+def _stored(path: Path, stamp: cache.Stamp | None) -> Series | None:
+    try:
+        return _parsed(path.read_bytes())
+    except (OSError, TypeError, ValueError):
+        return None
 
 
 class JobFolder:
     def __init__(self, home: Home, job: Job) -> None:
+        self._home = home
         self._job = job
         self.path = home.jobs / job.key
         self.launch_file = self.path / "launch.json"  # holds the environment, so may hold secrets
@@ -23,11 +43,25 @@ class JobFolder:
         """A run by name, or the latest."""
         return RunDir(self.path / (name or self._job.run_name or "none"))
 
+    def kept_intensity(self) -> Series | None:
+        return _stored(self.intensity_file, cache.stamp_of(self.intensity_file))
+
     def keep_intensity(self, series: Series) -> None:
+        """Store a user's rows, or the slots that priced a run, which then awaits settling."""
+        source = self._job.source
+        if source.kind in _USERS_ROWS and self.intensity_file.exists():
+            return
         atomic.make_private_dir(self.path)
-        atomic.write_json(self.intensity_file, asdict(series))
+        stored = {"edges": series.edges, "g_per_kwh": series.g_per_kwh, "origins": series.origins}
+        atomic.write_json(self.intensity_file, stored)
+        if source.service and not source.offline and self._job.state != State.DONE:
+            mark = atomic.make_private_dir(self._home.unsettled) / self._job.key
+            atomic.write_json(mark, self._job.id, durable=False)
 
     def grid(self) -> Grid:
+        """Reads only the disk. A finished job keeps the slots that priced it."""
         source = self._job.source
-        stored = atomic.read_json(self.intensity_file) if source.kind == "file" else None
-        return Grid(source, Series(**stored) if stored else None)
+        if source.kind in _USERS_ROWS:
+            return Grid(source, self.kept_intensity())
+        kept = self.kept_intensity() if self._job.state == State.DONE else None
+        return Grid(source, cache_folder=self._home.grid, kept=kept)

@@ -1,0 +1,82 @@
+"""What each service last said about each area, on disk. Nothing here touches the network.
+
+A record is replaced whole, so readers need no lock; writers hold the service's. A damaged
+record reads as an empty one and is fetched again.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from ecosched import atomic
+from ecosched.data import slots
+from ecosched.data.slots import AFTER_THE_FACT, Origin, Slot
+
+Stamp = tuple[int, int, int]
+
+
+class Failure(NamedTuple):
+    text: str
+    resting_until: float  # nobody asks again before then...
+    access: str  # ...unless the key or the address has changed
+
+
+@dataclass(frozen=True)
+class Record:
+    slots: list[Slot] = field(default_factory=list)
+    fetched_at: float | None = None  # the latest refresh that brought figures
+    issued_at: float | None = None  # of the service's own forecast, if it gave one
+    remarks: list[str] = field(default_factory=list)
+    asked: list[list[float]] = field(default_factory=list)  # [start, end, when] for history
+    failures: dict[str, Failure] = field(default_factory=dict)  # by kind of request
+
+    @property
+    def observed(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.origin in AFTER_THE_FACT]
+
+    def has_forecast(self, now: float) -> bool:
+        return any(slot.origin == Origin.FORECAST and slot.end > now for slot in self.slots[-1:])
+
+    def with_slots(self, new: list[Slot]) -> "Record":
+        """Observations beat forecasts, and a new forecast ends the one before it."""
+        new = slots.in_order(new)
+        forecast = [slot for slot in new if slot.origin == Origin.FORECAST]
+        old = [slot for slot in self.slots if slot.origin == Origin.FORECAST]
+        if forecast:
+            old = slots.clipped(old, 0, forecast[-1].end)
+        past = slots.overlay(self.observed, [s for s in new if s.origin in AFTER_THE_FACT])
+        return replace(self, slots=slots.overlay(slots.overlay(old, forecast), past))
+
+
+def path_of(folder: Path, service: str, area: str) -> Path:
+    return folder / f"{service}.{quote(area, safe='')}.json"
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """Differs whenever the file has been replaced."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+@lru_cache(maxsize=32)
+def _read(path: Path, stamp: Stamp | None) -> Record:
+    try:
+        record = Record(**atomic.read_json(path))
+        known = [Slot(float(a), float(b), float(g), origin) for a, b, g, origin in record.slots]
+        failures = {kind: Failure(*failure) for kind, failure in record.failures.items()}
+    except (AttributeError, OSError, TypeError, ValueError):
+        return Record()
+    return replace(record, slots=known, failures=failures)
+
+
+def read(path: Path) -> Record:
+    return _read(path, stamp_of(path))
+
+
+def write(path: Path, record: Record) -> None:
+    atomic.write_json(path, vars(record), durable=False)

@@ -1,0 +1,127 @@
+"""From the user's wishes to the figures that a command works with.
+
+An option beats the environment, which beats the config.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from ecosched import times
+from ecosched.config import Config
+from ecosched.data import live, regions
+from ecosched.data.grid import Grid, bundled
+from ecosched.data.hints import FileHints
+from ecosched.data.own_figures import own_figures
+from ecosched.data.services.access import Access
+from ecosched.data.services.locate import BY_IP, locate
+from ecosched.errors import InputError
+from ecosched.home import Home
+
+_HOW_TO_SET = "Set yours with `ecosched config set region CODE`; `ecosched regions` lists them."
+
+
+@dataclass(frozen=True)
+class Wishes:
+    region: str | None = None
+    intensity: str | None = None
+    service: str | None = None
+    offline: bool = False
+    hints: FileHints = field(default_factory=FileHints)
+
+
+def access_for(config: Config, offline: bool = False) -> Access:
+    return Access(replace(config, offline=config.offline or offline), os.environ)
+
+
+def resolve_region(text: str, access: Access, home: Home) -> tuple[regions.Region, list[str]]:
+    """The region, and notes wherever it may not be the one that was meant."""
+    if text.strip().lower() == BY_IP:
+        region = locate(access, home.grid)
+        return region, [f"Region {region.label} is a guess from your IP address. {_HOW_TO_SET}"]
+    region, notes = regions.find_region(text), []
+    # Few people outside the Americas mean Delaware by DE.
+    if region.code == "CA" or str(times.local_zone()).startswith(("America/", "US/")):
+        notes += [
+            f"{text} was taken for {region.name}. For {other.name}, give {other.code}."
+            for other in regions.other_readings(text)
+        ]
+    if region.other_zone and not region.zone.startswith(region.other_zone + "-"):
+        notes.append(
+            f"{region.code} is placed in {region.zone} by its coordinates; other sources say "
+            f"{region.other_zone}."
+        )
+    return region, notes
+
+
+def hourly_hint(region: regions.Region) -> list[str]:
+    if not (zones := regions.hourly_zones_in(region)):
+        return []
+    listed = ", ".join(zone.label for zone in zones)
+    return [f"{region.name} has only an annual figure. Its grid zones with hourly data: {listed}."]
+
+
+def guessed_region(time_zone: str) -> tuple[regions.Region, list[str]]:
+    """A declared guess, or else the world."""
+    if guess := regions.region_of_time_zone(time_zone):
+        note = f"Region {guess.code} is a guess from your time zone, {time_zone}. {_HOW_TO_SET}"
+        return guess, [note]
+    note = f"No region is set, so this uses the world average. {_HOW_TO_SET}"
+    return regions.all_regions()[regions.WORLD], [note]
+
+
+def pick_grid(wishes: Wishes, config: Config, home: Home) -> Grid:
+    """The user's own figures, else the best service's, else the bundled ones.
+
+    This may ask a service, for a few seconds at most.
+    """
+    access = access_for(config, wishes.offline)
+    text = os.environ.get("ECOSCHED_REGION") or None if wishes.region is None else wishes.region
+    intensity, hints, at_home = wishes.intensity, wishes.hints, text is None
+    if intensity is not None and wishes.service:
+        raise InputError("--intensity and --service contradict each other.", "Give only one.")
+    if at_home:
+        text = config.region
+        if intensity is None and not wishes.service:
+            intensity, hints = config.intensity, hints.over(FileHints.of_config(config))
+    region, notes = resolve_region(text, access, home) if text is not None else (None, [])
+    if at_home and region and region.pue and config.pue != 1:  # both describe the same building
+        region = replace(region, pue=config.pue)
+    if intensity is not None:
+        return own_figures(intensity, region, hints, notes, time.time())
+    if region is None:
+        region, notes = guessed_region(str(times.local_zone()))
+    feeds, remarks = live.candidates(region, wishes.service, at_home, access, home.grid)
+    fallback = bundled(region, notes + remarks + hourly_hint(region))
+    return live.best(fallback, feeds, time.time(), live.Budget())
+
+
+def pick_grids(texts: Sequence[str], wishes: Wishes, config: Config, home: Home) -> list[Grid]:
+    """One for each region, on one basis where that can be had."""
+    if wishes.intensity is not None:
+        raise InputError(
+            "--intensity gives every region the same figures, so there is nothing to compare.",
+            "Leave it out, or give one --region.",
+        )
+    access = access_for(config, wishes.offline)
+    resolved = {r.code: (r, notes) for r, notes in (resolve_region(t, access, home) for t in texts)}
+    averages = [bundled(region, notes + hourly_hint(region)) for region, notes in resolved.values()]
+    offers = [
+        live.candidates(region, wishes.service, False, access, home.grid)[0]
+        for region, _ in resolved.values()
+    ]
+    common = set.intersection(*({feed.service.basis for feed in feeds} for feeds in offers))
+    budget, now = live.Budget(), time.time()
+    grids = [
+        live.best(fallback, [feed for feed in feeds if feed.service.basis in common], now, budget)
+        for fallback, feeds in zip(averages, offers, strict=True)
+    ]
+    if wishes.service or len({grid.source.basis for grid in grids}) == 1:
+        return grids
+    note = "Live figures were not to be had on one basis for every region, so none are used."
+    notes = [[*filter(None, [g.source.fallback]), note] for g in grids]
+    return [
+        Grid(replace(grid.source, notes=grid.source.notes + more))
+        for grid, more in zip(averages, notes, strict=True)
+    ]

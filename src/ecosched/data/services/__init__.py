@@ -1,0 +1,13 @@
+"""The live grid services."""
+
+from ecosched.data.services.electricitymaps import ElectricityMaps
+from ecosched.data.services.energinet import Energinet
+from ecosched.data.services.energy_charts import EnergyCharts
+from ecosched.data.services.neso import Neso
+from ecosched.data.services.service import Service
+from ecosched.data.services.watttime import WattTime
+
+# Best first. Electricity Maps shares the bundled averages' basis; an operator knows its own grid
+# better than Energy-Charts; WattTime's rates are no footprint.
+_PREFERRED: tuple[type[Service], ...] = (ElectricityMaps, Neso, Energinet, EnergyCharts, WattTime)
+SERVICES = {service.name: service for service in _PREFERRED}

@@ -1,0 +1,84 @@
+"""Slots that know where they came from and, unlike a series, may have gaps between them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from ecosched.data.series import Series
+
+HIGHEST_G_PER_KWH = 5000
+
+
+class Origin(StrEnum):
+    OBSERVED = "observed"  # by a service
+    ESTIMATED = "estimated"  # a service's figure for the past, which it did not measure
+    FORECAST = "forecast"  # a service's
+    MODELLED = "modelled"  # by our own forecaster
+    HELD = "held"  # the value before a gap
+    FILE = "file"
+
+
+AFTER_THE_FACT = (Origin.OBSERVED, Origin.ESTIMATED)
+
+
+class Slot(NamedTuple):
+    start: float
+    end: float
+    g_per_kwh: float
+    origin: str
+
+
+def of_series(series: Series, origin: str) -> list[Slot]:
+    """`origin` is for a series that names none."""
+    origins = series.origins or [origin] * len(series.g_per_kwh)
+    return [Slot(*slot, name) for slot, name in zip(series.slots(), origins, strict=True)]
+
+
+def as_series(slots: Sequence[Slot]) -> Series:
+    """Of slots without gaps."""
+    edges = [*(slot.start for slot in slots), slots[-1].end]
+    return Series(edges, [slot.g_per_kwh for slot in slots], [str(slot.origin) for slot in slots])
+
+
+def clipped(slots: Iterable[Slot], start: float, end: float) -> list[Slot]:
+    return [
+        slot._replace(start=max(slot.start, start), end=min(slot.end, end))
+        for slot in slots
+        if slot.end > start and slot.start < end
+    ]
+
+
+def in_order(slots: Iterable[Slot]) -> list[Slot]:
+    """Sorted and without overlaps. Of two that start together, the later one listed stays."""
+    ordered: list[Slot] = []
+    for _, slot in sorted({slot.start: slot for slot in slots if slot.end > slot.start}.items()):
+        if ordered and ordered[-1].end > slot.start:
+            ordered[-1] = ordered[-1]._replace(end=slot.start)
+        ordered.append(slot)
+    return ordered
+
+
+def overlay(under: Sequence[Slot], over: Sequence[Slot]) -> list[Slot]:
+    """`over`, and `under` wherever `over` has nothing. Both are in order."""
+    showing, first = [], 0
+    for slot in under:
+        while first < len(over) and over[first].end <= slot.start:
+            first += 1
+        start, index = slot.start, first
+        while index < len(over) and over[index].start < slot.end:
+            if over[index].start > start:
+                showing.append(slot._replace(start=start, end=over[index].start))
+            start, index = over[index].end, index + 1
+        if start < slot.end:
+            showing.append(slot._replace(start=start))
+    return sorted([*showing, *over])
+
+
+def shares(slots: Iterable[Slot], start: float, end: float) -> dict[str, float]:
+    """The share of a span that each origin covers."""
+    end = max(end, start + 1e-3)
+    seconds: dict[str, float] = defaultdict(float)
+    for slot in clipped(slots, start, end):
+        seconds[str(slot.origin)] += slot.end - slot.start
+    return {origin: span_s / (end - start) for origin, span_s in seconds.items()}

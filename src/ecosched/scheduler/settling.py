@@ -1,0 +1,152 @@
+"""Pricing a finished job again, with what the grid really did while it ran."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ecosched.data import bases, live, slots
+from ecosched.data.feed import Feed
+from ecosched.data.grid import Grid, Settlement, Source
+from ecosched.data.services import SERVICES
+from ecosched.data.services.access import Access
+from ecosched.data.slots import AFTER_THE_FACT, Origin, Slot
+from ecosched.errors import EcoschedError
+from ecosched.scheduler.jobs import Job, State
+from ecosched.scheduler.pricing import price_run
+from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.records import Usage
+from ecosched.units import DAY_S
+
+_GAPS_STAY_AFTER_S = 3 * DAY_S
+_WHOLE = 1 - 1e-6
+_MARGIN_S = 1.0
+
+
+def feed_of(queue: Queue, source: Source, access: Access) -> Feed:
+    """A job keeps the address that it was submitted with, and stays offline if it was."""
+    assert source.service
+    assert source.area
+    service, environment = SERVICES[source.service], dict(access.environment)
+    if source.service_url:
+        environment[f"ECOSCHED_{service.url_setting().upper()}"] = source.service_url
+    config = replace(access.config, offline=access.config.offline or source.offline)
+    return Feed(service, source.area, queue.home.grid, Access(config, environment))
+
+
+def moved_to(feed: Feed, job: Job, now: float) -> Source:
+    """The source of a job that fell back on averages, now that its service answers."""
+    source = live.on_feed(job.source, feed, now)
+    if job.prediction and source.basis != job.source.basis:
+        note = (
+            f"{feed.service.title} was not available at submission, so the predicted CO2 rests on "
+            f"bundled averages ({bases.WORDS[job.source.basis or 'unstated']}): another basis."
+        )
+        return replace(source, notes=[*source.notes, note])
+    return source
+
+
+def awaits_settling(job: Job) -> bool:
+    settlement = job.source.settlement
+    done = settlement and settlement.final and settlement.finished_at == job.finished_at
+    ran = job.state == State.DONE and job.actual and job.finished_at
+    return bool(ran and job.source.service in SERVICES and not done)
+
+
+def _spans(job: Job) -> tuple[tuple[float, float], tuple[float, float]]:
+    """The run; and all that its report prices, the pilot and a start at submission included."""
+    assert job.actual
+    assert job.finished_at
+    run = job.actual.started_at, max(job.finished_at, job.actual.started_at)
+    return run, (min(job.submitted_at, run[0]), run[1] + _MARGIN_S)
+
+
+def _observed_share(known: Sequence[Slot], start: float, end: float) -> float:
+    shares = slots.shares(known, start, end)
+    return sum(shares.get(origin, 0) for origin in AFTER_THE_FACT)
+
+
+def _repriced(queue: Queue, job: Job) -> dict[str, Any]:
+    """Only the CO2 changes. A run whose folder is gone keeps its figures."""
+    folder = queue.folder(job)
+    runs = [folder.run(path.name) for path in folder.path.glob("*-[0-9]*") if path.is_dir()]
+    priced = (price_run(job, folder, run)[0] for run in runs)
+    by_start = {usage.started_at: usage for usage in priced if usage and usage.co2_g is not None}
+
+    def again(usage: Usage | None) -> Usage | None:
+        if usage is None or (new := by_start.get(usage.started_at)) is None:
+            return usage
+        return replace(usage, co2_g=new.co2_g, run_now_co2_g=new.run_now_co2_g)
+
+    earlier = [again(usage) for usage in job.earlier_runs]
+    return {"actual": again(job.actual), "pilot": again(job.pilot), "earlier_runs": earlier}
+
+
+def _settle(queue: Queue, job: Job, feed: Feed, now: float) -> None:
+    """From the cache alone. The caller holds the tick lock."""
+    run, whole = _spans(job)
+    source, folder = job.source, queue.folder(job)
+    observed = slots.clipped(feed.record().observed, *whole)
+    if source.kind == "live":
+        grid = folder.grid()
+    elif _observed_share(observed, *run) >= _WHOLE:  # averages are replaced whole, or not at all
+        source = moved_to(feed, job, now)
+        grid = Grid(source, cache_folder=feed.folder)
+    else:
+        return
+    known = slots.overlay(slots.of_series(grid.series(*whole), Origin.MODELLED), observed)
+    known = slots.clipped(known, *whole)
+    complete = _observed_share(known, *whole) >= _WHOLE
+    last_word_at = run[1] + (feed.service.revised_within_s if complete else _GAPS_STAY_AFTER_S)
+    final = feed.asked_at(*whole) >= last_word_at or (
+        complete and now > run[1] + _GAPS_STAY_AFTER_S
+    )
+    assert job.finished_at
+    source = replace(
+        source, settlement=Settlement(job.finished_at, slots.shares(known, *run), final)
+    )
+    series = slots.as_series(known)
+    if source == job.source and series == folder.kept_intensity():
+        return
+    # The slots first: a crash in between leaves a job that is still to be settled.
+    folder.keep_intensity(series)
+    values = _repriced(queue, job.with_values({"source": source}))
+    if source.kind != job.source.kind and values["actual"] is job.actual:
+        return  # its samples are gone, so its CO2 still rests on the averages
+    earlier = job.source.settlement
+    was_heard = earlier and any(origin in earlier.shares for origin in AFTER_THE_FACT)
+    news = _observed_share(known, *run) > 0 and not was_heard
+    why = f"Settled with the figures of {feed.service.title}." if news else None
+    queue.store.change(job, why, source=source, **values)
+
+
+def settle(
+    queue: Queue,
+    jobs: Sequence[Job],
+    access_of: Callable[[Job], Access],
+    now: float,
+    budget: live.Budget,
+) -> list[Job]:
+    """The jobs, with those settled that can be. A service's trouble leaves them as they are."""
+    feeds = {j.key: feed_of(queue, j.source, access_of(j)) for j in jobs if awaits_settling(j)}
+    if not feeds or queue.foreign_owner():
+        return list(jobs)
+    together: dict[tuple[str, str, bool], list[Job]] = defaultdict(list)
+    for job in jobs:
+        if feed := feeds.get(job.key):
+            together[feed.service.name, feed.area, feed.access.offline].append(job)
+    for group in together.values():  # one request serves them all, as the rate limits demand
+        starts, ends = zip(*(_spans(job)[1] for job in group), strict=True)
+        feeds[group[-1].key].observe(min(starts), max(ends), now, budget.next_s())
+
+    def settled(job: Job) -> Job:
+        assert job.id is not None
+        try:
+            with queue.exclusive():
+                if awaits_settling(latest := queue.store.get(job.id)):
+                    _settle(queue, latest, feeds[job.key], now)
+                return queue.store.get(job.id)
+        except (EcoschedError, OSError):  # a read-only home still gets its report
+            return job
+
+    return [settled(job) if job.key in feeds else job for job in jobs]
