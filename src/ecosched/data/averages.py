@@ -2,6 +2,7 @@
 
 import gzip
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, tzinfo
@@ -9,13 +10,16 @@ from functools import cache
 from importlib.resources import files
 
 from ecosched.data.series import Series
-from ecosched.units import HOUR_S
+from ecosched.units import DAY_S, HOUR_S
 
 Profile = dict[tuple[int, bool], list[float]]
 """(month, is weekend) to 24 hourly intensities."""
 
+YEAR_S = 365 * DAY_S
+
 _NEIGHBOUR_MONTH_WEIGHT = 0.5
 _WEIGHT_PER_YEAR_OF_AGE = 0.5  # grids get cleaner, so old years say less
+_YEARS_THAT_COUNT = 10  # older ones would weigh under a thousandth
 
 
 def _cell(local: datetime) -> tuple[int, bool]:
@@ -23,7 +27,10 @@ def _cell(local: datetime) -> tuple[int, bool]:
 
 
 def build_profile(rows: Iterable[tuple[float, float]], zone: tzinfo) -> Profile:
-    """Average a year or more of hourly (time, intensity) rows."""
+    """Average hourly (time, intensity) rows, of which there is at least one.
+
+    With under a year, a cell that has no rows takes its hour's mean, or else the overall mean.
+    """
     totals: dict[tuple[int, bool, int], float] = defaultdict(float)
     weights: dict[tuple[int, bool, int], float] = defaultdict(float)
     for moment, g_per_kwh in rows:
@@ -35,13 +42,32 @@ def build_profile(rows: Iterable[tuple[float, float]], zone: tzinfo) -> Profile:
             weight = recency * (_NEIGHBOUR_MONTH_WEIGHT if shift else 1)
             totals[key] += weight * g_per_kwh
             weights[key] += weight
+
+    def mean(month: int, weekend: bool, hour: int) -> float:
+        keys = [(month, weekend, hour)]
+        if keys[0] not in weights:
+            keys = [key for key in weights if key[2] == hour] or list(weights)
+        return sum(totals[key] for key in keys) / sum(weights[key] for key in keys)
+
     return {
-        (month, weekend): [
-            totals[month, weekend, h] / weights[month, weekend, h] for h in range(24)
-        ]
+        (month, weekend): [mean(month, weekend, hour) for hour in range(24)]
         for month in range(1, 13)
         for weekend in (False, True)
     }
+
+
+def profile_of(series: Series, zone: tzinfo) -> Profile:
+    """The averages of a series whose slots have any length."""
+    first = math.floor(max(series.start, series.end - _YEARS_THAT_COUNT * YEAR_S) / HOUR_S)
+    starts = range(first * HOUR_S, math.ceil(series.end), HOUR_S)
+    rows = ((t, series.mean(max(t, series.start), min(t + HOUR_S, series.end))) for t in starts)
+    return build_profile(rows, zone)
+
+
+def ended_by(series: Series, moment: float, span_s: float = math.inf) -> Series | None:
+    """The slots that had ended by a moment, as far back as `span_s` before the last of them."""
+    count = bisect_right(series.edges, moment) - 1
+    return series.between(series.edges[count] - span_s, series.edges[count]) if count > 0 else None
 
 
 @cache

@@ -5,10 +5,13 @@ This module imports numpy, so import it late.
 
 import math
 from collections.abc import Callable
+from datetime import UTC
+from functools import partial
 
 import numpy as np
 
 from ecosched.data import forecast_model as model
+from ecosched.data.averages import YEAR_S, profile_of, typical_series
 from ecosched.data.forecast_model import HISTORY_H, Floats
 from ecosched.data.series import Series
 from ecosched.units import HOUR_S
@@ -33,13 +36,16 @@ def forecast(
 ) -> Series:
     """Hourly slots that cover the span, on the observations' level and never negative.
 
-    Without observations these are the averages. Without averages, the observations' own daily
-    shape stands in. Hours that were observed hold their observed mean.
+    Without observations these are the averages. Without averages, the observations' own stand in:
+    by month if there is a year of them, else by hour of the day alone. Hours that were observed
+    hold their observed mean.
     """
     if observed is None:
         if typical is None:
             raise ValueError("A forecast needs averages or observations.")
         return typical(start, end)
+    if typical is None and observed.end - observed.start >= YEAR_S:
+        typical = partial(typical_series, profile_of(observed, UTC), UTC)
     return _forecast(typical, [observed], start, end, coefficients)
 
 
@@ -98,13 +104,13 @@ def _forecast(
         averages = _daily_shape(history)[
             np.concatenate([np.arange(HISTORY_H), hours - oldest]) % 24
         ]
-    usual = model.scaled_to(history[None], np.maximum(averages, _LEAST_G_PER_KWH)[None])
+    usual = model.scaled_to(history[None], np.maximum(averages, _LEAST_G_PER_KWH)[None])[0]
 
     if coefficients is None:
         coefficients = model.bundled_coefficients()
-    ahead = model.predict(history[None], usual, np.maximum(hours - origin, 0), coefficients)[0]
+    ahead = model.predict(history, usual, np.maximum(hours - origin, 0), coefficients)
     past = np.where(hours < oldest, np.nan, history[np.clip(hours - oldest, 0, HISTORY_H - 1)])
-    values = np.where(hours >= origin, ahead, np.where(np.isnan(past), usual[0, HISTORY_H:], past))
+    values = np.where(hours >= origin, ahead, np.where(np.isnan(past), usual[HISTORY_H:], past))
     edges = np.append(hours, hours[-1] + 1) * float(HOUR_S)
     # Rounding keeps a flat history exactly flat, so that it never justifies a delay.
     return Series(edges.tolist(), np.maximum(values, 0).round(4).tolist())
