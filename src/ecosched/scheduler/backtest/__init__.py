@@ -1,0 +1,1 @@
+"""Replaying the daemon's planner and forecaster over a grid's history."""

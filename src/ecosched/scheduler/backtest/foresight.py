@@ -1,0 +1,106 @@
+"""What the planner is allowed to know of the grid at each moment of a back-test."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal
+from zoneinfo import ZoneInfo
+
+from ecosched import units
+from ecosched.data import averages
+from ecosched.data.forecast import HISTORY_S, forecast
+from ecosched.data.forecast_model import Floats
+from ecosched.data.regions import Region
+from ecosched.data.series import Series
+
+Mode = Literal["perfect", "typical", "adaptive"]
+
+_MOST_OFTEN_S = 30 * units.MINUTE_S  # that a new slot alone prompts a new plan
+
+
+@dataclass
+class Foresight:
+    """Figures that never change."""
+
+    series: Series
+    description: str
+    notes: list[str] = field(default_factory=list)
+
+    def at(self, now: float, end: float) -> Series:
+        return self.series
+
+    def next_change(self, now: float) -> float:
+        return math.inf
+
+
+@dataclass(kw_only=True)
+class Adaptive(Foresight):
+    """Our forecast from the slots that have ended. `series` serves until the first has."""
+
+    history: Series
+    has_averages: bool
+    coefficients: Floats | None
+    _latest: tuple[float, Series] | None = None
+
+    def at(self, now: float, end: float) -> Series:
+        observed = averages.ended_by(self.history, now, HISTORY_S)
+        if observed is None:
+            return self.series
+        if not self._latest or self._latest[0] != observed.end or self._latest[1].end < end:
+            typical = self.series.between if self.has_averages else None
+            self._latest = observed.end, forecast(typical, observed, now, end, self.coefficients)
+        return self._latest[1]
+
+    def next_change(self, now: float) -> float:
+        edges = self.history.edges
+        index = bisect_left(edges, (now // _MOST_OFTEN_S + 1) * _MOST_OFTEN_S)
+        return edges[index] if index < len(edges) else math.inf
+
+
+def perfect(history: Series) -> Foresight:
+    return Foresight(history, "perfect knowledge of the grid")
+
+
+def foresee(
+    mode: Mode,
+    history: Series,
+    first_submit: float,
+    region: Region | None,
+    coefficients: Floats | None = None,
+) -> Foresight:
+    if mode == "perfect":
+        return perfect(history)
+    earlier = averages.ended_by(history, first_submit)
+    earlier_s = earlier.end - earlier.start if earlier else 0.0
+    short = "No rows come" if not earlier else f"Only {units.duration(earlier_s)} of rows come"
+    short += " before the first job"
+    # Wide enough for any forecast, even one of a job that is late at the history's end.
+    start = (earlier.end if earlier else first_submit) - HISTORY_S - units.DAY_S
+    end = history.end + units.DAY_S
+    zone = ZoneInfo(region.time_zone) if region and region.time_zone else UTC
+    notes, has_averages = [], True
+    if region and region.hourly and earlier_s < averages.YEAR_S:
+        series = averages.typical_series(averages.bundled_profile(region.code), zone, start, end)
+        basis = f"the bundled averages of {region.code}"
+        notes.append(f"{short}, so this leans on {basis}.")
+        if datetime.fromtimestamp(first_submit, UTC).year <= region.year:
+            notes[0] += f" They include rows up to {region.year}, which may flatter the saving."
+    elif earlier and (mode == "typical" or earlier_s >= averages.YEAR_S):
+        series = averages.typical_series(averages.profile_of(earlier, zone), zone, start, end)
+        basis = f"averages, in {zone} time, of the rows before the first job"
+        if earlier_s < averages.YEAR_S:
+            notes.append(f"{short}; a year's, or --region, would give better averages.")
+    else:
+        series, basis, has_averages = Series([start, end], [1.0]), "no averages", False
+        notes.append(f"{short}, so there are no averages. Give more rows, or a --region with some.")
+    if mode == "typical":
+        return Foresight(series, basis, notes)
+    return Adaptive(
+        series,
+        f"{basis}, and each slot once it has ended",
+        notes,
+        history=history,
+        has_averages=has_averages,
+        coefficients=coefficients,
+    )
