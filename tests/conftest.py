@@ -9,12 +9,29 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import loopback_guard
 import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 BIN = Path(sys.executable).parent
+
+
+def pytest_configure(config):
+    os.environ["ECOSCHED_OFFLINE"] = "1"  # a test that wants a service starts its own
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        loopback_guard.PROXIES[name] = os.environ.pop(name)
+    loopback_guard.install(config)
+
+
+@pytest.fixture(autouse=True)
+def _package_index_for_packaging_tests(request, monkeypatch):
+    """The one exception: pip installs dependencies. The ecosched it installs stays guarded."""
+    if request.node.get_closest_marker("packaging"):
+        monkeypatch.setenv("LOOPBACK_GUARD_OFF", "1")
+        for name, value in loopback_guard.PROXIES.items():
+            monkeypatch.setenv(name, value)
 
 
 def eventually(condition, timeout_s=60):
@@ -66,6 +83,7 @@ class User:
             "LANG": "C.UTF-8",
             "ECOSCHED_HOME": str(self.state),
             "ECOSCHED_OFFLINE": "1",
+            **loopback_guard.environment(),
         }
 
     def start(self, *arguments, env=None, **options):
@@ -142,6 +160,15 @@ def user(tmp_path):
     someone = User(tmp_path)
     yield someone
     someone.clean_up()
+
+
+@pytest.fixture
+def services():
+    """Stand-ins for the grid services, on loopback."""
+    from grid_stand_ins import StandIns
+
+    with StandIns() as running:
+        yield running
 
 
 @pytest.fixture

@@ -7,21 +7,23 @@ from zoneinfo import ZoneInfo
 import pytest
 from conftest import moment
 
-from ecosched.data import averages, regions
-from ecosched.data.files import read_intensity_file
-from ecosched.data.grid import choose_grid
+from ecosched.config import Config
+from ecosched.data import averages, choice, regions
+from ecosched.data.grid import bundled
+from ecosched.data.services.access import Access
 from ecosched.errors import InputError
+from ecosched.home import Home
 
 BERLIN = ZoneInfo("Europe/Berlin")
 
 
 def test_every_hourly_zone_has_a_whole_profile():
     hourly = [region for region in regions.all_regions().values() if region.hourly]
-    assert len(hourly) == 158
+    assert len({region.zone for region in hourly}) == 158
     for region in hourly:
-        profile = averages.bundled_profile(region.code)
+        profile = averages.bundled_profile(region.zone)
         assert [len(hours) for hours in profile.values()] == [24] * 24
-        assert min(choose_grid(region.code, None, "").series(1.8e9, 1.8e9 + 86400).g_per_kwh) > 0
+        assert min(bundled(region, []).series(1.8e9, 1.8e9 + 86400).g_per_kwh) > 0
 
 
 def test_a_clean_local_hour_follows_daylight_saving():
@@ -60,6 +62,23 @@ def test_bundled_averages_follow_the_source_data(shared_data, code):
         ("UK", "GB"),
         ("NA", "NA"),
         ("Reunion", "RE"),
+        ("BRN", "BN"),
+        ("br-n", "BR-N"),
+        ("us_cal_ciso", "US-CAL-CISO"),
+        ("texas", "US-TX"),
+        ("TX", "US-TX"),
+        ("dk1", "DK-DK1"),
+        ("SE3", "SE-SE3"),
+        ("camx", "CAMX"),
+        ("Quebec", "CA-QC"),
+        ("Puerto Rico", "PR"),
+        ("Moscow", "RU-MOW"),
+        ("AWS:EU-North-1", "aws:eu-north-1"),
+        ("us-east-1", "aws:us-east-1"),
+        ("us-east1", "gcp:us-east1"),
+        ("london", "GB-13"),
+        ("sw1a 1aa", "GB:SW1A"),
+        ("gb:se3", "GB:SE3"),
     ],
 )
 def test_region_spellings(text, code):
@@ -67,7 +86,7 @@ def test_region_spellings(text, code):
 
 
 def test_a_country_without_hourly_data_is_flat():
-    grid = choose_grid("Ukraine", None, "")
+    grid = bundled(regions.find_region("Ukraine"), [])
     assert grid.source.kind == "annual"
     assert len(grid.series(1.8e9, 1.9e9).g_per_kwh) == 1
 
@@ -82,67 +101,74 @@ def test_a_country_without_hourly_data_is_flat():
     ],
 )
 def test_time_zone_guess_is_declared(time_zone, code):
-    source = choose_grid(None, None, time_zone).source
-    assert source.region == code
-    assert ("guess" in source.notes[0]) == (code != "WORLD")
+    region, notes = choice.guessed_region(time_zone)
+    assert region.code == code
+    assert ("guess" in notes[0]) == (code != "WORLD")
 
 
-CLEAN = (
-    "time,intensity\n2030-01-13T10:00:00Z,300.5\n2030-01-13T10:00:30Z,100\n2030-01-13T12:00:00Z,0\n"
-)
-SAVED_AS = {
-    "clean": CLEAN.encode(),
-    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "gzip": gzip.compress(CLEAN.encode()),
-    "no header": CLEAN.partition("\n")[2].encode(),
-    "title and blanks": ("My grid,\n,\n" + CLEAN.upper().replace("\n", "\n\n")).encode(),
-    "german": b"Zeit;Wert\n13.01.2030 10:00:00;300,5\n13.01.2030 10:00:30;100\n13.01.2030 12:00;0",
-    "american": b"time,g\n1/13/30 10:00 AM,300.5\n1/13/30 10:00:30 AM,100\n1/13/30 12:00 PM,0",
-    "unix, reversed": b"intensity,time\n0,1894536000\n100,1894528830\n300.5,1894528800",
-    "offsets and kg": b"time,kg/kWh\n2030-01-13T11:00+01:00,.3005\n"
-    b"2030-01-13T10:00:30Z,.1\n2030-01-13 07:00-05:00,0",
-}
+def test_every_region_is_found_by_its_code_in_any_case():
+    known = regions.all_regions()
+    assert sum(r.zone == r.code and r.kind != "cloud" for r in known.values()) > 550
+    assert all(regions.find_region(code.swapcase()) is region for code, region in known.items())
 
 
-@pytest.mark.parametrize("form", SAVED_AS)
-def test_a_file_as_people_save_it(tmp_path, form):
-    path = tmp_path / "grid.csv"
-    path.write_bytes(SAVED_AS[form])
-    series = read_intensity_file(path).series
-    assert [edge - moment("2030-01-13T10:00Z") for edge in series.edges] == [0, 30, 7200, 14370]
-    assert series.g_per_kwh == pytest.approx([300.5, 100, 0])
+def test_every_published_row_is_a_region_with_the_preferred_figure(shared_data):
+    def rows(name):
+        with open(shared_data / "grid" / name, encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+
+    zones = {
+        row["zone"]: float(row["intensity_lifecycle"]) for row in rows("annual/zones-2024.csv")
+    }
+    assert {code: regions.find_region(code).g_per_kwh for code in zones} == zones
+    for row in rows("annual/countries.csv") + rows("annual/subnational.csv"):
+        region = regions.find_region(row.get("iso3") or row["code"] or row["name"])
+        assert region.code == row["code"] or region.code.startswith("RU-")
+        wanted = zones.get(region.code, float(row["intensity"]))
+        assert region.g_per_kwh == pytest.approx(wanted, abs=0.11)
+    for row in rows("cloud/regions.csv"):
+        region = regions.find_region(f"{row['provider']}:{row['region']}")
+        assert (region.zone, region.g_per_kwh) == (row["zone"], zones[row["zone"]])
+    for row in rows("cloud/pue.csv"):
+        if row["region"] != "*":
+            assert regions.find_region(f"{row['provider']}:{row['region']}").pue == float(
+                row["pue"]
+            )
 
 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("", "no rows"),
-        (CLEAN + "noon,5", "line 5: 'noon' is not a time"),
-        (CLEAN.replace("2030-01-13T10:00:00Z", "2030-13-13T10:00:00Z"), "line 2"),
-        (CLEAN + "2030-01-13T13:00Z,-5", "line 5: '-5' is not an intensity"),
-        (CLEAN + "2030-01-13T12:00Z,5", "second, different"),
-        (CLEAN + "2030-01-13T13:00Z,5,5", "more cells"),
-        (CLEAN + "2030-01-13 14:00 CET,5", "is not a time"),
-        ("time,intensity\n01/02/2030 10:00,1\n01/02/2030 11:00,2", "day or the month"),
-        ("time,a,b\n2030-01-13,1,2\n2030-01-14,1,2", "which column"),
+        ("Georgia", r"GE \(Georgia\), US-GA"),
+        ("wa", "AU-WA .* US-WA"),
+        ("aws:eu-nort-1", "Did you mean aws:eu-north-1"),
+        ("GB:BT1", "Unknown region"),
+        ("", "Unknown region"),
     ],
 )
-def test_a_doubtful_file_is_refused(tmp_path, text, words):
-    path = tmp_path / "grid.csv"
-    path.write_text(text)
+def test_a_doubtful_region_lists_the_choices(text, words):
     with pytest.raises(InputError, match=words):
-        read_intensity_file(path)
+        regions.find_region(text)
 
 
-def test_a_gap_is_reported_and_not_zero(tmp_path):
-    path = tmp_path / "grid.csv"
-    path.write_text(CLEAN.replace(",100", ","))
-    file = read_intensity_file(path)
-    assert file.series.g_per_kwh == [300.5, 0]
-    assert "gaps" in file.notes[0]
+def test_a_region_that_may_not_be_the_one_meant_says_what_it_was_taken_for(tmp_path):
+    def notes(text):
+        return " ".join(
+            choice.resolve_region(text, Access(Config(), {}), Home(tmp_path, tmp_path))[1]
+        )
+
+    assert "taken for Canada. For California, give US-CA" in notes("ca")
+    assert "other sources say US-NW-BPAT" in notes("aws:us-west-2")
+    assert notes("Canada") == notes("aws:eu-north-1") == ""
 
 
-def test_a_publishers_download_gives_its_life_cycle_column(shared_data):
-    file = read_intensity_file(shared_data / "grid/as-downloaded/emaps-2025-01_DE_2024_hourly.csv")
-    assert (file.basis, file.series.g_per_kwh[:2]) == ("lifecycle", [177.74, 179.08])
+def test_states_point_to_zones_with_hourly_data():
+    without = set()
+    for region in regions.all_regions().values():
+        zones = regions.hourly_zones_in(region)
+        assert all(zone.hourly for zone in zones)
+        if region.kind in ("state", "egrid-subregion") and not zones:
+            without.add(region.code)
+    islands = {"AKGD", "AKMS", "HIMS", "HIOA", "PRMS", "US-PR", "IN-AN", "IN-LD"}
+    assert without == islands
+    assert "US-CAL-CISO (CAISO)" in choice.hourly_hint(regions.find_region("California"))[0]

@@ -2,6 +2,7 @@
 
 import time
 from datetime import datetime
+from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -16,7 +17,6 @@ BERLIN = ZoneInfo("Europe/Berlin")
 
 def test_bad_submissions(user):
     user.write("train.py", "open('ran', 'w')")
-    past = user.intensity_file([(1e9, 100), (1e9 + 3600, 200)])
     cases = [
         (["trian.py"], "Did you mean train.py?"),
         (["--duration=1h", "python", "missing.py"], "Cannot find the script"),
@@ -28,7 +28,7 @@ def test_bad_submissions(user):
         (["--pue=nan", "train.py"], "from 1 to 10"),
         (["--cpus=99999", "train.py"], "available here"),
         (["--intensity=-5", "train.py"], "out of range"),
-        (["--intensity", past, "train.py"], "end in the past"),
+        (["--region=DE", "--region=FR", "train.py"], "given more than once"),
     ]
     for arguments, words in cases:
         assert words in user.error("submit", *arguments)
@@ -67,8 +67,16 @@ def test_grid_and_regions(user):
     chart = user("grid", "--region=DE", env={"PYTHONIOENCODING": "ascii"}).stdout
     assert "####" in chart
     assert chart.isascii()
-    assert sum(region["hourly"] for region in user.json("regions")["regions"]) == 158
-    assert "Namibia" in user("regions", "namib").stdout
+    listed = user.json("regions")["regions"]
+    assert len({region["zone"] for region in listed if region["hourly"]}) == 158
+    for one, next_one in pairwise(listed):
+        if one["basis"] == next_one["basis"]:
+            assert (one["g_per_kwh"], one["rank"] + 1) <= (next_one["g_per_kwh"], next_one["rank"])
+        else:
+            assert next_one["rank"] == 1
+    found = user("regions", "california").stdout
+    assert "Basis: direct, generation only" in found
+    assert "US-CAL-CISO (CAISO)" in found
 
 
 def test_a_name_stays_text_in_the_terminal(user):

@@ -18,8 +18,6 @@ from ecosched.errors import InputError
 from ecosched.units import DAY_S, HOUR_S
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)\s*(?:g|g/kwh)?", re.I)
-_YEAR_S = 365 * DAY_S
-_YEARS_AVERAGED = 4
 _STALE_S = 2 * DAY_S
 
 
@@ -62,10 +60,7 @@ def own_figures(
 def _averages(file: IntensityFile, region: Region | None) -> Typical | None:
     """The file's own, if it holds every season; otherwise the region's."""
     series = file.series
-    if series.end - series.start < _YEAR_S:
+    if series.end - series.start < averages.YEAR_S:
         return typical_for(region, file.basis)
     zone: tzinfo = ZoneInfo(region.time_zone) if region and region.time_zone else UTC
-    first = max(series.start, series.end - _YEARS_AVERAGED * _YEAR_S)
-    hours = range(int(first // HOUR_S * HOUR_S), int(series.end), HOUR_S)
-    profile = averages.build_profile(((at, series.mean(at, at + HOUR_S)) for at in hours), zone)
-    return partial(averages.typical_series, profile, zone)
+    return partial(averages.typical_series, averages.profile_of(series, zone), zone)
