@@ -10,14 +10,14 @@ import time
 from datetime import UTC, datetime
 from itertools import accumulate
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 from zones import STANDARD, TEST_START, Zone, fit, load_zone, read, training_zones
 
 from ecosched.data.regions import find_region
 from ecosched.scheduler.backtest.comparison import Comparison, compare
-from ecosched.scheduler.backtest.replay import Rules
+from ecosched.scheduler.backtest.foresight import foresee
+from ecosched.scheduler.backtest.replay import Rules, replay, score
 from ecosched.scheduler.backtest.workloads import Arrival, Workload, regular
 from ecosched.units import DAY_S, HOUR_S
 
@@ -28,7 +28,7 @@ W_PER_GPU = 300
 
 def run(zone: Zone, jobs: list[Arrival], mode, rules: Rules, coefficients=None) -> Comparison:
     workload = Workload(jobs, "", [])
-    return compare(zone.series, workload, mode, rules, find_region(zone.code), coefficients)
+    return compare(zone.series, workload, mode, rules, find_region(zone.code), None, coefficients)
 
 
 def savings(result: Comparison) -> tuple[float, float]:
@@ -112,19 +112,24 @@ def cluster(data: Path, coefficients) -> list[bool]:
             deadline = submit + duration_s + DAY_S
             jobs.append(Arrival(submit, duration_s, deadline, W_PER_GPU * gpus, gpus))
     print(f"Alibaba trace in DE: {len(jobs)} GPU jobs on 48 GPUs, 24 h of slack, default margins")
-    zone, scores = load_zone(data, "DE"), {}
-    for mode in ("typical", "adaptive"):
-        result = run(zone, jobs, mode, Rules(gpus=48), coefficients)
-        scores |= {"at once": result.first_free, "perfect": result.perfect, mode: result.planned}
-    at_once = scores["at once"]
-    peaks = {name: most_gpus(jobs, score.segments) for name, score in scores.items()}
+    zone, rules = load_zone(data, "DE"), Rules(gpus=48)
+    result = run(zone, jobs, "adaptive", rules, coefficients)
+    averages = foresee("typical", zone.series, TEST_START, find_region(zone.code))
+    at_once = result.first_free
+    scores = {
+        "at once": at_once,
+        "typical": score(jobs, replay(jobs, averages, rules), zone.series),
+        "adaptive": result.planned,
+        "perfect": result.perfect,
+    }
+    peaks = {name: most_gpus(jobs, each.segments) for name, each in scores.items()}
     print("          saving %  mean wait h  missed  most GPUs")
-    for name, score in scores.items():
+    for name, each in scores.items():
         print(
-            f"{name:8}  {score.saving_pct(at_once):8.1f}  {score.mean_wait_s / HOUR_S:11.1f}  "
-            f"{score.missed_deadlines:6}  {peaks[name]:9}"
+            f"{name:8}  {each.saving_pct(at_once):8.1f}  {each.mean_wait_s / HOUR_S:11.2f}  "
+            f"{each.missed_deadlines:6}  {peaks[name]:9}"
         )
-    missed = max(score.missed_deadlines for score in scores.values())
+    missed = max(each.missed_deadlines for each in scores.values())
     return [
         verdict("capacity is never exceeded", max(peaks.values()) <= 48),
         verdict("no more missed deadlines than at once", missed <= at_once.missed_deadlines),

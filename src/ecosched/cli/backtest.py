@@ -1,28 +1,55 @@
 """`backtest`."""
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ecosched.cli import options
+from ecosched.cli import grid_options, options
 from ecosched.cli.setup import revive_quietly
+from ecosched.data.hints import CHOICES, FileHints
 from ecosched.errors import InputError
 from ecosched.home import Home
 
 if TYPE_CHECKING:
+    from ecosched.data.files import IntensityFile
     from ecosched.data.series import Series
     from ecosched.scheduler.backtest.foresight import Mode
     from ecosched.scheduler.backtest.workloads import Workload
 
+_SLOW_FROM_JOBS = 2000
 
-def _workload(jobs_file: str | None, past_jobs: bool, history: "Series") -> "Workload":
+
+def _jobs_hints(typed: dict[str, Any]) -> FileHints:
+    try:
+        return FileHints(**{key: typed[f"jobs_{key}"] for key in ("timezone", "dates", "decimal")})
+    except InputError as error:
+        raise InputError(error.cause.replace("--intensity", "--jobs", 1), error.remedy) from error
+
+
+def _history(text: str, hints: FileHints) -> tuple[Path, "IntensityFile"]:
+    from ecosched.data.files import read_intensity_file
+    from ecosched.data.own_figures import constant
+
+    path = Path(text).expanduser()
+    if not path.exists() and constant(text) is not None:
+        raise InputError(
+            "A constant intensity leaves nothing to back-test.",
+            "Give --intensity a file of time,intensity rows.",
+        )
+    return path, read_intensity_file(path, hints)
+
+
+def _workload(
+    jobs_file: str | None, hints: FileHints, past_jobs: bool, history: "Series"
+) -> "Workload":
     from ecosched.scheduler.backtest import workloads
     from ecosched.scheduler.backtest.jobs_file import read_jobs_file
 
     if jobs_file is not None:
-        return read_jobs_file(Path(jobs_file).expanduser(), history)
+        return read_jobs_file(Path(jobs_file).expanduser(), history, hints)
     if not past_jobs:
         return workloads.built_in(history)
     from ecosched.scheduler.store import Store
@@ -52,7 +79,21 @@ def _workload(jobs_file: str | None, past_jobs: bool, history: "Series") -> "Wor
 @click.option("--paused-power", metavar="PCT", help="What a paused job still draws. Default: 0.")
 @click.option("--min-saving", metavar="PCT", help="Wait only to save this much. Default: 2.")
 @click.option("--region", metavar="R", help="The history's region, for its time zone and averages.")
-@click.option("--offline", is_flag=True, expose_value=False, hidden=True)
+@click.option("--offline", is_flag=True, help="Do not look up --region by-ip.")
+@grid_options.file_hints
+@click.option("--jobs-timezone", metavar="ZONE", help="As --intensity-timezone, for the jobs file.")
+@click.option(
+    "--jobs-dates",
+    metavar="ORDER",
+    type=click.Choice(CHOICES["dates"], case_sensitive=False),
+    help="day-first or month-first.",
+)
+@click.option(
+    "--jobs-decimal",
+    metavar="MARK",
+    type=click.Choice(CHOICES["decimal"], case_sensitive=False),
+    help="point or comma.",
+)
 @options.as_json
 def backtest(
     intensity: str,
@@ -63,7 +104,6 @@ def backtest(
     pausable: bool,
     paused_power: str | None,
     min_saving: str | None,
-    region: str | None,
     as_json: bool,
     **typed: Any,
 ) -> None:
@@ -75,8 +115,7 @@ def backtest(
     """
     from ecosched import config
     from ecosched.cli import arguments
-    from ecosched.data.files import read_intensity_file
-    from ecosched.data.regions import find_region
+    from ecosched.data.choice import access_for, resolve_region
     from ecosched.reports import backtest as report
     from ecosched.scheduler.backtest.comparison import compare
     from ecosched.scheduler.backtest.replay import Rules
@@ -91,12 +130,14 @@ def backtest(
     rules = Rules(
         gpus, arguments.setting(min_saving, "min_saving", settings), pausable, paused_pct / 100
     )
-    if region is None:
-        region = os.environ.get("ECOSCHED_REGION") or settings.region
-    place = None if region is None else find_region(region)
-    path = Path(intensity).expanduser()
-    file = read_intensity_file(path)
-    result = compare(file.series, _workload(jobs_file, past_jobs, file.series), mode, rules, place)
+    grid, region, notes = grid_options.GridOptions.take(typed), None, list[str]()
+    if named := grid.region or os.environ.get("ECOSCHED_REGION") or settings.region:
+        region, notes = resolve_region(named, access_for(settings, grid.offline), Home.find())
+    path, file = _history(intensity, grid.file_hints())
+    workload = _workload(jobs_file, _jobs_hints(typed), past_jobs, file.series)
+    if len(workload.jobs) > _SLOW_FROM_JOBS and sys.stderr.isatty():
+        click.echo(f"Replaying {len(workload.jobs):,} jobs; this may take minutes.", err=True)
+    result = compare(file.series, workload, mode, rules, region, file.basis)
     if as_json:
-        return options.print_json(report.document(result, file.basis, file.notes))
-    click.echo(report.text(result, path.name, file.notes))
+        return options.print_json(report.document(result, file.basis, notes + file.notes))
+    click.echo(report.text(result, path.name, file.basis, notes + file.notes))

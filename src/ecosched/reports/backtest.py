@@ -3,6 +3,7 @@
 from typing import Any
 
 from ecosched import units
+from ecosched.data import bases
 from ecosched.reports import layout
 from ecosched.reports.text import remarks
 from ecosched.scheduler.backtest.comparison import Comparison
@@ -70,7 +71,7 @@ def _verdict(result: Comparison) -> list[str]:
     return ["", layout.paragraph(" ".join(sentences))] if sentences else []
 
 
-def text(result: Comparison, history: str, notes: list[str]) -> str:
+def text(result: Comparison, history: str, basis: str | None, notes: list[str]) -> str:
     jobs = result.workload.jobs
     first, last = min(job.submit for job in jobs), max(job.submit for job in jobs)
     scores = {
@@ -93,7 +94,7 @@ def text(result: Comparison, history: str, notes: list[str]) -> str:
     days = " to ".join(dict.fromkeys(iso(moment)[:10] for moment in (first, last)))
     lines = [
         f"Back-test of {len(jobs):,} job{'s' * (len(jobs) != 1)}, submitted {days}",
-        layout.field("History", history),
+        layout.field("History", history + (f", {bases.WORDS.get(basis, basis)}" if basis else "")),
         layout.field("Jobs", result.workload.description),
         layout.field("Forecast", f"{result.mode}: {result.knowledge}"),
         layout.field("Rules", _rules(result.rules)),

@@ -42,6 +42,7 @@ def compare(
     mode: Mode,
     rules: Rules,
     region: Region | None = None,
+    basis: str | None = None,
     coefficients: Floats | None = None,
 ) -> Comparison:
     jobs = workload.jobs
@@ -56,7 +57,8 @@ def compare(
         segments = replay([_within(job, history) for job in jobs], foresight, rules)
         return score(jobs, segments, history, rules.paused_share)
 
-    foresight = foresee(mode, history, min(job.submit for job in jobs), region, coefficients)
+    first_submit = min(job.submit for job in jobs)
+    foresight = foresee(mode, history, first_submit, region, basis, coefficients)
     planned = run(foresight, rules)
     best = planned if mode == "perfect" else run(perfect(history), rules)
     run_now = score(jobs, [[(job.submit, job.submit + job.duration_s)] for job in jobs], history)
@@ -67,7 +69,8 @@ def compare(
     notes = workload.notes + foresight.notes
     if cut := sum(job.deadline > history.end for job in jobs):
         notes.append(f"Jobs due after the history ends were planned to finish within it: {cut}.")
-    if any(ran[-1][1] > history.end for s in (planned, best, first_free) if s for ran in s.segments):
+    ends = (ran[-1][1] for each in (planned, best, first_free) if each for ran in each.segments)
+    if max(ends) > history.end:
         notes.append("Jobs queued for GPUs ran past the history's end, where its last value holds.")
     return Comparison(
         workload, rules, mode, foresight.description, run_now, first_free, planned, best, notes

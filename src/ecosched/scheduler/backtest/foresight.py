@@ -11,6 +11,7 @@ from ecosched import units
 from ecosched.data import averages
 from ecosched.data.forecast import HISTORY_S, forecast
 from ecosched.data.forecast_model import Floats
+from ecosched.data.grid import typical_for
 from ecosched.data.regions import Region
 from ecosched.data.series import Series
 
@@ -48,9 +49,16 @@ class Adaptive(Foresight):
         if observed is None:
             return self.series
         if not self._latest or self._latest[0] != observed.end or self._latest[1].end < end:
-            typical = self.series.between if self.has_averages else None
+            typical = self._typical if self.has_averages else None
             self._latest = observed.end, forecast(typical, observed, now, end, self.coefficients)
         return self._latest[1]
+
+    def _typical(self, start: float, end: float) -> Series:
+        """A job that is late may run on past the averages' end."""
+        part = self.series.between(start, end)
+        return Series(
+            [min(start, part.start), *part.edges[1:-1], max(end, part.end)], part.g_per_kwh
+        )
 
     def next_change(self, now: float) -> float:
         edges = self.history.edges
@@ -67,6 +75,7 @@ def foresee(
     history: Series,
     first_submit: float,
     region: Region | None,
+    basis: str | None = None,
     coefficients: Floats | None = None,
 ) -> Foresight:
     if mode == "perfect":
@@ -75,30 +84,29 @@ def foresee(
     earlier_s = earlier.end - earlier.start if earlier else 0.0
     short = "No rows come" if not earlier else f"Only {units.duration(earlier_s)} of rows come"
     short += " before the first job"
-    # Wide enough for any forecast, even one of a job that is late at the history's end.
     start = (earlier.end if earlier else first_submit) - HISTORY_S - units.DAY_S
-    end = history.end + units.DAY_S
+    end = history.end
     zone = ZoneInfo(region.time_zone) if region and region.time_zone else UTC
     notes, has_averages = [], True
-    if region and region.hourly and earlier_s < averages.YEAR_S:
-        series = averages.typical_series(averages.bundled_profile(region.code), zone, start, end)
-        basis = f"the bundled averages of {region.code}"
-        notes.append(f"{short}, so this leans on {basis}.")
+    if region and (bundled := typical_for(region, basis)) and earlier_s < averages.YEAR_S:
+        series = bundled(start, end)
+        known = f"the bundled averages of {region.code}"
+        notes.append(f"{short}, so this leans on {known}.")
         if datetime.fromtimestamp(first_submit, UTC).year <= region.year:
             notes[0] += f" They include rows up to {region.year}, which may flatter the saving."
     elif earlier and (mode == "typical" or earlier_s >= averages.YEAR_S):
         series = averages.typical_series(averages.profile_of(earlier, zone), zone, start, end)
-        basis = f"averages, in {zone} time, of the rows before the first job"
+        known = f"averages, in {zone} time, of the rows before the first job"
         if earlier_s < averages.YEAR_S:
             notes.append(f"{short}; a year's, or --region, would give better averages.")
     else:
-        series, basis, has_averages = Series([start, end], [1.0]), "no averages", False
+        series, known, has_averages = Series([start, end], [1.0]), "no averages", False
         notes.append(f"{short}, so there are no averages. Give more rows, or a --region with some.")
     if mode == "typical":
-        return Foresight(series, basis, notes)
+        return Foresight(series, known, notes)
     return Adaptive(
         series,
-        f"{basis}, and each slot once it has ended",
+        f"{known}, and each slot once it has ended",
         notes,
         history=history,
         has_averages=has_averages,

@@ -1,0 +1,196 @@
+"""A user's jobs file: `submit,duration_s,deadline` rows, optionally with `watts` and `gpus`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ecosched import times
+from ecosched.data.columns import cell
+from ecosched.data.hints import FileHints
+from ecosched.data.numbers import MISSING
+from ecosched.data.series import Series
+from ecosched.data.sheets import Row, read_rows
+from ecosched.data.stamps import is_time, parse_times
+from ecosched.errors import InputError
+from ecosched.scheduler.backtest import quantities, workloads
+from ecosched.scheduler.backtest.quantities import Cells
+from ecosched.scheduler.backtest.workloads import Arrival, Workload
+from ecosched.units import DAY_S, HOUR_S, MINUTE_S
+
+_LAYOUT = (
+    "It needs the columns submit,duration_s,deadline, and may have watts and gpus, with rows such "
+    "as 2030-01-31T09:00:00Z,14400,2030-02-01T09:00:00Z."
+)
+_TITLES = {
+    "submit": r"(submit|submitted|submission|arrival)( ?(at|time|date))?( utc)?",
+    "duration_s": r"(duration|run ?time|elapsed) ?(in )?(?P<unit>[a-z]*)",
+    "deadline": r"(deadline|due)( ?(at|by|time|date))?( utc)?",
+    "watts": r"(watts?|power) ?(in )?(?P<unit>w|kw|watts|)",
+    "gpus": r"((n|num|number of) ?)?gpus?( count)?",
+}
+_REQUIRED = ("submit", "duration_s", "deadline")
+_UNITS = {
+    **dict.fromkeys(("", "s", "sec", "secs", "seconds", "w", "watts"), 1),
+    **dict.fromkeys(("min", "mins", "minutes"), MINUTE_S),
+    **dict.fromkeys(("h", "hr", "hrs", "hours"), HOUR_S),
+    **dict.fromkeys(("d", "days"), DAY_S),
+    "kw": 1000,
+}
+_SUMMARY = re.compile(r"(grand )?totals?\b|sum\b|average\b|mean\b", re.I)
+_MOST_W = 1e10
+
+
+@dataclass(frozen=True)
+class _Table:
+    columns: dict[str, Cells]  # empty text where a job gives none
+    units: dict[str, float]
+    notes: list[str]
+
+
+def _named(cells: list[str], line: int, where: str) -> dict[str, tuple[int, float]]:
+    """The position and unit of each column that a row names."""
+    found = {}
+    for position, title in enumerate(cells):
+        words = " ".join(re.findall("[a-z]+", title.lower()))
+        for name, pattern in _TITLES.items():
+            match = re.fullmatch(pattern, words)
+            if match and (unit := _UNITS.get(match.groupdict().get("unit", ""))):
+                if name in found:
+                    raise InputError(
+                        f"{where}, line {line} has two columns for {name}.", "Keep one of them."
+                    )
+                found[name] = position, float(unit)
+    return found
+
+
+def _header(rows: list[Row], where: str) -> tuple[int, list[str]]:
+    """The index of the first job's row, and the titles. Without any, the order is the usual one."""
+    for index, (line, cells) in enumerate(rows):
+        if len(named := _named(cells, line, where)) >= 2:
+            if absent := [name for name in _REQUIRED if name not in named]:
+                raise InputError(f"{where}, line {line} has no column {absent[0]}.", _LAYOUT)
+            return index + 1, cells
+    if rows and len(first := rows[0][1]) >= 3 and is_time(first[0]):
+        return 0, list(_TITLES)
+    raise InputError(f"{where} has no header that names submit, duration_s and deadline.", _LAYOUT)
+
+
+def _table(path: Path) -> _Table:
+    where, rows = path.name, read_rows(path)
+    first, header = _header(rows, where)
+    named, notes = _named(header, 0, where), []
+    if not first:
+        notes.append(f"{where} has no header, so it was read as {','.join(header)}.")
+    rows = [(line, cells) for line, cells in rows[first:] if cells != header]
+    footer_line = None
+    while rows and _is_footer(rows[-1][1]):
+        footer_line = rows.pop()[0]
+    if footer_line:
+        notes.append(f"The text from line {footer_line} of {where} on was left out.")
+    if not rows:
+        raise InputError(f"{where} has no jobs.", _LAYOUT)
+    for line, cells in rows:
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"{where}, line {line} has more cells than the header.",
+                "Write decimals with a point, or put them in quotes.",
+            )
+    positions = {position for position, _ in named.values()}
+    if unused := [title for at, title in enumerate(header) if title and at not in positions]:
+        notes.append(f"These columns of {where} were not used: {', '.join(unused)}.")
+
+    def column(name: str) -> Cells:
+        texts = ((n, cell(cells, named[name][0]) if name in named else "") for n, cells in rows)
+        return [(line, "" if text.lower() in MISSING else text) for line, text in texts]
+
+    units = {name: named[name][1] if name in named else 1.0 for name in _TITLES}
+    return _Table({name: column(name) for name in _TITLES}, units, notes)
+
+
+def _is_footer(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if cell]
+    if any(map(is_time, filled)):
+        return False
+    return bool(_SUMMARY.match(filled[0])) or not any(cell[0].isdigit() for cell in filled)
+
+
+def _values(
+    cells: Cells, read: Callable[[str], float | None], where: str, what: str, remedy: str
+) -> list[float]:
+    values = []
+    for line, text in cells:
+        if (value := read(text)) is None:
+            raise InputError(f"{where}, line {line}: {text!r} is not {what}.", remedy)
+        values.append(value)
+    return values
+
+
+def _sizes(table: _Table, decimal: str | None, where: str) -> list[tuple[float, float, float]]:
+    """Each job's seconds, watts and GPUs."""
+    columns, units = table.columns, table.units
+    least = {"duration_s": 1000 * (units["duration_s"] == 1), "watts": 10 / units["watts"]}
+    mark = quantities.decimal_mark([(columns[n], low) for n, low in least.items()], decimal, where)
+
+    def duration_s(text: str) -> float | None:
+        value = quantities.seconds(text, mark, units["duration_s"])
+        return value if 1e-3 <= value <= times.LONGEST_S else None
+
+    def power_w(text: str) -> float | None:
+        value = quantities.watts(text, mark, units["watts"]) if text else workloads.DEFAULT_POWER_W
+        return value if 0 <= value <= _MOST_W else None
+
+    def gpus(text: str) -> float | None:
+        value = quantities.number(text, mark) if text else 1.0
+        return value if 0 <= value <= 1e9 and value.is_integer() else None
+
+    durations = "Give seconds above 0, or a span such as 4h."
+    return list(
+        zip(
+            _values(columns["duration_s"], duration_s, where, "a duration", durations),
+            _values(columns["watts"], power_w, where, "a power", "Give watts, 0 or more."),
+            _values(columns["gpus"], gpus, where, "a number of GPUs", "Give a whole number."),
+            strict=True,
+        )
+    )
+
+
+def _span_s(text: str) -> float | None:
+    try:
+        return times.parse_duration(text, "")
+    except InputError:
+        return None
+
+
+def read_jobs_file(path: Path, history: Series, hints: FileHints | None = None) -> Workload:
+    """Of the hints, the time zone, the order of dates and the decimal mark apply."""
+    where, hints = path.name, hints or FileHints()
+    table, zone = _table(path), hints.zone()
+    submits, deadlines = table.columns["submit"], table.columns["deadline"]
+    dated = [(line, text) for line, text in deadlines if text and _span_s(text) is None]
+    # Read together, since either column may be the one that shows the order of day and month.
+    moments, notes = parse_times([*submits, *dated], where, zone, hints.dates, "--jobs")
+    due = dict(zip((line for line, _ in dated), moments[len(submits) :], strict=True))
+
+    jobs = []
+    sizes = _sizes(table, hints.decimal, where)
+    for submit, (line, text), size in zip(moments, deadlines, sizes, strict=False):
+        duration_s, power_w, gpus = size
+        span_s = _span_s(text) or duration_s + workloads.DEFAULT_SLACK_S
+        jobs.append(Arrival(submit, duration_s, due.get(line, submit + span_s), power_w, int(gpus)))
+        if jobs[-1].deadline < submit:
+            raise InputError(
+                f"{where}, line {line}: the deadline {text!r} is before the job's submission.",
+                "Give the moment by which the job must end, or a span such as 24h.",
+            )
+        if not workloads.covered(jobs[-1], history):
+            raise InputError(
+                f"{where}, line {line}: the job runs from {times.iso(submit)} to "
+                f"{times.iso(submit + duration_s)}, outside the history.",
+                f"{workloads.span_of(history)} Give jobs within it, or a longer history.",
+            )
+    defaults = {"deadline": "24 h of slack", "watts": "1 kW"}
+    for name, default in defaults.items():
+        if count := sum(not text for _, text in table.columns[name]):
+            notes.append(f"Jobs that give no {name} were taken to have {default}: {count:,}.")
+    return Workload(jobs, f"your file {where}", table.notes + notes)
