@@ -72,6 +72,10 @@ def capture(command: list[str]) -> Launch:
     )
 
 
+def names_a_script(word: str) -> bool:
+    return Path(word).suffix.lower() in _INTERPRETERS
+
+
 def _resolve(command: list[str]) -> list[str]:
     first, *rest = command
     program = shutil.which(first)
@@ -80,8 +84,8 @@ def _resolve(command: list[str]) -> list[str]:
     if program and "/" not in first and not (interpreters and os.path.isfile(first)):
         return [_absolute(program), *rest]
     if not os.path.isfile(first):
-        raise _not_found(first)
-    shebang = _shebang(first)
+        raise not_found(first)
+    shebang = shebang_of(first)
     executable = os.access(first, os.X_OK)
     if interpreters and not (shebang and executable and "/" in first):
         return [_on_path(interpreters, first), *command]
@@ -100,7 +104,7 @@ def _absolute(path: str) -> str:
     return str(Path(path).absolute())
 
 
-def _shebang(path: str) -> list[str]:
+def shebang_of(path: str) -> list[str]:
     with suppress(OSError), open(path, "rb") as file:
         if file.read(2) == b"#!":
             return os.fsdecode(file.readline(512)).strip().split(maxsplit=1)
@@ -118,7 +122,7 @@ def _on_path(names: tuple[str, ...], script: str) -> str:
     )
 
 
-def _not_found(name: str) -> InputError:
+def not_found(name: str) -> InputError:
     if os.path.isdir(name):
         return InputError(f"{name} is a folder.", "Name the script or command to run.")
     if " " in name and shutil.which(name.split(" ")[0]):
@@ -141,9 +145,9 @@ def _script(argv: list[str]) -> str | None:
         operand = next((arg for arg in argv[1:] if arg not in ("-u", "-O", "-B", "-I")), "-")
         if not operand.startswith("-"):
             if not os.path.exists(operand):
-                raise _not_found(operand)
+                raise not_found(operand)
             return os.path.realpath(operand) if os.path.isfile(operand) else None
-    if os.path.basename(os.path.dirname(argv[0])) not in ("bin", "shims") and _shebang(argv[0]):
+    if os.path.basename(os.path.dirname(argv[0])) not in ("bin", "shims") and shebang_of(argv[0]):
         return os.path.realpath(argv[0])
-    named = (a for a in argv[1:] if Path(a).suffix.lower() in _INTERPRETERS and os.path.isfile(a))
+    named = (a for a in argv[1:] if names_a_script(a) and os.path.isfile(a))
     return next(map(os.path.realpath, named), None)

@@ -3,6 +3,7 @@
 - `spec.json` is written before a supervisor is started.
 - A live supervisor holds `lock`.
 - Only the process that creates `claim` may start the job, so it starts at most once.
+  Withdrawing a run races for the same name, and makes it a folder.
 - `samples.csv` only grows, its figures are running totals, and a torn line is ignored.
 - `result.json` is written last, and once.
 """
@@ -67,6 +68,7 @@ class RunSpec:
     pilot: PilotSpec | None = None
     progress: ProgressSpec = field(default_factory=ProgressSpec)
     budgets: list[Budget] = field(default_factory=list)
+    node: str | None = None  # under Slurm, this one's name; `srun`'s steps are then added in
     version: int = FORMAT_VERSION
 
 
@@ -78,6 +80,7 @@ class MeterState:
     peak_memory_bytes: int | None = None
     peak_gpu_memory_bytes: int | None = None
     details: dict[str, str] = field(default_factory=dict)  # each component's sensor or model
+    node_energy_j: dict[str, float] = field(default_factory=dict)  # under Slurm
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,7 @@ class RunDir:
         self.paused_file = path / "paused"  # exists while the job may be frozen
         self.epochs_file = path / "epochs.csv"
         self.hook_folder = path / "hook"
+        self.steps_folder = path / "steps"  # a run folder for each of srun's steps on each node
 
     def write_spec(self, spec: RunSpec) -> None:
         atomic.make_private_dir(self.path)
@@ -163,13 +167,26 @@ class RunDir:
             os.close(os.open(self.claim_file, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         except FileExistsError:
             return False
+        self._persist_claim()
+        return True
+
+    def withdraw(self) -> bool:
+        """Make sure that the job never starts. False if it has. Safe to repeat."""
+        with suppress(FileExistsError):
+            os.mkdir(self.claim_file, 0o700)
+        self._persist_claim()
+        return self.is_withdrawn()
+
+    def is_withdrawn(self) -> bool:
+        return self.claim_file.is_dir()
+
+    def _persist_claim(self) -> None:
         # A claim that a power cut erased would let the job start again.
         folder = os.open(self.path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
-        return True
 
     def is_supervised(self) -> bool:
         return locks.is_locked(self.lock)

@@ -65,8 +65,9 @@ class Supervisor:
         with suppress(OSError):
             atomic.write_json(run.supervisor_file, asdict(Identity.of(os.getpid())), durable=False)
 
-    def supervise(self) -> RunResult:
-        result = self._start_and_watch() if self._run.claim() else self._adopt_and_watch()
+    def supervise(self, has_claim: bool = False) -> RunResult:
+        starts = has_claim or self._run.claim()
+        result = self._start_and_watch() if starts else self._adopt_and_watch()
         if self._spec.snapshot and not self._spec.pilot:
             from ecosched.tracker import snapshot
 
@@ -139,7 +140,7 @@ class Supervisor:
             over = not leader_alive and self._nothing_is_left()
             if over or now_s >= due_s:
                 sampled_s = now_s
-                self._consider(recorder.sample(pauser.frozen), over)
+                self._consider(recorder.sample(pauser.frozen, final=over), over)
             if over:
                 self._run.paused_file.unlink(missing_ok=True)
                 while self._pilot and self._pilot.read(None):
@@ -245,9 +246,11 @@ class Supervisor:
 def main(path: str, lock: str) -> None:
     os.set_inheritable(int(lock), False)
     run = RunDir(Path(path))
-    if run.result():
-        return
-    result = Supervisor(run).supervise()
+    if not run.result():
+        keep_result(run, Supervisor(run).supervise())
+
+
+def keep_result(run: RunDir, result: RunResult) -> None:
     while run.path.exists():
         try:
             return run.write_result(result)

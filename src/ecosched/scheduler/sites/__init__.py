@@ -1,0 +1,1 @@
+"""Running jobs in other places: on ssh hosts, and through Slurm."""
