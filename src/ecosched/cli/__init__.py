@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ecosched import __version__
-from ecosched.cli import control, doctor, grid, inspect, regions, schedules, setup, submit
+from ecosched.cli import backtest, control, doctor, grid, inspect, regions, schedules, setup, submit
 from ecosched.errors import EcoschedError
 
 
@@ -52,6 +52,6 @@ for _command in (
     *(inspect.queue, inspect.show, inspect.logs, inspect.wait, inspect.report),
     *(control.start, control.pause, control.resume, control.cancel, control.retry),
     schedules.schedules,
-    *(grid.grid, regions.regions, doctor.doctor, setup.config, setup.daemon),
+    *(grid.grid, regions.regions, backtest.backtest, doctor.doctor, setup.config, setup.daemon),
 ):
     cli.add_command(_command)

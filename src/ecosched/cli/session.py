@@ -12,7 +12,7 @@ from ecosched.cli.options import print_json
 from ecosched.home import Home
 from ecosched.reports import documents, text
 from ecosched.reports.view import JobView
-from ecosched.scheduler import daemon_control, parts
+from ecosched.scheduler import daemon_control, grid_upkeep, parts
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.queue import Queue
 
@@ -24,7 +24,9 @@ _KEPT_BY_THE_DAEMON = (Kind.QUEUED, Kind.SCHEDULE)
 
 def advance(queue: Queue) -> None:
     """Do what is due now, and leave a daemon behind if any of the queue's work remains."""
-    if any(job.kind in _KEPT_BY_THE_DAEMON for job in queue.tick()):
+    jobs = queue.tick()
+    grid_upkeep.nudge(queue, jobs)
+    if any(job.kind in _KEPT_BY_THE_DAEMON for job in jobs):
         daemon_control.ensure_running(queue.home)
 
 

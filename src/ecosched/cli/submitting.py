@@ -8,10 +8,9 @@ import time
 import click
 
 from ecosched import config
-from ecosched.cli import arguments, piloting, session
+from ecosched.cli import arguments, comparing, grid_options, piloting, session
 from ecosched.cli.arguments import JobOptions
 from ecosched.cli.options import print_json
-from ecosched.data.grid import Grid
 from ecosched.errors import EcoschedError, InputError
 from ecosched.reports import documents, text
 from ecosched.reports.layout import paragraph
@@ -30,17 +29,19 @@ def _awaits_a_job(job: Job) -> bool:
 
 class Submission:
     def __init__(self, options: JobOptions, kind: Kind) -> None:
-        now = time.time()
         self._options = options
         self._queue: Queue = session.open_queue()
         self._config = settings = config.load(self._queue.home.config)
-        recurs = None
+        compares = kind == Kind.ESTIMATE
+        self._grids = options.grid.pick_all(settings) if compares else [options.grid.pick(settings)]
+        self._grid = self._grids[0]
+        now, recurs = time.time(), None
         if options.cron is not None:
             recurs = schedules.recurrence(options.cron, options.deadline, now)
         request = Request(
             command=list(options.command),
             directory=os.getcwd(),
-            pue=arguments.setting(options.pue, "pue", settings),
+            pue=grid_options.pue(options.pue, self._grid, settings),
             min_saving_pct=arguments.setting(options.min_saving, "min_saving", settings),
             deadline=None if recurs else arguments.when(options.deadline, "--deadline", now),
             not_before=arguments.when(options.not_before, "--not-before", now),
@@ -65,7 +66,6 @@ class Submission:
             compile_pattern(options.progress)
         limit_s = arguments.span_s(options.pilot_time or settings.pilot_time, "--pilot-time")
         self._wishes = submission.PilotWishes(limit_s, always=options.pilot)
-        self._grid: Grid = options.grid.pick(settings)
         self._job = submission.draft(self._queue, kind, options.name, request, self._grid, now)
         if options.command:
             submission.recall(self._queue, self._job, self._wishes)
@@ -106,6 +106,8 @@ class Submission:
         return job
 
     def _show_plan(self, job: Job) -> None:
+        if len(self._grids) > 1:
+            return comparing.show(self._queue, job, self._grids, self._options, self._config)
         view = JobView(job, None, job.all_warnings)
         if not self._options.as_json:
             click.echo(text.plan(view, self._grid, time.time()))

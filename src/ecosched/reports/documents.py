@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ecosched.reports.sources import source_document
+from ecosched.reports.sources import source_document, summable
 from ecosched.reports.view import JobView
 from ecosched.scheduler.jobs import Event, Job, Kind
 from ecosched.scheduler.outlook import Outlook
@@ -112,7 +112,7 @@ def totals(views: Sequence[JobView]) -> Document:
     """Only what was really used: a job that has not run adds no prediction."""
     runs = [view.actual for view in views if view.actual]
     extra = [u for view in views for u in (view.job.pilot, *view.job.earlier_runs) if u]
-    return {
+    added: Document = {
         "jobs": len(views),
         "duration_s": _sum(run.duration_s for run in runs),
         "energy_kwh": _sum(run.energy_kwh for run in runs),
@@ -122,3 +122,6 @@ def totals(views: Sequence[JobView]) -> Document:
         "run_now_co2_g": _sum(view.run_now_co2_g for view in views if view.actual),
         "saved_co2_g": _sum(view.saved_co2_g for view in views if view.actual),
     }
+    if not summable(view.job.source for view in views if view.actual or view.job.pilot):
+        added |= {key: None for key in added if key.endswith("co2_g")}
+    return added

@@ -8,7 +8,7 @@ from ecosched.data.grid import Grid
 from ecosched.reports.chart import chart
 from ecosched.reports.documents import totals
 from ecosched.reports.layout import clock, field, harmless, paragraph, table
-from ecosched.reports.sources import caveats, grid_line
+from ecosched.reports.sources import caveats, grid_line, summable
 from ecosched.reports.view import JobView
 from ecosched.scheduler.jobs import Event, Job, Kind, State
 from ecosched.scheduler.outlook import Outlook
@@ -294,6 +294,8 @@ def summary(views: Sequence[JobView]) -> str:
         kwh = units.energy(total["overhead_energy_kwh"])
         co2 = _shown(total["overhead_co2_g"], units.mass)
         lines.append(paragraph(f"Pilots and earlier attempts used a further {kwh}, {co2} CO2."))
+    if not summable(view.job.source for view in views if view.actual or view.job.pilot):
+        lines.append(paragraph("CO2 has no total: marginal and average figures do not add up."))
     hint = (
         "Figures of jobs that have not succeeded are partial. `ecosched report ID` says which "
         "were measured and which modelled."

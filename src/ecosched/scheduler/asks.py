@@ -88,7 +88,7 @@ def ask_for(
         # Once its estimate has proved wrong, no saving is worth the risk to its deadline.
         min_saving_pct=100.0 if worked_s > job.longest_s else request.min_saving_pct,
         pausing=pausing,
-        stage=_STAGES[job.state],
+        stage=Stage.PAUSED if job.checkpointing else _STAGES[job.state],
         hurry=hurry,
         only_gpus=frozenset(request.visible_gpus if confined else ()),
     )

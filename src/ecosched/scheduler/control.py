@@ -139,6 +139,7 @@ def retry(
         values: dict[str, Any] = {
             "kind": Kind.QUEUED,
             "request": request,
+            "source": job.source.unsettled(),
             "estimate": estimate,
             "attempt": job.attempt + 1,
             "queued_at": moment,

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ecosched import detached
+from ecosched.data.cache import stamp_of
 from ecosched.errors import EcoschedError
 from ecosched.home import Home
-from ecosched.scheduler import daemon_control
+from ecosched.scheduler import daemon_control, grid_upkeep
 from ecosched.scheduler.jobs import Job
 from ecosched.scheduler.queue import Queue
 
@@ -37,6 +38,7 @@ class Daemon:
             try:
                 seen, began = self._changes(), time.time()
                 jobs = self._queue.tick()
+                grid_upkeep.nudge(self._queue, jobs)
                 if jobs:
                     self._rest(jobs, seen, began)
                 elif not self._work_arrived_while_leaving():
@@ -48,8 +50,9 @@ class Daemon:
                     return
 
     def _changes(self) -> object:
-        config = self._home.config
-        return self._queue.store.change_counter(), config.exists() and config.stat().st_mtime_ns
+        """Differs once the queue, the settings or a cached forecast has been written."""
+        stamps = (stamp_of(path) for path in (self._home.config, self._home.grid))
+        return self._queue.store.change_counter(), *stamps
 
     def _work_arrived_while_leaving(self) -> bool:
         """A job submitted just now saw our lock and started no daemon, so look once more."""

@@ -28,7 +28,7 @@ def outlook(job: Job, run: RunDir) -> Outlook:
     progress, estimate = status.progress if status else None, None
     # A lone counter may be one stage of the job, where a history or the user covered all of it.
     outranked = progress and progress.may_repeat and job.estimate and not job.pilot
-    restarted = len(parts.up_to(run)) > 1  # so this part has not seen the whole run
+    restarted = len(parts.of(run)) > 1  # so this part has not seen the whole run
     if progress and status and status.estimate and not (outranked or restarted):
         estimate = in_kwh(status.estimate, job.request.pue, f"From {progress.describe()}.")
     expected = estimate or job.estimate

@@ -8,12 +8,14 @@ def following(name: str) -> str:
     return f"{first}.{int(number or 1) + 1}"
 
 
-def up_to(run: RunDir) -> list[RunDir]:
-    first, _, number = run.path.name.partition(".")
-    names = [first, *(f"{first}.{n}" for n in range(2, int(number or 1) + 1))]
-    return [RunDir(run.path.with_name(name)) for name in names]
+def of(run: RunDir) -> list[RunDir]:
+    """All the parts of the run that this is one of."""
+    found = [RunDir(run.path.with_name(run.path.name.partition(".")[0]))]
+    while (path := run.path.with_name(following(found[-1].path.name))).exists():
+        found.append(RunDir(path))
+    return found
 
 
 def worked_s(run: RunDir) -> float:
-    """In this part and those before it, without the pauses."""
-    return sum(last.active_s for part in up_to(run) if (last := part.last_sample()))
+    """In all its parts, without the pauses."""
+    return sum(last.active_s for part in of(run) if (last := part.last_sample()))

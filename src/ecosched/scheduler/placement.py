@@ -23,6 +23,15 @@ def has_own_figures(job: Job) -> bool:
     return job.source.kind in ("file", "history")
 
 
+def figures_name(job: Job) -> str:
+    """The same for jobs that are priced alike."""
+    if has_own_figures(job):
+        return job.key
+    source = job.source
+    service = (source.service, source.area) if source.kind == "live" else None
+    return f"{source.kind} {source.region} {source.basis} {source.flat_g_per_kwh} {service}"
+
+
 def is_plannable(job: Job) -> bool:
     return job.kind == Kind.QUEUED and job.state != State.PILOTING and bool(job.estimate)
 
@@ -76,7 +85,7 @@ def _figures(
     """By key, each job's intensity, and the cause where it has none. Each source is asked once."""
     groups: dict[str, list[Job]] = {}
     for job in jobs:
-        groups.setdefault(job.key if has_own_figures(job) else repr(job.source), []).append(job)
+        groups.setdefault(figures_name(job), []).append(job)
     figures: dict[str, Series] = {}
     missing: dict[str, str] = {}
     for group in groups.values():

@@ -41,10 +41,10 @@ def _unbroken(samples: Iterable[Sample]) -> Iterator[Sample]:
 
 
 def price_run(job: Job, folder: JobFolder, run: RunDir) -> tuple[Usage | None, Series | None]:
-    """What a run has used so far, with its earlier parts, and the slots that priced it."""
+    """What a run has used so far, in all its parts, and the slots that priced it."""
     recorded = [
         (part, first.time - first.elapsed_s, last)
-        for part in parts.up_to(run)
+        for part in parts.of(run)
         if (first := part.first_sample()) and (last := part.last_sample())
     ]
     if not recorded:

@@ -81,11 +81,12 @@ class Replanner:
     def _facts(self, jobs: Sequence[Job], machine: Machine, at: float) -> dict[str, Any]:
         planned = [job for job in jobs if placement.is_plannable(job)]
         movable = (job for job in planned if job.state == State.WAITING or job.request.pausable)
-        watched = {repr(job.source): job for job in movable if not placement.has_own_figures(job)}
+        shared = (job for job in movable if not placement.has_own_figures(job))
+        watched = {placement.figures_name(job): job for job in shared}
         return {
             "at": at,
             "machine": _digest(machine),
-            "forecasts": {_digest(name): self._forecast(job, at) for name, job in watched.items()},
+            "forecasts": {name: self._forecast(job, at) for name, job in watched.items()},
             "jobs": {
                 str(job.id): [job.attempt, job.held, job.forced, job.request.deadline]
                 for job in jobs

@@ -109,7 +109,7 @@ def conclude(job: Job, folder: JobFolder, most_cpus: int) -> dict[str, Any]:
     run, piloting = folder.run(), job.state == State.PILOTING
     result = run.result() or RunResult("lost", time.time())
     usage, series = price_run(job, folder, run)
-    if series and job.source.kind != "file":  # a file's rows are there already
+    if series:
         folder.keep_intensity(series)
     values: dict[str, Any] = {"slot": None, "warnings": job.warnings + result.notes}
     outcome, reason = _verdict(result, "pilot" if piloting else "job")

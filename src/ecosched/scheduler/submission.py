@@ -55,11 +55,6 @@ def draft(
 ) -> Job:
     """A checked job that is not stored yet."""
     check_times(request, now)
-    if grid.rows and grid.rows.end <= now:
-        raise InputError(
-            f"The figures in {grid.source.description} end in the past, at {iso(grid.rows.end)}.",
-            "Give figures for the coming hours, or use --region.",
-        )
     dependencies.check(queue.store, request.after)
     machine = queue.machine()
     visible = nvidia.visible_gpus(queue.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
