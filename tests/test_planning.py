@@ -2,10 +2,12 @@ import pytest
 
 from ecosched.data.grid import Source
 from ecosched.data.series import Series
+from ecosched.home import Home
+from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, State
-from ecosched.scheduler.pricing import co2_g
+from ecosched.scheduler.pricing import co2_g, price_run
 from ecosched.scheduler.reconcile import Seen, Verb, reconcile
-from ecosched.scheduler.records import Machine, Request, Slot
+from ecosched.scheduler.records import Machine, Plan, Request, Slot
 from ecosched.tracker.rundir import Sample
 
 HOUR = 3600
@@ -49,3 +51,33 @@ def test_a_pilot_takes_what_is_free_but_spares_a_job_near_its_deadline():
     pilot = job(State.PILOTING)
     assert launched([job(planned_start=110, deadline=9999), pilot], 2) == [(1, Slot(2, ["a", "b"]))]
     assert launched([job(planned_start=110, deadline=120, cpus=2), pilot], 2) == []
+    first = job(planned_start=110, deadline=9999, cpus=2, plan=Plan([], [(110, 5000)]))
+    behind = job(planned_start=5000, deadline=6000, plan=Plan([], [(5000, 5999)]))
+    assert launched([first, pilot], 2) != []
+    assert launched([first, behind, pilot], 2) == []
+
+
+def test_a_frozen_job_keeps_its_gpu_and_resumes_ahead_of_one_that_wants_it():
+    frozen = job(State.PAUSED, gpus=2, slot=Slot(0, ["a", "b"]))
+    jobs = [job(planned_start=1, gpus=1), frozen]
+    actions = reconcile(jobs, {frozen.key: Seen.FROZEN}, Machine(1, ["a", "b"]), now=100)
+    assert [(a.verb, a.job, a.slot) for a in actions] == [(Verb.THAW, frozen, Slot(1, ["a", "b"]))]
+
+
+def test_a_job_leaves_alone_the_gpu_that_another_is_confined_to():
+    confined = job(planned_start=999, gpus=1)
+    confined.request = Request(["true"], "/", visible_gpus=["a"])
+    assert launched([job(planned_start=1, gpus=1), confined], 8) == [(0, Slot(1, ["b"]))]
+
+
+def test_the_saving_is_against_an_unbroken_run_that_draws_no_idle_power(tmp_path):
+    paused = job(State.RUNNING, run_name="run-1")
+    paused.source = Source("file", "", None, None, None)
+    folder = JobFolder(Home(tmp_path, tmp_path), paused)
+    folder.keep_intensity(hourly(100, 500, 200))
+    folder.run().path.mkdir()
+    for hour, (kwh, paused_h) in enumerate([(0, 0), (1, 0), (1.1, 1), (2.1, 1)]):
+        sample = Sample(hour * HOUR, hour * HOUR, 0, kwh * 3.6e6, 0, 0, paused_h * HOUR)
+        folder.run().append_sample(sample)
+    usage, _ = price_run(paused, folder, folder.run())
+    assert (usage.co2_g, usage.run_now_co2_g) == pytest.approx((100 + 50 + 200, 100 + 500))

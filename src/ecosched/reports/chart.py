@@ -1,5 +1,7 @@
 """The grid's coming hours as a bar chart in text."""
 
+from collections.abc import Sequence
+
 from ecosched import units
 from ecosched.data.series import Series
 from ecosched.reports import layout
@@ -10,7 +12,11 @@ _BLOCKS, _ASCII = " ▁▂▃▄▅▆▇█", " ...::::#"
 
 
 def chart(
-    series: Series, start: float, end: float, window: tuple[float, float] | None = None
+    series: Series,
+    start: float,
+    end: float,
+    window: tuple[float, float] | None = None,
+    rests: Sequence[tuple[float, float]] = (),
 ) -> str:
     """Bars stand on zero, so that a small difference looks small."""
     step_s = (end - start) / _COLUMNS
@@ -25,7 +31,11 @@ def chart(
         lines.append(f"{label:>{_MARGIN - 1}} " + "".join(shades[n] for n in eighths))
     if window:
         first, last = (min(max(int((t - start) / step_s), 0), _COLUMNS - 1) for t in window)
-        lines.append(" " * (_MARGIN + first) + "^" * (last - first + 1) + " window")
+        marks = (
+            "." if any(a <= left and left + step_s <= b for a, b in rests) else "^"
+            for left in lefts[first : last + 1]
+        )
+        lines.append(" " * (_MARGIN + first) + "".join(marks) + " window")
     if end - start > 6 * units.DAY_S:
         pattern = "%d %b"
     else:

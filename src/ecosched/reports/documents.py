@@ -72,6 +72,7 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "not_before": _time(job.request.not_before),
         "planned_start": _time(job.planned_start),
         "segments": job.plan and [[iso(start), iso(end)] for start, end in job.plan.segments],
+        "planned_co2_g": job.expected and job.expected.co2_g,
         "started_at": _time(job.started_at),
         "finished_at": _time(job.finished_at),
         "cpus": job.cpus,

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from ecosched import units
 from ecosched.data.grid import Grid
@@ -89,6 +90,7 @@ def _saving(view: JobView) -> list[str]:
     share = f" ({saved_g / run_now_g:.1%})" if run_now_g else ""
     net = ", net of the pilot" if view.job.pilot else ""
     label, against = ("CO2 saved", "at submission") if view.actual else ("Saving", "now")
+    against = "at its tick" if view.job.kind == Kind.SCHEDULE else against
     text = f"{units.mass(saved_g)}{share} against starting {against} ({units.mass(run_now_g)}){net}"
     return [field(label, text)]
 
@@ -141,8 +143,8 @@ def plan(view: JobView, grid: Grid, now: float) -> str:
         first, last = min(job.next_tick or now, start), max(job.deadline, end)
         if grid.rows:
             last = max(min(last, grid.rows.end), end)
-        bars = chart(grid.series(first, last), first, last, (start, end))
-        lines += [bars, ""]
+        rests = [(before[1], after[0]) for before, after in pairwise(job.plan.segments)]
+        lines += [chart(grid.series(first, last), first, last, (start, end), rests), ""]
     wait = f"in {units.duration(start - now)}" if start - now >= 0.5 else "now"
     return "\n".join(
         [
@@ -261,7 +263,7 @@ def queue(views: Sequence[JobView], now: float) -> str:
                 job.estimate.duration_s if job.estimate else None, lambda s: f"~{units.duration(s)}"
             )
             co2 = _shown(
-                job.prediction.co2_g if job.prediction else None, lambda g: f"~{units.mass(g)}"
+                job.expected.co2_g if job.expected else None, lambda g: f"~{units.mass(g)}"
             )
         state = status(job)
         if ahead := view.outlook:

@@ -49,8 +49,8 @@ class JobView:
         """Emissions when started at submission, and as scheduled: actual once there is a run."""
         if self.actual:
             return self.actual.run_now_co2_g, self.actual.co2_g
-        if self.job.prediction and self.job.state != State.DONE:
-            return self.job.prediction.run_now_co2_g, self.job.prediction.co2_g
+        if (expected := self.job.expected) and self.job.state != State.DONE:
+            return expected.run_now_co2_g, expected.co2_g
         return None, None
 
     @property

@@ -34,8 +34,9 @@ def from_figures(request: Request, duration_s: float, cpus: int, gpus: int) -> E
         watts, (low, high) = request.power_w, (1.0, 1.0)
         basis = "Duration and power are as you gave them."
     else:
-        per_cpu_w = hardware.cpu_w_per_thread() + _ASSUMED_GB_PER_CPU * hardware.RAM_W_PER_GB
-        watts, (low, high) = cpus * per_cpu_w + gpus * request.w_per_gpu, _MODELLED_RANGE
+        ram_w = cpus * _ASSUMED_GB_PER_CPU * hardware.RAM_W_PER_GB
+        watts = hardware.processor().watts(cpus) + ram_w + gpus * request.w_per_gpu
+        low, high = _MODELLED_RANGE
         basis = (
             f"Duration is as you gave it. Power is modelled: {units.number(watts)} W for "
             f"{cpus} CPU and {gpus} GPU at full load."

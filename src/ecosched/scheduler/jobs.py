@@ -111,6 +111,11 @@ class Job(SQLModel, table=True):
         return min(max(self.longest_s / 10, 5.0), 600.0)
 
     @property
+    def expected(self) -> Prediction | None:
+        """Priced where it is planned now, which may not be where it was first."""
+        return (self.plan.prediction if self.plan else None) or self.prediction
+
+    @property
     def all_warnings(self) -> list[str]:
         of_plan = self.plan.warning if self.plan and self.state != State.DONE else None
         return [*self.warnings, *filter(None, [of_plan])]

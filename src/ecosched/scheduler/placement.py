@@ -89,7 +89,7 @@ def _figures(
     figures: dict[str, Series] = {}
     missing: dict[str, str] = {}
     for group in groups.values():
-        start = min(now if job.prediction else min(job.queued_at, now) for job in group)
+        start = min(now, *(job.queued_at for job in group))
         end = max(
             max(job.deadline or now, max(now, job.request.not_before or now) + job.longest_s)
             for job in group
@@ -119,7 +119,12 @@ def _columns(job: Job, ask: Ask, placed: Placement, missing: str | None, now: fl
         and (not waits or job.planned_start == old.segments[0][0])
     ):
         return {}
-    plan = Plan(placed.segments, placed.reserved, placed.late, placed.crowded, placed.warning)
+    priced = None
+    if waits and job.estimate and not missing:
+        priced = _predict(job.estimate, ask, placed, job.queued_at)
+    plan = Plan(
+        placed.segments, placed.reserved, placed.late, placed.crowded, placed.warning, priced
+    )
     columns: Columns = {"plan": plan}
     if waits:
         held_back = placed.start == job.request.not_before
@@ -127,8 +132,8 @@ def _columns(job: Job, ask: Ask, placed: Placement, missing: str | None, now: fl
         columns |= {"planned_start": placed.start, "reason": missing or reason}
     elif ask.pausing and not (job.forced or job.request.now):
         columns["reason"] = placed.reason
-    if job.estimate and not job.prediction and not missing:
-        columns["prediction"] = _predict(job.estimate, ask, placed, job.queued_at)
+    if priced and not job.prediction:
+        columns["prediction"] = priced
         if not ask.series.covers(placed.start, placed.segments[-1][1]):
             columns["warnings"] = list(dict.fromkeys([*job.warnings, _UNCOVERED]))
     return columns

@@ -1,5 +1,6 @@
 """What to do next, given the queue and what its runs are doing. Pure."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from ecosched.scheduler import dependencies
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.records import Machine, Slot
 from ecosched.tracker.pilot import LIMIT_S
+from ecosched.units import DAY_S
 
 _MEMORY_ROUNDING_GB = 0.01
 
@@ -81,7 +83,9 @@ def due_at(job: Job, now: float) -> float | None:
     if job.held:
         return None
     if job.state == State.WAITING:
-        return job.planned_start
+        # Should planning itself fail, the job must still run.
+        last_chance = job.deadline - job.longest_s if job.deadline else job.queued_at + DAY_S
+        return job.planned_start or max(last_chance, job.request.not_before or 0)
     if not job.plan:
         return now
     spans = job.plan.reserved
@@ -131,7 +135,13 @@ def reconcile(
     frozen = [job.slot for job in jobs if job.slot and job.state == State.PAUSED]
     actions += _starts(ready, free, _Free(machine, frozen, ()), now, may_replan)
 
-    for job in (job for job in ready if job.state == State.PILOTING and not job.slot):
+    pilots = [job for job in ready if job.state == State.PILOTING and not job.slot]
+    if pilots:
+        limits_s = (job.request.pilot.limit_s if job.request.pilot else None for job in pilots)
+        until = now + max(limit_s or LIMIT_S for limit_s in limits_s)
+        for job in _cannot_wait(ready, now, until):
+            free.hold_for(job)
+    for job in pilots:
         # What the job needs is not known yet, so its pilot takes all that is free.
         request = job.request
         some_gpus = max(len(free.gpus_for(job)), bool(request.visible_gpus))
@@ -142,32 +152,28 @@ def reconcile(
     return actions
 
 
-def _starts(
-    ready: Sequence[Job], free: _Free, eventually: _Free, now: float, may_replan: bool
-) -> Iterator[Action]:
-    """`eventually` is what will be free once the running jobs have ended."""
+def _line(ready: Sequence[Job], now: float) -> list[tuple[float, Job]]:
+    """The jobs that are to start or resume, with when, soonest first."""
     line = [
         (due, job)
         for job in ready
         if job.state == State.PAUSED or (job.state == State.WAITING and job.kind == Kind.QUEUED)
         if (due := due_at(job, now)) is not None
     ]
+    return sorted(line, key=lambda entry: entry[0])
+
+
+def _starts(
+    ready: Sequence[Job], free: _Free, eventually: _Free, now: float, may_replan: bool
+) -> Iterator[Action]:
+    """`eventually` is what will be free once the running jobs have ended."""
     someone_is_blocked = False
+    due_now = [(due, job) for due, job in _line(ready, now) if due <= now]
     # Frozen jobs go first, since the others may be waiting for what they hold.
-    for due, job in sorted(line, key=lambda entry: (entry[0] > now, not entry[1].slot, entry[0])):
-        slot = free.fit(job, job.cpus, job.gpus) if due <= now else None
-        if due > now:
-            # A pilot may run for minutes, which a job near its deadline cannot spare.
-            if due < now + LIMIT_S and _spare_s(job) < LIMIT_S:
-                free.hold_for(job)
-        elif job.kind == Kind.FOREGROUND and job.slot:
+    for due, job in sorted(due_now, key=lambda entry: not entry[1].slot):
+        if job.kind == Kind.FOREGROUND and job.slot:
             yield Action(Verb.THAW, job, replace(job.slot, cpus=job.cpus))
-        elif not slot:
-            # The first in line keeps its share, or a stream of small jobs would starve it.
-            if not someone_is_blocked and eventually.fit(job, job.cpus, job.gpus):
-                free.hold_for(job)
-                someone_is_blocked = True
-        else:
+        elif slot := free.fit(job, job.cpus, job.gpus):
             free.take(slot)
             if may_replan and job.plan and now - due > job.leeway_s:
                 yield Action(Verb.REPLAN, job)
@@ -175,8 +181,19 @@ def _starts(
                 yield Action(Verb.THAW, job, replace(job.slot, cpus=slot.cpus))
             else:
                 yield Action(Verb.LAUNCH, job, slot)
+        elif not someone_is_blocked and eventually.fit(job, job.cpus, job.gpus):
+            # The first in line keeps its share, or a stream of small jobs would starve it.
+            free.hold_for(job)
+            someone_is_blocked = True
 
 
-def _spare_s(job: Job) -> float:
-    end = job.plan.reserved[-1][1] if job.plan else (job.planned_start or 0) + job.longest_s
-    return job.deadline - end if job.deadline else LIMIT_S
+def _cannot_wait(ready: Sequence[Job], now: float, until: float) -> Iterator[Job]:
+    """Jobs that a pilot would make late, or that would then make those behind them late."""
+    latest = following = math.inf  # the next job's last possible start, and its planned one
+    for due, job in reversed(_line(ready, now)):
+        end = job.plan.reserved[-1][1] if job.plan else due + job.longest_s
+        spare_s = job.deadline - end if job.deadline and job.deadline >= end else math.inf
+        spare_s = min(spare_s, latest - min(end, following))
+        latest, following = due + spare_s, due
+        if now < due and latest < until:
+            yield job

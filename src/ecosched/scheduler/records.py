@@ -113,6 +113,7 @@ class Plan:
     late: bool = False
     crowded: bool = False
     warning: str | None = None
+    prediction: Prediction | None = None  # for this plan, if it was made before the job started
 
 
 @dataclass(frozen=True)

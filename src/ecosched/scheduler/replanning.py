@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ecosched import units
@@ -45,7 +46,8 @@ class Replanner:
 
         fresh = {"kind": Kind.QUEUED, "state": State.WAITING, "plan": None, "prediction": None}
         others = [other for other in self._store.live() if other.key != job.key]
-        jobs = [*others, job.with_values(fresh | {"reason": ""})]
+        after = [other.id or 0 for other in others if other.id in job.request.after and other.plan]
+        jobs = [*others, job.with_values(fresh | {"request": replace(job.request, after=after)})]
         columns = placement.place_all(jobs, self._folder, series_of, machine, now)
         return {"state": State.WAITING} | columns[job.key]
 
