@@ -106,13 +106,13 @@ _PACKING_ORDERS: tuple[Callable[[Task], Any], ...] = (
 
 
 def _rankings(board: Board) -> Iterator[list[Task]]:
-    """The usual orders; then, for short queues, the last one with its late jobs moved up."""
+    """The usual orders; then, for short queues, shaken ones in which late jobs move up."""
     for rank in _PACKING_ORDERS:
         yield sorted(board.movable, key=rank)
     rng = random.Random(0)
     urgency = {task: task.target for task in board.movable}
     for _ in range(_MOST_REPACKED // len(board.movable)):
-        yield sorted(board.movable, key=urgency.__getitem__)
+        yield sorted(board.movable, key=lambda t: urgency[t] - 2 * rng.random() * t.longest_s)
         for task in board.movable:
             if task.placed.end > min(task.limit, task.target):
                 urgency[task] -= rng.random() * (task.placed.end - task.earliest) / 2
