@@ -23,6 +23,15 @@ def has_own_figures(job: Job) -> bool:
     return job.source.kind in ("file", "history")
 
 
+def figures_name(job: Job) -> str:
+    """The same for jobs that are priced alike."""
+    if has_own_figures(job):
+        return job.key
+    source = job.source
+    service = (source.service, source.area) if source.kind == "live" else None
+    return f"{source.kind} {source.region} {source.basis} {source.flat_g_per_kwh} {service}"
+
+
 def is_plannable(job: Job) -> bool:
     return job.kind == Kind.QUEUED and job.state != State.PILOTING and bool(job.estimate)
 
@@ -76,11 +85,11 @@ def _figures(
     """By key, each job's intensity, and the cause where it has none. Each source is asked once."""
     groups: dict[str, list[Job]] = {}
     for job in jobs:
-        groups.setdefault(job.key if has_own_figures(job) else repr(job.source), []).append(job)
+        groups.setdefault(figures_name(job), []).append(job)
     figures: dict[str, Series] = {}
     missing: dict[str, str] = {}
     for group in groups.values():
-        start = min(now if job.prediction else min(job.queued_at, now) for job in group)
+        start = min(now, *(job.queued_at for job in group))
         end = max(
             max(job.deadline or now, max(now, job.request.not_before or now) + job.longest_s)
             for job in group
@@ -110,7 +119,12 @@ def _columns(job: Job, ask: Ask, placed: Placement, missing: str | None, now: fl
         and (not waits or job.planned_start == old.segments[0][0])
     ):
         return {}
-    plan = Plan(placed.segments, placed.reserved, placed.late, placed.crowded, placed.warning)
+    priced = None
+    if waits and job.estimate and not missing:
+        priced = _predict(job.estimate, ask, placed, job.queued_at)
+    plan = Plan(
+        placed.segments, placed.reserved, placed.late, placed.crowded, placed.warning, priced
+    )
     columns: Columns = {"plan": plan}
     if waits:
         held_back = placed.start == job.request.not_before
@@ -118,8 +132,8 @@ def _columns(job: Job, ask: Ask, placed: Placement, missing: str | None, now: fl
         columns |= {"planned_start": placed.start, "reason": missing or reason}
     elif ask.pausing and not (job.forced or job.request.now):
         columns["reason"] = placed.reason
-    if job.estimate and not job.prediction and not missing:
-        columns["prediction"] = _predict(job.estimate, ask, placed, job.queued_at)
+    if priced and not job.prediction:
+        columns["prediction"] = priced
         if not ask.series.covers(placed.start, placed.segments[-1][1]):
             columns["warnings"] = list(dict.fromkeys([*job.warnings, _UNCOVERED]))
     return columns

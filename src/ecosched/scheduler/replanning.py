@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ecosched import units
@@ -45,7 +46,8 @@ class Replanner:
 
         fresh = {"kind": Kind.QUEUED, "state": State.WAITING, "plan": None, "prediction": None}
         others = [other for other in self._store.live() if other.key != job.key]
-        jobs = [*others, job.with_values(fresh | {"reason": ""})]
+        after = [other.id or 0 for other in others if other.id in job.request.after and other.plan]
+        jobs = [*others, job.with_values(fresh | {"request": replace(job.request, after=after)})]
         columns = placement.place_all(jobs, self._folder, series_of, machine, now)
         return {"state": State.WAITING} | columns[job.key]
 
@@ -81,11 +83,12 @@ class Replanner:
     def _facts(self, jobs: Sequence[Job], machine: Machine, at: float) -> dict[str, Any]:
         planned = [job for job in jobs if placement.is_plannable(job)]
         movable = (job for job in planned if job.state == State.WAITING or job.request.pausable)
-        watched = {repr(job.source): job for job in movable if not placement.has_own_figures(job)}
+        shared = (job for job in movable if not placement.has_own_figures(job))
+        watched = {placement.figures_name(job): job for job in shared}
         return {
             "at": at,
             "machine": _digest(machine),
-            "forecasts": {_digest(name): self._forecast(job, at) for name, job in watched.items()},
+            "forecasts": {name: self._forecast(job, at) for name, job in watched.items()},
             "jobs": {
                 str(job.id): [job.attempt, job.held, job.forced, job.request.deadline]
                 for job in jobs
