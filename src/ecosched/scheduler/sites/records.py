@@ -17,13 +17,13 @@ class Option:
     site: str
     source: Source
     pue: float
-    send_bytes: int = 0
-    estimate: Estimate | None = None
+    send_bytes: int = 0  # still to be sent
+    send_co2_g: float = 0.0
+    estimate: Estimate | None = None  # its own, under --pilot-each
     piloted: bool = False
     # As of the latest comparison:
     start: float | None = None
     co2_g: float | None = None
-    transfer_co2_g: float = 0.0
     late: bool = False
     unreachable: bool = False
 

@@ -110,7 +110,9 @@ class Visit:
             news |= atomic.read_json(run.began_file) or {}
             news |= {"logs": logs, "notes": {p.name: atomic.read_json(p) for p in notes}}
             news["stage"] = "running"
-            if result and whole:
+            # Slurm may yet say that it ended a job which seems to have failed.
+            failed = result and result.ending == "exited" and result.exit_code
+            if result and whole and not (failed and not launcher.trouble and launcher.is_alive(run)):
                 written = [] if run.spec().pilot else run.written_files()
                 news |= {"stage": "over", "result": asdict(result), "written": written}
         return news | launcher.describe(run)

@@ -58,8 +58,8 @@ class Processes:
         return bool(marked_processes(str(run.path)))
 
     def release(self, run: SiteRun) -> bool:
-        """Give up a run that will not start. True if it surely had not."""
-        return False  # its waiting process leaves by itself
+        """Its waiting process leaves by itself."""
+        return False
 
     def describe(self, run: SiteRun) -> dict[str, str | None]:
         return {}

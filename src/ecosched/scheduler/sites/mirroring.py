@@ -1,0 +1,54 @@
+"""Keeping a copy of a site's run folder here, so that logs and reports read as a local run's."""
+
+import base64
+
+from ecosched import atomic
+from ecosched.scheduler.jobs import Job, State
+from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.sites import transfer
+from ecosched.scheduler.sites.moves import siting_of
+from ecosched.scheduler.sites.registry import Site
+from ecosched.scheduler.sites.transport import Message
+from ecosched.tracker.rundir import RunDir
+
+
+def mirror_of(queue: Queue, job: Job) -> RunDir:
+    kind = "pilot" if job.state == State.PILOTING else "run"
+    return queue.folder(job).run(f"{kind}-{job.attempt}")
+
+
+def sizes(queue: Queue, job: Job) -> dict[str, int]:
+    run = mirror_of(queue, job)
+    logs = (run.samples_file, run.epochs_file, run.output, run.errors)
+    return {path.name: path.stat().st_size for path in logs if path.exists()}
+
+
+def bring_home(queue: Queue, job: Job, site: Site, root: str, news: Message) -> None:
+    """Adds to the news what fetching the results took, and its warnings."""
+    run, handover = mirror_of(queue, job), siting_of(job).handover
+    assert handover
+    if "logs" not in news:
+        return
+    atomic.make_private_dir(run.path)
+    for path in (run.meters_file, run.progress_file):
+        if note := news["notes"].get(path.name):
+            atomic.write_json(path, note, durable=False)
+    for path in (run.samples_file, run.epochs_file, run.output, run.errors):
+        if added := news["logs"].get(path.name):
+            with open(path, "ab", opener=atomic.private_opener) as file:
+                file.write(base64.b64decode(added))
+    if not news.get("written"):
+        return
+    staging = atomic.make_private_dir(queue.folder(job).path / f"results{job.attempt}")
+    work, news["warnings"] = f"{root}/work/{handover.name}", []
+    try:
+        news["fetched_bytes"] = transfer.fetch(site, work, news["written"], staging)
+        news["keep"] = not all(
+            (staging / name).is_symlink() or (staging / name).exists() for name in news["written"]
+        )
+        cause = "links that lead out of the folder stay behind"
+    except transfer.Incomplete as error:
+        news["keep"], cause = True, error.cause
+    if news["keep"]:
+        news["warnings"] = [f"Not all results came back ({cause}). See {work} on {site.name}."]
+    news["warnings"] += transfer.place(staging, job.request.directory, handover.files_as_of)
