@@ -4,8 +4,8 @@ A record is replaced whole, so readers need no lock; writers hold the service's.
 record reads as an empty one and is fetched again.
 """
 
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -32,7 +32,7 @@ class Record:
     asked: list[list[float]] = field(default_factory=list)  # [start, end, when] for history
     failures: dict[str, Failure] = field(default_factory=dict)  # by kind of request
 
-    @property
+    @cached_property
     def observed(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.origin in AFTER_THE_FACT]
 
@@ -79,4 +79,5 @@ def read(path: Path) -> Record:
 
 
 def write(path: Path, record: Record) -> None:
-    atomic.write_json(path, vars(record), durable=False)
+    stored = {f.name: getattr(record, f.name) for f in fields(record)}
+    atomic.write_json(path, stored, durable=False)

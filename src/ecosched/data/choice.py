@@ -117,7 +117,8 @@ def pick_grids(texts: Sequence[str], wishes: Wishes, config: Config, home: Home)
         live.best(fallback, [feed for feed in feeds if feed.service.basis in common], now, budget)
         for fallback, feeds in zip(averages, offers, strict=True)
     ]
-    if wishes.service or len({grid.source.basis for grid in grids}) == 1:
+    one_basis = len({grid.source.basis for grid in grids}) == 1
+    if wishes.service or not any(offers) or (one_basis and (common or access.offline)):
         return grids
     note = "Live figures were not to be had on one basis for every region, so none are used."
     notes = [[*filter(None, [g.source.fallback]), note] for g in grids]

@@ -1,5 +1,6 @@
 """Slots that know where they came from and, unlike a series, may have gaps between them."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -41,12 +42,11 @@ def as_series(slots: Sequence[Slot]) -> Series:
     return Series(edges, [slot.g_per_kwh for slot in slots], [str(slot.origin) for slot in slots])
 
 
-def clipped(slots: Iterable[Slot], start: float, end: float) -> list[Slot]:
-    return [
-        slot._replace(start=max(slot.start, start), end=min(slot.end, end))
-        for slot in slots
-        if slot.end > start and slot.start < end
-    ]
+def clipped(slots: Sequence[Slot], start: float, end: float) -> list[Slot]:
+    """Of slots in order."""
+    first = bisect_right(slots, start, key=lambda slot: slot.end)
+    last = bisect_left(slots, end, key=lambda slot: slot.start)
+    return [s._replace(start=max(s.start, start), end=min(s.end, end)) for s in slots[first:last]]
 
 
 def in_order(slots: Iterable[Slot]) -> list[Slot]:
@@ -75,7 +75,7 @@ def overlay(under: Sequence[Slot], over: Sequence[Slot]) -> list[Slot]:
     return sorted([*showing, *over])
 
 
-def shares(slots: Iterable[Slot], start: float, end: float) -> dict[str, float]:
+def shares(slots: Sequence[Slot], start: float, end: float) -> dict[str, float]:
     """The share of a span that each origin covers."""
     end = max(end, start + 1e-3)
     seconds: dict[str, float] = defaultdict(float)

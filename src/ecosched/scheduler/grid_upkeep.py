@@ -28,7 +28,8 @@ from ecosched.units import HOUR_S, MINUTE_S
 
 _POLL_S = 0.5
 _ROUND_EVERY_S = 5 * MINUTE_S
-_LEAST_BETWEEN_ROUNDS_S = 2.0
+_LEAST_PAUSE_S = 1.0
+_MOST_OF_A_CPU = 0.05  # however often a long queue changes
 _AFTER_CRASH_S = 60.0
 _FOLLOWS_A_RUN_FOR_S = 13 * HOUR_S  # past the slowest service's revisions
 _VISIT_S = 20.0
@@ -105,7 +106,7 @@ class Upkeep:
                 feeds[key] = settling.feed_of(self._queue, source, access)
                 feeds[key].refresh(now, _VISIT_S)
             feed = feeds[key]
-            # Only before any run, so that no job has figures on two bases.
+            # Never during a run. Settling prices its pilot again.
             unpriced = job.state == State.WAITING and not job.earlier_runs
             if source.kind != "live" and unpriced and live.is_usable(feed, now):
                 with suppress(EcoschedError), self._queue.exclusive():
@@ -127,14 +128,15 @@ class Upkeep:
     def serve(self) -> None:
         home, store = self._queue.home, self._queue.store
         while not self._queue.foreign_owner():
-            seen, began = store.change_counter(), time.time()
+            seen, began, cpu_s = store.change_counter(), time.time(), time.process_time()
             if not self.round(began) and store.change_counter() == seen:
                 self._finished(time.time())
                 return
+            pause_s = max(_LEAST_PAUSE_S, (time.process_time() - cpu_s) / _MOST_OF_A_CPU)
             while began <= (now := time.time()) < began + _ROUND_EVERY_S:
                 if not (home.upkeep_wanted.exists() and home.database.exists()):
                     return
-                if now > began + _LEAST_BETWEEN_ROUNDS_S and store.change_counter() != seen:
+                if now > began + pause_s and store.change_counter() != seen:
                     break
                 time.sleep(_POLL_S)
 

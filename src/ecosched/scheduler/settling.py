@@ -8,6 +8,7 @@ from typing import Any
 from ecosched.data import bases, live, slots
 from ecosched.data.feed import Feed
 from ecosched.data.grid import Grid, Settlement, Source
+from ecosched.data.series import Series
 from ecosched.data.services import SERVICES
 from ecosched.data.services.access import Access
 from ecosched.data.slots import AFTER_THE_FACT, Origin, Slot
@@ -19,6 +20,7 @@ from ecosched.scheduler.records import Usage
 from ecosched.units import DAY_S
 
 _GAPS_STAY_AFTER_S = 3 * DAY_S
+_ASKED_TOGETHER_S = 3 * DAY_S
 _WHOLE = 1 - 1e-6
 _MARGIN_S = 1.0
 
@@ -76,48 +78,69 @@ def _repriced(queue: Queue, job: Job) -> dict[str, Any]:
     def again(usage: Usage | None) -> Usage | None:
         if usage is None or (new := by_start.get(usage.started_at)) is None:
             return usage
-        return replace(usage, co2_g=new.co2_g, run_now_co2_g=new.run_now_co2_g)
+        notes = new.notes if usage.co2_g is None else usage.notes  # they said why it had none
+        return replace(usage, co2_g=new.co2_g, run_now_co2_g=new.run_now_co2_g, notes=notes)
 
     earlier = [again(usage) for usage in job.earlier_runs]
     return {"actual": again(job.actual), "pilot": again(job.pilot), "earlier_runs": earlier}
 
 
-def _settle(queue: Queue, job: Job, feed: Feed, now: float) -> None:
-    """From the cache alone. The caller holds the tick lock."""
+def _revised(queue: Queue, job: Job, feed: Feed, now: float) -> tuple[Source, Series | None]:
+    """The job's source and slots, by what the cache now holds. No slots: its own stay."""
+    assert job.finished_at
     run, whole = _spans(job)
-    source, folder = job.source, queue.folder(job)
-    observed = slots.clipped(feed.record().observed, *whole)
+    source, observed = job.source, slots.clipped(feed.record().observed, *whole)
+    asked_at, gaps_stay_at = feed.asked_at(*whole), run[1] + _GAPS_STAY_AFTER_S
     if source.kind == "live":
-        grid = folder.grid()
+        grid = queue.folder(job).grid()
     elif _observed_share(observed, *run) >= _WHOLE:  # averages are replaced whole, or not at all
         source = moved_to(feed, job, now)
         grid = Grid(source, cache_folder=feed.folder)
     else:
-        return
-    known = slots.overlay(slots.of_series(grid.series(*whole), Origin.MODELLED), observed)
-    known = slots.clipped(known, *whole)
-    complete = _observed_share(known, *whole) >= _WHOLE
-    last_word_at = run[1] + (feed.service.revised_within_s if complete else _GAPS_STAY_AFTER_S)
-    final = feed.asked_at(*whole) >= last_word_at or (
-        complete and now > run[1] + _GAPS_STAY_AFTER_S
-    )
-    assert job.finished_at
-    source = replace(
-        source, settlement=Settlement(job.finished_at, slots.shares(known, *run), final)
-    )
-    series = slots.as_series(known)
-    if source == job.source and series == folder.kept_intensity():
-        return
-    # The slots first: a crash in between leaves a job that is still to be settled.
-    folder.keep_intensity(series)
-    values = _repriced(queue, job.with_values({"source": source}))
-    if source.kind != job.source.kind and values["actual"] is job.actual:
-        return  # its samples are gone, so its CO2 still rests on the averages
-    earlier = job.source.settlement
-    was_heard = earlier and any(origin in earlier.shares for origin in AFTER_THE_FACT)
-    news = _observed_share(known, *run) > 0 and not was_heard
-    why = f"Settled with the figures of {feed.service.title}." if news else None
-    queue.store.change(job, why, source=source, **values)
+        given_up = Settlement(job.finished_at, {}, True) if asked_at >= gaps_stay_at else None
+        return replace(source, settlement=given_up), None
+    priced_with = slots.of_series(grid.series(*whole), Origin.MODELLED)
+    known = slots.clipped(slots.overlay(priced_with, observed), *whole)
+    final = asked_at >= gaps_stay_at
+    if _observed_share(known, *whole) >= _WHOLE:
+        final = asked_at >= run[1] + feed.service.revised_within_s or now >= gaps_stay_at
+    settlement = Settlement(job.finished_at, slots.shares(known, *run), final)
+    return replace(source, settlement=settlement), slots.as_series(known)
+
+
+def _was_heard(source: Source) -> bool:
+    return bool(source.settlement and source.settlement.shares.keys() & set(AFTER_THE_FACT))
+
+
+def _settled(queue: Queue, job: Job, feed: Feed, now: float) -> Job:
+    assert job.id is not None
+    folder = queue.folder(job)
+    source, series = _revised(queue, job, feed, now)
+    if source == job.source and series in (None, folder.kept_intensity()):
+        return job
+    if not folder.run().first_sample():
+        return job  # with its samples gone, its CO2 stays as it was priced
+    with queue.exclusive():
+        if (latest := queue.store.get(job.id)).revision != job.revision:
+            return latest
+        values = {}
+        if series:  # first, so that a crash leaves a job that is still to be settled
+            folder.keep_intensity(series)
+            values = _repriced(queue, job.with_values({"source": source}))
+        news = _was_heard(source) and not _was_heard(job.source)
+        why = f"Priced again with the figures of {feed.service.title}." if news else None
+        return queue.store.change(job, why, source=source, **values)
+
+
+def _requests(jobs: Sequence[Job]) -> list[tuple[float, float]]:
+    """Spans that cover the jobs, newest first. Few, as the rate limits demand."""
+    spans: list[tuple[float, float]] = []
+    for start, end in sorted((_spans(job)[1] for job in jobs), key=lambda span: -span[1]):
+        if spans and end > spans[-1][0] - _ASKED_TOGETHER_S:
+            spans[-1] = min(start, spans[-1][0]), spans[-1][1]
+        else:
+            spans.append((start, end))
+    return spans
 
 
 def settle(
@@ -131,21 +154,17 @@ def settle(
     feeds = {j.key: feed_of(queue, j.source, access_of(j)) for j in jobs if awaits_settling(j)}
     if not feeds or queue.foreign_owner():
         return list(jobs)
-    together: dict[tuple[str, str, bool], list[Job]] = defaultdict(list)
+    together: dict[tuple[object, ...], list[Job]] = defaultdict(list)
     for job in jobs:
-        if feed := feeds.get(job.key):
-            together[feed.service.name, feed.area, feed.access.offline].append(job)
-    for group in together.values():  # one request serves them all, as the rate limits demand
-        starts, ends = zip(*(_spans(job)[1] for job in group), strict=True)
-        feeds[group[-1].key].observe(min(starts), max(ends), now, budget.next_s())
+        if (feed := feeds.get(job.key)) and not (feed.access.offline or feed.missing_credentials):
+            together[feed.service, feed.area, job.source.service_url].append(job)
+    for group in together.values():
+        for span in _requests(group):
+            feeds[group[-1].key].observe(*span, now, budget.next_s())
 
     def settled(job: Job) -> Job:
-        assert job.id is not None
         try:
-            with queue.exclusive():
-                if awaits_settling(latest := queue.store.get(job.id)):
-                    _settle(queue, latest, feeds[job.key], now)
-                return queue.store.get(job.id)
+            return _settled(queue, job, feeds[job.key], now)
         except (EcoschedError, OSError):  # a read-only home still gets its report
             return job
 
