@@ -82,6 +82,7 @@ SAVED_AS = {
     "lb/MWh": sheet(value=pounds, header="time,lbs_co2_per_mwh", mark=";"),
     "unit in a title": "Rates in lb/MWh\n" + sheet(value=pounds, mark="\t"),
     "unit under the header": sheet(value=lambda g: g / 1000, header="time,value\n,t/MWh"),
+    "row of units": sheet(value=lambda g: f"9,{g / 1000}", header="t,load,CO2\nUTC,MW,kg/kWh"),
     "life-cycle beats direct": sheet(
         value="1,{},5".format, header="t,Intensity (direct),Intensity (LCA),Low Carbon Percentage"
     ),

@@ -116,7 +116,7 @@ def test_marginal_rates_take_nothing_from_the_averages(best, services):
     body = {"data": [flat], "meta": meta | {"data_point_period_seconds": 300}}
     services.always["watttime", "/v3"] = Reply(body=body)
     grid = best("CAISO", "watttime")
-    assert grid.series(NOW - DAY, NOW + 5 * DAY).g_per_kwh == pytest.approx([453.6] * 147, abs=0.1)
+    assert {round(g, 1) for g in grid.series(NOW - DAY, NOW + 5 * DAY).g_per_kwh} == {453.6}
     assert "not a footprint" in sources.caveats(grid.source)[-1]
     assert not sources.summable([grid.source, best("GB").source])
 

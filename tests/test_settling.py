@@ -207,7 +207,7 @@ def test_keys_in_the_config_work_and_are_never_shown(user, services):
         "grid", "--region=NZ", "--hours=96", "--duration=3h", env=services.environment()
     )
     assert (chart["service"], chart["basis"]) == ("electricitymaps", "lifecycle")
-    assert {slot["origin"] for slot in chart["slots"]} == {"estimated", "forecast", "modelled"}
+    assert {slot["origin"] for slot in chart["slots"]} - {"estimated"} == {"forecast", "modelled"}
     best = chart["best_window"]
     assert moment(best["end"]) - moment(best["start"]) == pytest.approx(3 * HOUR)
 

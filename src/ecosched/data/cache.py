@@ -39,14 +39,17 @@ class Record:
     def has_forecast(self, now: float) -> bool:
         return any(slot.origin == Origin.FORECAST and slot.end > now for slot in self.slots[-1:])
 
-    def with_slots(self, new: list[Slot]) -> "Record":
-        """Observations beat forecasts, and a new forecast ends the one before it."""
-        new = slots.in_order(new)
-        forecast = [slot for slot in new if slot.origin == Origin.FORECAST]
+    def with_slots(self, new: list[Slot], now: float) -> "Record":
+        """Observations beat forecasts, and a new forecast ends the one before it.
+
+        A figure for the current slot counts as observed only for the part that is over.
+        """
+        heard = slots.clipped(slots.in_order(s for s in new if s.origin in AFTER_THE_FACT), 0, now)
+        forecast = slots.in_order(slot for slot in new if slot.origin == Origin.FORECAST)
         old = [slot for slot in self.slots if slot.origin == Origin.FORECAST]
         if forecast:
             old = slots.clipped(old, 0, forecast[-1].end)
-        past = slots.overlay(self.observed, [s for s in new if s.origin in AFTER_THE_FACT])
+        past = slots.overlay(self.observed, heard)
         return replace(self, slots=slots.overlay(slots.overlay(old, forecast), past))
 
 

@@ -27,6 +27,7 @@ _NAMED_ZONE = re.compile(r"[a-z]+/[a-z_/]+|(?:utc|gmt) ?[+-][\d:]+", re.I)
 _SOME_ZONE = re.compile(
     r"(?<![a-z])(?:local|[cewm]es?[tz]|bst|ist|jst|[ecmp][sd]t|ae[sd]t)(?![a-z])"
 )
+_UNIT_LIKE = re.compile(r"[-%]?|[\[(].*|utc|\S*[kmg]wh?|y{4}.*|dd.*", re.I)
 _LONGEST_PREAMBLE = 100
 
 
@@ -118,9 +119,11 @@ def _find_table(rows: list[Row], where: str) -> tuple[int, list[int]]:
 
 def _header(above: list[list[str]]) -> tuple[list[str], list[list[str]]]:
     """The titles, and the rows between them and the data, which may hold units."""
-    for index in reversed(range(len(above))):
-        if sum(map(bool, above[index])) >= 2:
-            return above[index], above[index + 1 :]
+    wide = [index for index, cells in enumerate(above) if sum(map(bool, cells)) >= 2]
+    titled = [index for index in wide if not all(map(_UNIT_LIKE.fullmatch, above[index]))]
+    if wide:
+        index = (titled or wide)[-1]
+        return above[index], above[index + 1 :]
     return (above[-1], []) if above and not above[-1][0] else ([], [])
 
 

@@ -152,7 +152,7 @@ class Feed:
         for area in {self.area, *harvest.slots}:
             path = cache.path_of(self.folder, self.service.name, area)
             new = harvest.slots.get(area, [])
-            record = cache.read(path).with_slots(new)
+            record = cache.read(path).with_slots(new, now)
             failures = {kind: f for kind, f in record.failures.items() if kind != _kind(span)}
             if error and not isinstance(error, Busy):
                 until = now + (_REST_AFTER_REFUSAL_S if error.refused else _REST_S)

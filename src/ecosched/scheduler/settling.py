@@ -22,7 +22,7 @@ from ecosched.units import DAY_S
 _GAPS_STAY_AFTER_S = 3 * DAY_S
 _ASKED_TOGETHER_S = 3 * DAY_S
 _WHOLE = 1 - 1e-6
-_MARGIN_S = 1.0
+_MARGIN_S = 1e-3  # samples round their times
 
 
 def feed_of(queue: Queue, source: Source, access: Access) -> Feed:
@@ -59,8 +59,8 @@ def _spans(job: Job) -> tuple[tuple[float, float], tuple[float, float]]:
     """The run; and all that its report prices, the pilot and a start at submission included."""
     assert job.actual
     assert job.finished_at
-    run = job.actual.started_at, max(job.finished_at, job.actual.started_at)
-    return run, (min(job.submitted_at, run[0]), run[1] + _MARGIN_S)
+    run = job.actual.started_at, max(job.finished_at, job.actual.started_at + _MARGIN_S)
+    return run, (min(job.submitted_at, run[0]), run[1])
 
 
 def _observed_share(known: Sequence[Slot], start: float, end: float) -> float:
@@ -89,7 +89,8 @@ def _revised(queue: Queue, job: Job, feed: Feed, now: float) -> tuple[Source, Se
     """The job's source and slots, by what the cache now holds. No slots: its own stay."""
     assert job.finished_at
     run, whole = _spans(job)
-    source, observed = job.source, slots.clipped(feed.record().observed, *whole)
+    kept = whole[0] - _MARGIN_S, whole[1] + _MARGIN_S
+    source, observed = job.source, slots.clipped(feed.record().observed, *kept)
     asked_at, gaps_stay_at = feed.asked_at(*whole), run[1] + _GAPS_STAY_AFTER_S
     if source.kind == "live":
         grid = queue.folder(job).grid()
@@ -99,8 +100,8 @@ def _revised(queue: Queue, job: Job, feed: Feed, now: float) -> tuple[Source, Se
     else:
         given_up = Settlement(job.finished_at, {}, True) if asked_at >= gaps_stay_at else None
         return replace(source, settlement=given_up), None
-    priced_with = slots.of_series(grid.series(*whole), Origin.MODELLED)
-    known = slots.clipped(slots.overlay(priced_with, observed), *whole)
+    priced_with = slots.of_series(grid.series(*kept), Origin.MODELLED)
+    known = slots.clipped(slots.overlay(priced_with, observed), *kept)
     final = asked_at >= gaps_stay_at
     if _observed_share(known, *whole) >= _WHOLE:
         final = asked_at >= run[1] + feed.service.revised_within_s or now >= gaps_stay_at
