@@ -70,7 +70,8 @@ def main(data: Path, folder: Path) -> bool:
         linear &= max(growth) <= MOST_GROWTH
         print(
             f"{name}: {slots:,} rows, {path.stat().st_size / 1e6:.0f} MB, {ten_s:.1f} CPU-s "
-            f"({growth[0]:.1f} times a tenth of them), {ten_mb - idle_mb:.0f} MB ({growth[1]:.1f} times)"
+            f"({growth[0]:.1f} times a tenth of them), "
+            f"{ten_mb - idle_mb:.0f} MB ({growth[1]:.1f} times)"
         )
     with gzip.open(path, "wb", compresslevel=1) as file:
         for _ in range(4 * SIZE_LIMIT_BYTES // 25_000_000):
