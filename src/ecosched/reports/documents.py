@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ecosched.reports.sources import source_document
+from ecosched.reports.sources import source_document, summable
 from ecosched.reports.view import JobView
 from ecosched.scheduler.jobs import Event, Job, Kind
 from ecosched.scheduler.outlook import Outlook
@@ -24,6 +24,8 @@ def _usage(usage: Usage) -> Document:
         "energy_kwh": usage.energy_kwh,
         "co2_g": usage.co2_g,
         "cpu_s": usage.cpu_s,
+        "paused_s": usage.paused_s,
+        "paused_energy_kwh": usage.paused_energy_kwh,
         "peak_memory_bytes": usage.peak_memory_bytes,
         "peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes,
         "components": {name: asdict(part) for name, part in usage.components.items()},
@@ -69,10 +71,17 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "deadline": _time(job.deadline),
         "not_before": _time(job.request.not_before),
         "planned_start": _time(job.planned_start),
+        "segments": job.plan and [[iso(start), iso(end)] for start, end in job.plan.segments],
         "started_at": _time(job.started_at),
         "finished_at": _time(job.finished_at),
         "cpus": job.cpus,
         "gpus": job.gpus,
+        "memory_gb": job.memory_gb or None,
+        "after": job.request.after,
+        "pausable": job.request.pausable,
+        "cron": job.request.recurrence and job.request.recurrence.expression,
+        "next_tick": _time(job.next_tick),
+        "schedule_id": job.schedule_id,
         "pue": job.request.pue,
         "max_co2_g": job.request.max_co2_g,
         "max_energy_kwh": job.request.max_energy_kwh,
@@ -103,7 +112,7 @@ def totals(views: Sequence[JobView]) -> Document:
     """Only what was really used: a job that has not run adds no prediction."""
     runs = [view.actual for view in views if view.actual]
     extra = [u for view in views for u in (view.job.pilot, *view.job.earlier_runs) if u]
-    return {
+    added: Document = {
         "jobs": len(views),
         "duration_s": _sum(run.duration_s for run in runs),
         "energy_kwh": _sum(run.energy_kwh for run in runs),
@@ -113,3 +122,6 @@ def totals(views: Sequence[JobView]) -> Document:
         "run_now_co2_g": _sum(view.run_now_co2_g for view in views if view.actual),
         "saved_co2_g": _sum(view.saved_co2_g for view in views if view.actual),
     }
+    if not summable(view.job.source for view in views if view.actual or view.job.pilot):
+        added |= {key: None for key in added if key.endswith("co2_g")}
+    return added
