@@ -1,11 +1,18 @@
 """Quantities as people read them."""
 
 import math
+import re
 
 JOULES_PER_KWH = 3.6e6
 MINUTE_S = 60
 HOUR_S = 3600
 DAY_S = 86400
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def spelled_out(text: str) -> str:
+    """Users' text without the characters that would break a line or steer a terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def number(value: float) -> str:
@@ -18,6 +25,8 @@ def number(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    if 0 < seconds < 0.1:
+        return f"{number(seconds * 1e3)} ms"
     if seconds < 1:
         return f"{seconds:.2g} s"
     if seconds < 59.95:
@@ -33,16 +42,26 @@ def duration(seconds: float) -> str:
     return " ".join(f"{amount} {unit}" for amount, unit in parts if amount)
 
 
+ENERGY_UNITS = ((1e6, "GWh"), (1e3, "MWh"), (1.0, "kWh"), (1e-3, "Wh"), (1e-6, "mWh"))
+MASS_UNITS = ((1e6, "t"), (1e3, "kg"), (1.0, "g"), (1e-3, "mg"))
+
+
+def unit_for(value: float, choices: tuple[tuple[float, str], ...]) -> tuple[float, str]:
+    """The largest unit of which there is at least one, after rounding."""
+    rounded = abs(float(f"{value:.3g}")) or 1.0
+    return next((choice for choice in choices if rounded >= choice[0]), choices[-1])
+
+
 def energy(kwh: float) -> str:
-    return f"{number(kwh)} kWh"
+    unit_kwh, unit = unit_for(kwh, ENERGY_UNITS)
+    return f"{number(kwh / unit_kwh)} {unit}"
 
 
 def mass(grams: float) -> str:
-    for unit_g, unit in ((1e6, "t"), (1e3, "kg"), (1, "g")):
-        if abs(grams) >= unit_g:
-            return f"{number(grams / unit_g)} {unit}"
-    return f"{number(grams * 1e3)} mg" if grams else "0 g"
+    unit_g, unit = unit_for(grams, MASS_UNITS)
+    return f"{number(grams / unit_g)} {unit}"
 
 
 def size(size_bytes: float) -> str:
-    return f"{size_bytes / 1e9:.3g} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.3g} MB"
+    unit_bytes, unit = unit_for(size_bytes, ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")))
+    return f"{size_bytes / unit_bytes:.3g} {unit}"

@@ -1,0 +1,52 @@
+"""A flat or time-of-day electricity price: `0.30`, or `0.30; 0.12 at 23:00-07:00`."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, tzinfo
+
+from ecosched import hours
+from ecosched.errors import InputError
+
+_PART = re.compile(r"(-?(?:\d{1,9}\.?\d*|\.\d+)(?:e-\d+)?)(?:\s+(?:at|on)\s+(.+))?", re.I)
+
+
+@dataclass(frozen=True)
+class Tariff:
+    usual_per_kwh: float
+    exceptions: tuple[tuple[float, hours.Hours], ...] = ()  # a later one beats an earlier one
+
+    def steps(self, start: float, end: float) -> tuple[list[float], list[float]]:
+        """The moments at which the price may change, and the prices between them."""
+        end = max(end, start + 1)
+        spans = [(a, b, p) for p, when in self.exceptions for a, b in when.open_spans(start, end)]
+        edges = sorted({start, end, *(edge for a, b, _ in spans for edge in (a, b))})
+        prices = [
+            next((p for a, b, p in reversed(spans) if a <= edge < b), self.usual_per_kwh)
+            for edge in edges[:-1]
+        ]
+        return edges, prices
+
+
+def parse(text: str, name: str, zone: tzinfo) -> Tariff:
+    parts = [_PART.fullmatch(part.strip()) for part in text.strip("; ").split(";")]
+    usual, *others = [part for part in parts if part] or [None]
+    if not (all(parts) and usual and not usual[2] and all(part and part[2] for part in others)):
+        raise InputError(
+            f"{name}: {text!r} cannot be used.",
+            "Give a price per kWh such as 0.30, or the usual price and then the others with their "
+            "hours: '0.30; 0.12 at 23:00-07:00; 0.20 on Sat-Sun'.",
+        )
+    tariff = Tariff(float(usual[1]))
+    for part in filter(None, others):
+        price, when = float(part[1]), hours.parse(part[2], name, zone)
+        tariff = (
+            Tariff(tariff.usual_per_kwh, (*tariff.exceptions, (price, when)))
+            if when
+            else Tariff(price)
+        )
+    return tariff
+
+
+def check(text: str, name: str) -> str:
+    parse(text, name, UTC)
+    return text
