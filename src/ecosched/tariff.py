@@ -28,23 +28,21 @@ class Tariff:
 
 
 def parse(text: str, name: str, zone: tzinfo) -> Tariff:
-    parts = [_PART.fullmatch(part.strip()) for part in text.strip("; ").split(";")]
-    usual, *others = [part for part in parts if part] or [None]
-    if not (all(parts) and usual and not usual[2] and all(part and part[2] for part in others)):
+    texts = text.strip("; ").split(";")
+    parts = [part for each in texts if (part := _PART.fullmatch(each.strip()))]
+    if len(parts) < len(texts) or parts[0][2] or not all(part[2] for part in parts[1:]):
         raise InputError(
             f"{name}: {text!r} cannot be used.",
             "Give a price per kWh such as 0.30, or the usual price and then the others with their "
             "hours: '0.30; 0.12 at 23:00-07:00; 0.20 on Sat-Sun'.",
         )
-    tariff = Tariff(float(usual[1]))
-    for part in filter(None, others):
-        price, when = float(part[1]), hours.parse(part[2], name, zone)
-        tariff = (
-            Tariff(tariff.usual_per_kwh, (*tariff.exceptions, (price, when)))
-            if when
-            else Tariff(price)
-        )
-    return tariff
+    usual, exceptions = float(parts[0][1]), []
+    for part in parts[1:]:
+        if when := hours.parse(part[2], name, zone):
+            exceptions.append((float(part[1]), when))
+        else:  # at all hours
+            usual, exceptions = float(part[1]), []
+    return Tariff(usual, tuple(exceptions))
 
 
 def check(text: str, name: str) -> str:

@@ -1,4 +1,4 @@
-"""A long record at a bounded cost. Samples are running totals, so leaving some out loses nothing."""
+"""A long record at a bounded cost. Samples are running totals, so its sums stay exact."""
 
 import mmap
 from collections.abc import Iterator
