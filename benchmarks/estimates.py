@@ -1,44 +1,109 @@
-"""How well `estimate_run` predicts real trainings' energy from their first epochs.
+"""How well real trainings are estimated from their first epochs, and what a pilot of them costs.
 
 python benchmarks/estimates.py DATA_FOLDER
 """
 
 import csv
+import math
 import statistics
 import sys
 from collections import defaultdict
 from pathlib import Path
 
 from ecosched.tracker import estimate_run
+from ecosched.tracker.hook_progress import HookProgress
+from ecosched.tracker.pilot import StopRule, extrapolate
+
+Epochs = list[tuple[float, float]]
+STEP_S = 0.5
 
 
-def runs_with_power(data: Path) -> list[list[tuple[float, float]]]:
+def read(path: Path) -> list[dict[str, str]]:
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def recorded_runs(data: Path) -> dict[str, Epochs]:
+    """Seconds and joules, which are zero for a run without power."""
     runs = defaultdict(list)
-    with open(data / "runs/epochs.csv", newline="") as file:
-        for row in csv.DictReader(file):
-            if watts := row["gpu_watts"] or row["node_watts"]:
-                seconds = float(row["seconds"])
-                runs[row["run"]].append((seconds, seconds * float(watts)))
-    return list(runs.values())
+    for row in read(data / "runs/epochs.csv"):
+        seconds, watts = float(row["seconds"]), float(row["gpu_watts"] or row["node_watts"] or 0)
+        runs[row["run"]].append((seconds, seconds * watts))
+    return runs
+
+
+def total_j(run: Epochs) -> float:
+    return sum(joules for _, joules in run)
+
+
+def errors_text(errors: list[float]) -> str:
+    sizes = list(map(abs, errors))
+    return f"median error {statistics.median(sizes):.1%}, mean {statistics.fmean(sizes):.1%}"
+
+
+def accuracy(runs: dict[str, Epochs], origins: dict[str, str]) -> None:
+    rule = [run[0][1] * len(run) / total_j(run) - 1 for run in runs.values()]
+    print(f"Carbontracker's rule, {len(runs)} runs: {errors_text(rule)}")
+    for seen in (2, 3, 4):
+        errors, widths, held = [], [], defaultdict(list)
+        for name, run in runs.items():
+            if len(run) > seen:
+                estimate = estimate_run(run[:seen], len(run))
+                low_j, high_j = estimate.energy_range_j
+                errors.append(estimate.energy_j / total_j(run) - 1)
+                widths.append((high_j - low_j) / total_j(run))
+                held[origins[name]].append(low_j <= total_j(run) <= high_j)
+        share = sum(map(sum, held.values())) / len(errors)
+        print(
+            f"From {seen} epochs, {len(errors)} runs: {errors_text(errors)}; range held "
+            f"{share:.0%}, median width {statistics.median(widths):.0%}"
+        )
+        print("   " + ", ".join(f"{origin} {sum(h)}/{len(h)}" for origin, h in held.items()))
+
+
+def pilot_of(run: Epochs) -> tuple[float, float]:
+    """Its length and its estimate, in seconds. Steps are taken to be even within an epoch."""
+    hook, rule, began_s = HookProgress(None, None), StopRule(None, False, True), 0.0
+    record = {
+        "stage": "",
+        "unit": "epoch",
+        "total": len(run),
+        "source": "",
+        "ranks": 1,
+        "doubt": "",
+    }
+    for epoch, (seconds, _) in enumerate(run):
+        steps = math.ceil(seconds / STEP_S)
+        for step in range(1, steps + 1):
+            now_s, done = began_s + seconds * step / steps, epoch + step / steps
+            hook.feed(
+                1, record | {"done": done, "steps": done, "steps_per_epoch": steps}, now_s, {1}
+            )
+            progress = hook.progress(None)
+            if now_s >= rule.target_s(progress, now_s):
+                return now_s, extrapolate(progress, [(0, 0), (now_s, 0)]).duration_s
+        began_s += seconds
+    return began_s, began_s
+
+
+def pilot_cost(runs: dict[str, Epochs]) -> None:
+    shares, errors = [], []
+    for run in runs.values():
+        if (whole_s := sum(seconds for seconds, _ in run)) > 3600:
+            pilot_s, estimated_s = pilot_of(run)
+            shares.append(pilot_s / whole_s)
+            errors.append(estimated_s / whole_s - 1)
+    print(
+        f"Pilots of the {len(shares)} runs over an hour: median {statistics.median(shares):.1%} of "
+        f"the job, at most {max(shares):.1%}; duration's {errors_text(errors)}"
+    )
 
 
 def main(data: Path) -> None:
-    runs = runs_with_power(data)
-    print("epochs seen  runs  median error  mean error  range held  median width")
-    for seen in (1, 2, 3, 4):
-        errors, held, widths = [], [], []
-        for run in (run for run in runs if len(run) > seen):
-            true_j = sum(joules for _, joules in run)
-            estimate = estimate_run(run[:seen], len(run))
-            low_j, high_j = estimate.energy_range_j
-            errors.append(abs(estimate.energy_j / true_j - 1))
-            held.append(low_j <= true_j <= high_j)
-            widths.append((high_j - low_j) / true_j)
-        print(
-            f"{seen:11}  {len(errors):4}  {statistics.median(errors):12.1%}  "
-            f"{statistics.fmean(errors):10.1%}  {statistics.fmean(held):10.0%}  "
-            f"{statistics.median(widths):12.0%}"
-        )
+    runs = recorded_runs(data)
+    origins = {row["run"]: row["origin"] for row in read(data / "runs/index.csv")}
+    accuracy({name: run for name, run in runs.items() if total_j(run)}, origins)
+    pilot_cost(runs)
 
 
 if __name__ == "__main__":

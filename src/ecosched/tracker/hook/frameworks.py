@@ -68,11 +68,14 @@ def _locate_plain_loop() -> Position:
     return of_plain_loop(loops.enclosing(sys._getframe()), batches, reporter.steps)
 
 
-def torch_optimizers(module: Any) -> None:
-    utilities = sys.modules["torch._utils"]
-    compiler = sys.modules.get("torch.compiler")
-    is_compiling = getattr(compiler, "is_compiling", None) or utilities.is_compiling
+def pytorch(torch: Any) -> None:
+    homes: Any = (getattr(torch, "compiler", None), torch._utils)  # it moved in 2.3; 2.0 has none
+    is_compiling = next((h.is_compiling for h in homes if hasattr(h, "is_compiling")), bool)
+    _watch_optimizers(sys.modules["torch.optim.optimizer"], is_compiling)
+    _watch_loaders(sys.modules["torch.utils.data.dataloader"])
 
+
+def _watch_optimizers(module: Any, is_compiling: Callable[[], bool]) -> None:
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         if is_compiling() or _now.in_framework:
             return
@@ -93,7 +96,7 @@ def torch_optimizers(module: Any) -> None:
     reporter.announce()
 
 
-def torch_loaders(module: Any) -> None:
+def _watch_loaders(module: Any) -> None:
     start, fetch = module.DataLoader.__iter__, module._BaseDataLoaderIter.__next__
 
     @functools.wraps(start)

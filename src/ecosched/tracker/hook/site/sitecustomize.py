@@ -16,8 +16,7 @@ _SITE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = "_ecosched_hook"
 # A module, and the function in frameworks.py that attaches to it.
 _WATCHED = {
-    "torch.optim.optimizer": "torch_optimizers",
-    "torch.utils.data.dataloader": "torch_loaders",
+    "torch": "pytorch",
     "lightning.pytorch.trainer.call": "lightning",
     "pytorch_lightning.trainer.call": "lightning",
     "transformers.trainer_callback": "trainer",
