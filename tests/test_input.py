@@ -79,6 +79,17 @@ def test_grid_and_regions(user):
     assert "US-CAL-CISO (CAISO)" in found
 
 
+def test_a_past_file_that_needs_an_option_plans_a_job(user):
+    hours = range(int(time.time() // 3600) - 240, int(time.time() // 3600))
+    clean_hour = (hours.stop + 6) % 24
+    rows = [f"{hour * 3600},1,{50 if hour % 24 == clean_hour else 500}" for hour in hours]
+    options = ["--intensity", user.write("past.csv", "\n".join(["time,a,b", *rows]))]
+    assert "--intensity-column" in user.error("grid", *options)
+    job = user.json("submit", *options, "--intensity-column=b", "--duration=1h", "true")
+    assert moment(job["planned_start"]) == pytest.approx((hours.stop + 6) * 3600, abs=60)
+    assert job["intensity"]["kind"] == "history"
+
+
 def test_a_name_stays_text_in_the_terminal(user):
     name = "[red]\x1b[2J\nx"
     assert user.json("run", "--name", name, "true")["name"] == name

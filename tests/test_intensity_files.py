@@ -62,6 +62,7 @@ SAVED_AS = {
     "repeated rows and header": sheet() + sheet(),
     "german": sheet("%d.%m.%Y %H:%M", with_comma, "Zeit,Wert", ";"),
     "quoted decimal commas": sheet(value=lambda g: f'"{with_comma(g)}"'),
+    "dots, month first": sheet("%m.%d.%Y %H:%M"),
     "british": sheet("%d/%m/%Y %H:%M"),
     "american": sheet(lambda at: f"{at.month}/{at.day}/{at:%y} {at.hour % 12 or 12}:00 {at:%p}"),
     "month names": sheet("%d-%b-%Y %H:%M"),

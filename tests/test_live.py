@@ -117,7 +117,7 @@ def test_marginal_rates_take_nothing_from_the_averages(best, services):
     services.always["watttime", "/v3"] = Reply(body=body)
     grid = best("CAISO", "watttime")
     assert {round(g, 1) for g in grid.series(NOW - DAY, NOW + 5 * DAY).g_per_kwh} == {453.6}
-    assert "not a footprint" in sources.caveats(grid.source)[-1]
+    assert "not a footprint" in grid.source.notes[-1]
     assert not sources.summable([grid.source, best("GB").source])
 
 

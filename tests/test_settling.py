@@ -212,6 +212,13 @@ def test_keys_in_the_config_work_and_are_never_shown(user, services):
     assert moment(best["end"]) - moment(best["start"]) == pytest.approx(3 * HOUR)
 
 
+def test_a_chart_of_the_past_asks_for_what_was_observed(user, services):
+    past = ["--region=GB", "--from=2024-03-01T00:00Z", "--hours=2"]
+    slots = user.json("grid", *past, env=services.environment())["slots"]
+    wanted = [(observed(moment("2024-03-01T00:00Z") + 1800 * n), "observed") for n in range(4)]
+    assert [(slot["g_per_kwh"], slot["origin"]) for slot in slots] == wanted
+
+
 def test_estimate_compares_regions_each_with_its_own_pue(user):
     arguments = ["--duration=2h", "--power=1000", "--region=PL", "--region=texas"]
     arguments += ["--region=aws:eu-north-1"]

@@ -67,7 +67,7 @@ def show(
     every = [planned for jobs in groups for planned in jobs]
     if options.as_json:
         listed = [
-            documents.job_document(JobView(planned, None, planned.warnings)) | {"rank": rank}
+            documents.job_document(JobView(planned, None, planned.all_warnings)) | {"rank": rank}
             for jobs in groups
             for rank, planned in enumerate(jobs, 1)
         ]
@@ -78,9 +78,9 @@ def show(
         basis = sources.basis_words(jobs[0].source.basis)
         lines += ["", f"Basis: {basis}", layout.table(header, [_row(planned) for planned in jobs])]
     lines += ["", *(layout.field("Grid", sources.grid_line(planned.source)) for planned in every)]
-    notes = [n for p in every for n in (*p.source.notes, *sources.marginal_notes(p.source))]
+    notes = [note for planned in every for note in planned.source.notes]
     if len(groups) > 1:
         notes.append("Figures on different bases count different things, and are ranked apart.")
     click.echo("\n".join(lines + text.remarks([], list(dict.fromkeys(notes)))))
-    for line in text.remarks(list(dict.fromkeys(w for p in every for w in p.warnings)), []):
+    for line in text.remarks(list(dict.fromkeys(w for p in every for w in p.all_warnings)), []):
         click.echo(line, err=True)

@@ -1,6 +1,7 @@
 """`grid`."""
 
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -90,6 +91,7 @@ def grid(
     """
     from ecosched import config, times
     from ecosched.cli import arguments
+    from ecosched.data import choice
     from ecosched.home import Home
     from ecosched.reports import layout, sources, text
 
@@ -97,9 +99,17 @@ def grid(
     asked_start = arguments.when(start_text, "--from", time.time())
     span_s = config.parse_number(hours_text, "--hours", 0.001, 100_000) * units.HOUR_S
     duration_s = arguments.span_s(duration, "--duration")
-    chosen = grid_options.GridOptions.take(typed).pick(config.load(Home.find().config))
+    wishes, settings = grid_options.GridOptions.take(typed), config.load(Home.find().config)
+    chosen = wishes.pick(settings)
     start, end = _span(chosen, asked_start, span_s, time.time())
-    source, series = chosen.source, (chosen.history or chosen).series(start, end)
+    notes = list(chosen.source.notes)
+    if asked_start is not None:
+        access = choice.access_for(settings, wishes.offline)
+        notes += choice.fetch_history(chosen, start, end, access)
+    elif chosen.history:
+        notes.append(f"--from {times.iso(chosen.history.known.start)} charts the file's own rows.")
+    source = replace(chosen.source, notes=notes)
+    series = (chosen.history or chosen).series(start, end)
     window = _best_window(series, start, end, duration_s)
     if as_json:
         first, last = map(times.iso, window)
@@ -110,7 +120,4 @@ def grid(
         lines.append(layout.field("Always", f"{units.number(series.g_per_kwh[0])} g/kWh"))
     else:
         lines += _chart_lines(chosen, series, (start, end), window)
-    notes = source.notes + sources.marginal_notes(source)
-    if chosen.history and asked_start is None:
-        notes.append(f"--from {times.iso(chosen.history.known.start)} charts the file's own rows.")
     click.echo("\n".join(lines + text.remarks([], notes)))

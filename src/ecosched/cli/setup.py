@@ -1,6 +1,7 @@
 """`config` and `daemon`."""
 
 import os
+import re
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -94,7 +95,11 @@ def _checked(key: str, value: str) -> tuple[str, list[str]]:
         return region.code, notes + choice.hourly_hint(region)
     if key == "intensity" and own_figures.constant(value) is None:
         path = Path(os.path.abspath(os.path.expanduser(value)))
-        return str(path), files.read_intensity_file(path, FileHints.of_config(current)).notes
+        try:
+            return str(path), files.read_intensity_file(path, FileHints.of_config(current)).notes
+        except InputError as error:
+            remedy = re.sub(r"--intensity-(?=[a-z])", "the setting intensity_", error.remedy)
+            raise InputError(error.cause, remedy) from None
     if key == "service":
         live.parse_service(value)
     elif key.startswith("intensity_"):

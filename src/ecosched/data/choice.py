@@ -10,15 +10,20 @@ from dataclasses import dataclass, field, replace
 
 from ecosched import times
 from ecosched.config import Config
-from ecosched.data import live, regions
+from ecosched.data import live, regions, slots
+from ecosched.data.feed import Feed
 from ecosched.data.grid import Grid, bundled
 from ecosched.data.hints import FileHints
 from ecosched.data.own_figures import own_figures
+from ecosched.data.services import SERVICES
 from ecosched.data.services.access import Access
 from ecosched.data.services.locate import BY_IP, locate
 from ecosched.errors import InputError
 from ecosched.home import Home
+from ecosched.units import DAY_S
 
+_LONGEST_HISTORY_S = 31 * DAY_S
+_NEARLY_ALL = 0.9
 _HOW_TO_SET = "Set yours with `ecosched config set region CODE`; `ecosched regions` lists them."
 
 
@@ -79,7 +84,7 @@ def pick_grid(wishes: Wishes, config: Config, home: Home) -> Grid:
     access = access_for(config, wishes.offline)
     text = os.environ.get("ECOSCHED_REGION") or None if wishes.region is None else wishes.region
     intensity, hints, at_home = wishes.intensity, wishes.hints, text is None
-    if intensity is not None and wishes.service:
+    if intensity is not None and wishes.service not in (None, live.NONE):
         raise InputError("--intensity and --service contradict each other.", "Give only one.")
     if at_home:
         text = config.region
@@ -95,6 +100,23 @@ def pick_grid(wishes: Wishes, config: Config, home: Home) -> Grid:
     feeds, remarks = live.candidates(region, wishes.service, at_home, access, home.grid)
     fallback = bundled(region, notes + remarks + hourly_hint(region))
     return live.best(fallback, feeds, time.time(), live.Budget())
+
+
+def fetch_history(grid: Grid, start: float, end: float, access: Access) -> list[str]:
+    """Ask a live grid's service about a past span that is not cached. Returns notes on failure."""
+    source, now = grid.source, time.time()
+    if not (source.service and source.area and grid.cache_folder) or start >= now:
+        return []
+    feed, end = (
+        Feed(SERVICES[source.service], source.area, grid.cache_folder, access),
+        min(end, now),
+    )
+    known = feed.record().slots
+    if sum(slots.shares(known, start, end).values()) > _NEARLY_ALL:
+        return []
+    end = min(end, start + _LONGEST_HISTORY_S)
+    trouble = feed.observe(start, end, now, live.Budget().next_s())
+    return [f"For the past, {feed.service.title} {trouble}."] if trouble else []
 
 
 def pick_grids(texts: Sequence[str], wishes: Wishes, config: Config, home: Home) -> list[Grid]:

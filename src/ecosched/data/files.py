@@ -20,7 +20,7 @@ from ecosched.errors import InputError
 
 _ROWS_FOR_LAYOUT = 2000
 _SUMMARY = re.compile(r"(?:grand |sub)?(?:total|sum|average|mean|min|max|median|count)\b", re.I)
-_MOSTLY = 0.8
+_MOSTLY, _MOSTLY_ON_A_GRID = 0.8, 0.6
 _LOWEST_PLAUSIBLE_G_PER_KWH = 2
 
 
@@ -105,7 +105,7 @@ def _series(listed: Sequence[float], values: dict[float, float], marks_ends: boo
     steps = Counter(later - earlier for earlier, later in pairwise(listed))
     usual_s, count = min(steps.items(), key=lambda item: (-item[1], item[0]))
     on_grid = all(step_s % usual_s == 0 for step_s in steps)
-    even = count >= _MOSTLY * steps.total() or (on_grid and count >= 2)
+    even = count >= max(3, (_MOSTLY_ON_A_GRID if on_grid else _MOSTLY) * steps.total())
     if marks_ends:
         bounds = [listed[0] - (usual_s if even else listed[1] - listed[0]), *listed]
     else:

@@ -16,6 +16,10 @@ from ecosched.units import DAY_S
 
 AUTO, NONE = "auto", "none"
 _STILL_USEFUL_S = 2 * DAY_S  # figures that ended longer ago say no more than the averages
+_MARGINAL = (
+    "These are marginal rates: they show what running at another time changes. They are not a "
+    "footprint, and cannot be compared with average figures."
+)
 
 
 class Budget:
@@ -90,14 +94,15 @@ def on_feed(source: Source, feed: Feed, now: float, fallback: str | None = None)
     """The same place, with the feed's figures in place of all others."""
     record, title = feed.record(), feed.service.title
     forecast = record.has_forecast(now)
-    area = f" for {feed.area}" if feed.service.basis == MARGINAL else ""
+    marginal = feed.service.basis == MARGINAL
+    area = f" for {feed.area}" if marginal else ""
     live = replace(
         source,
         kind="live",
         description=f"{title}{area}" + ("" if forecast else ", with our own forecast"),
         basis=feed.service.basis,
         flat_g_per_kwh=None,
-        notes=source.notes + record.remarks,
+        notes=source.notes + record.remarks + [_MARGINAL] * marginal,
         issued_at=record.issued_at if forecast else record.fetched_at,
     )
     return _attached(live, feed, fallback)
@@ -107,6 +112,10 @@ def best(bundled: Grid, feeds: list[Feed], now: float, budget: Budget) -> Grid:
     """The first service with a fresh forecast, else with anything usable, else `bundled`."""
     troubles: list[str] = []
     for feed in feeds:
+        if feed.service.basis == MARGINAL and any(
+            is_usable(f, now) for f in feeds if f is not feed
+        ):
+            continue
         trouble = feed.refresh(now, budget.next_s())
         if not feed.is_fresh(now):
             troubles.append(f"{feed.service.title} {trouble or 'sent no figures'}.")
@@ -124,7 +133,7 @@ def best(bundled: Grid, feeds: list[Feed], now: float, budget: Budget) -> Grid:
         if awaited:
             return Grid(_attached(bundled.source, awaited, note))
         return Grid(replace(bundled.source, notes=[*bundled.source.notes, note], fallback=note))
-    # An average, even a stale one, before a marginal rate.
+    # An average, even a stale one, comes before a marginal rate.
     chosen = min(
         usable,
         key=lambda feed: (

@@ -137,7 +137,8 @@ def parse_times(
     `zone` is for times that name none, and `dates` is day-first or month-first. `options` is how
     the options that set them begin, such as `--intensity`.
     """
-    two_orders = any((m := _YEAR_LAST.match(text)) and m[2] != "." for _, text in cells)
+    separators = {match[2] for _, text in cells if (match := _YEAR_LAST.match(text))}
+    two_orders = bool(separators)
     orders = [dates.partition("-")[0]] if dates else ["day", "month"][: 1 + two_orders]
     attempts = {order: _read_all(cells, order == "day", zone is not None) for order in orders}
     readings = {order: stamps for order, stamps in attempts.items() if len(stamps) == len(cells)}
@@ -150,8 +151,10 @@ def parse_times(
     if len(readings) == 2 and readings["day"] != readings["month"]:
         differing = zip(cells, readings["day"], readings["month"], strict=True)
         line, text = next(cell for cell, one, other in differing if one != other)
-        readings = {o: s for o, s in readings.items() if _is_even(_moments(s, zone or UTC))}
-        if len(readings) != 1:
+        even = {o: s for o, s in readings.items() if _is_even(_moments(s, zone or UTC))}
+        if len(even) == 1:
+            readings = even
+        elif separators != {"."}:  # those who write dots put the day first
             raise InputError(
                 f"{where}, line {line}: {text!r} could have the day or the month first.",
                 f"Give {options}-dates day-first or month-first." if options else _ISO_REMEDY,

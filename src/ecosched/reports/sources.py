@@ -19,10 +19,6 @@ _ORIGINS = {
     Origin.HELD: "held across a gap",
     Origin.FILE: "your file",
 }
-_MARGINAL = (
-    "These are marginal rates: they show what running at another time changes. They are not a "
-    "footprint, and cannot be compared with average figures."
-)
 
 
 def basis_words(basis: str | None) -> str:
@@ -58,10 +54,6 @@ def summable(sources: Iterable[Source]) -> bool:
     return len({source.basis == bases.MARGINAL for source in sources}) < 2
 
 
-def marginal_notes(source: Source) -> list[str]:
-    return [_MARGINAL] if source.basis == bases.MARGINAL else []
-
-
 def _what_priced_it(source: Source) -> str | None:
     settlement, title = source.settlement, _title(source)
     if source.kind == "history":
@@ -85,7 +77,7 @@ def _what_priced_it(source: Source) -> str | None:
 
 def caveats(source: Source) -> list[str]:
     """What a report on a run must say about the intensities that priced it."""
-    return [*filter(None, [_what_priced_it(source)]), *marginal_notes(source)]
+    return [text] if (text := _what_priced_it(source)) else []
 
 
 def origin_lines(source: Source, series: Series) -> list[str]:
@@ -119,5 +111,4 @@ def grid_document(source: Source, series: Series) -> dict[str, Any]:
     ]
     described = source_document(source)
     del described["settled"], described["origins"]
-    notes = source.notes + marginal_notes(source)
-    return {"region": source.region, **described, "notes": notes, "slots": listed}
+    return {"region": source.region, **described, "notes": source.notes, "slots": listed}

@@ -9,7 +9,7 @@ from ecosched.data import cache
 from ecosched.data.grid import Grid
 from ecosched.data.series import Series
 from ecosched.home import Home
-from ecosched.scheduler.jobs import Job, State
+from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.tracker.rundir import RunDir
 
 _USERS_ROWS = ("file", "history")
@@ -54,7 +54,8 @@ class JobFolder:
         atomic.make_private_dir(self.path)
         stored = {"edges": series.edges, "g_per_kwh": series.g_per_kwh, "origins": series.origins}
         atomic.write_json(self.intensity_file, stored)
-        if source.service and not source.offline and self._job.state != State.DONE:
+        reported = self._job.state != State.DONE and self._job.kind != Kind.ESTIMATE
+        if source.service and not source.offline and reported:
             mark = atomic.make_private_dir(self._home.unsettled) / self._job.key
             atomic.write_json(mark, self._job.id, durable=False)
 
