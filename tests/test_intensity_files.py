@@ -62,6 +62,7 @@ SAVED_AS = {
     "repeated rows and header": sheet() + sheet(),
     "german": sheet("%d.%m.%Y %H:%M", with_comma, "Zeit,Wert", ";"),
     "quoted decimal commas": sheet(value=lambda g: f'"{with_comma(g)}"'),
+    "dots, month first": sheet("%m.%d.%Y %H:%M"),
     "british": sheet("%d/%m/%Y %H:%M"),
     "american": sheet(lambda at: f"{at.month}/{at.day}/{at:%y} {at.hour % 12 or 12}:00 {at:%p}"),
     "month names": sheet("%d-%b-%Y %H:%M"),
@@ -82,6 +83,7 @@ SAVED_AS = {
     "lb/MWh": sheet(value=pounds, header="time,lbs_co2_per_mwh", mark=";"),
     "unit in a title": "Rates in lb/MWh\n" + sheet(value=pounds, mark="\t"),
     "unit under the header": sheet(value=lambda g: g / 1000, header="time,value\n,t/MWh"),
+    "row of units": sheet(value=lambda g: f"9,{g / 1000}", header="t,load,CO2\nUTC,MW,kg/kWh"),
     "life-cycle beats direct": sheet(
         value="1,{},5".format, header="t,Intensity (direct),Intensity (LCA),Low Carbon Percentage"
     ),

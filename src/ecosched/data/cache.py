@@ -4,8 +4,8 @@ A record is replaced whole, so readers need no lock; writers hold the service's.
 record reads as an empty one and is fetched again.
 """
 
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -32,21 +32,24 @@ class Record:
     asked: list[list[float]] = field(default_factory=list)  # [start, end, when] for history
     failures: dict[str, Failure] = field(default_factory=dict)  # by kind of request
 
-    @property
+    @cached_property
     def observed(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.origin in AFTER_THE_FACT]
 
     def has_forecast(self, now: float) -> bool:
         return any(slot.origin == Origin.FORECAST and slot.end > now for slot in self.slots[-1:])
 
-    def with_slots(self, new: list[Slot]) -> "Record":
-        """Observations beat forecasts, and a new forecast ends the one before it."""
-        new = slots.in_order(new)
-        forecast = [slot for slot in new if slot.origin == Origin.FORECAST]
+    def with_slots(self, new: list[Slot], now: float) -> "Record":
+        """Observations beat forecasts, and a new forecast ends the one before it.
+
+        A figure for the current slot counts as observed only for the part that is over.
+        """
+        heard = slots.clipped(slots.in_order(s for s in new if s.origin in AFTER_THE_FACT), 0, now)
+        forecast = slots.in_order(slot for slot in new if slot.origin == Origin.FORECAST)
         old = [slot for slot in self.slots if slot.origin == Origin.FORECAST]
         if forecast:
             old = slots.clipped(old, 0, forecast[-1].end)
-        past = slots.overlay(self.observed, [s for s in new if s.origin in AFTER_THE_FACT])
+        past = slots.overlay(self.observed, heard)
         return replace(self, slots=slots.overlay(slots.overlay(old, forecast), past))
 
 
@@ -79,4 +82,5 @@ def read(path: Path) -> Record:
 
 
 def write(path: Path, record: Record) -> None:
-    atomic.write_json(path, vars(record), durable=False)
+    stored = {f.name: getattr(record, f.name) for f in fields(record)}
+    atomic.write_json(path, stored, durable=False)

@@ -10,15 +10,20 @@ from dataclasses import dataclass, field, replace
 
 from ecosched import times
 from ecosched.config import Config
-from ecosched.data import live, regions
+from ecosched.data import live, regions, slots
+from ecosched.data.feed import Feed
 from ecosched.data.grid import Grid, bundled
 from ecosched.data.hints import FileHints
 from ecosched.data.own_figures import own_figures
+from ecosched.data.services import SERVICES
 from ecosched.data.services.access import Access
 from ecosched.data.services.locate import BY_IP, locate
 from ecosched.errors import InputError
 from ecosched.home import Home
+from ecosched.units import DAY_S
 
+_LONGEST_HISTORY_S = 31 * DAY_S
+_NEARLY_ALL = 0.9
 _HOW_TO_SET = "Set yours with `ecosched config set region CODE`; `ecosched regions` lists them."
 
 
@@ -79,7 +84,7 @@ def pick_grid(wishes: Wishes, config: Config, home: Home) -> Grid:
     access = access_for(config, wishes.offline)
     text = os.environ.get("ECOSCHED_REGION") or None if wishes.region is None else wishes.region
     intensity, hints, at_home = wishes.intensity, wishes.hints, text is None
-    if intensity is not None and wishes.service:
+    if intensity is not None and wishes.service not in (None, live.NONE):
         raise InputError("--intensity and --service contradict each other.", "Give only one.")
     if at_home:
         text = config.region
@@ -95,6 +100,23 @@ def pick_grid(wishes: Wishes, config: Config, home: Home) -> Grid:
     feeds, remarks = live.candidates(region, wishes.service, at_home, access, home.grid)
     fallback = bundled(region, notes + remarks + hourly_hint(region))
     return live.best(fallback, feeds, time.time(), live.Budget())
+
+
+def fetch_history(grid: Grid, start: float, end: float, access: Access) -> list[str]:
+    """Ask a live grid's service about a past span that is not cached. Returns notes on failure."""
+    source, now = grid.source, time.time()
+    if not (source.service and source.area and grid.cache_folder) or start >= now:
+        return []
+    feed, end = (
+        Feed(SERVICES[source.service], source.area, grid.cache_folder, access),
+        min(end, now),
+    )
+    known = feed.record().slots
+    if sum(slots.shares(known, start, end).values()) > _NEARLY_ALL:
+        return []
+    end = min(end, start + _LONGEST_HISTORY_S)
+    trouble = feed.observe(start, end, now, live.Budget().next_s())
+    return [f"For the past, {feed.service.title} {trouble}."] if trouble else []
 
 
 def pick_grids(texts: Sequence[str], wishes: Wishes, config: Config, home: Home) -> list[Grid]:
@@ -117,7 +139,8 @@ def pick_grids(texts: Sequence[str], wishes: Wishes, config: Config, home: Home)
         live.best(fallback, [feed for feed in feeds if feed.service.basis in common], now, budget)
         for fallback, feeds in zip(averages, offers, strict=True)
     ]
-    if wishes.service or len({grid.source.basis for grid in grids}) == 1:
+    one_basis = len({grid.source.basis for grid in grids}) == 1
+    if wishes.service or not any(offers) or (one_basis and (common or access.offline)):
         return grids
     note = "Live figures were not to be had on one basis for every region, so none are used."
     notes = [[*filter(None, [g.source.fallback]), note] for g in grids]
