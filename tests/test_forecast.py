@@ -2,8 +2,12 @@
 
 import math
 import random
+from datetime import UTC, datetime
+from statistics import pstdev
+from zoneinfo import ZoneInfo
 
 import pytest
+from conftest import ROOT
 
 from ecosched.data.forecast import extend, forecast
 from ecosched.data.series import Series
@@ -99,3 +103,34 @@ def test_a_providers_forecast_is_extended_without_a_jump(averages, history_s):
 def test_a_forecast_that_is_long_enough_is_left_alone():
     theirs = typical(NOW, NOW + 2 * DAY_S)
     assert extend(theirs, typical, None, NOW + DAY_S) == theirs
+
+
+def test_a_year_of_history_gives_its_own_seasons():
+    def seasonal(moment):
+        return sunny(moment) if datetime.fromtimestamp(moment, UTC).month in (5, 6, 7) else 300
+
+    january, june = (datetime(2030, month, 1, tzinfo=UTC).timestamp() for month in (1, 6))
+    ours = forecast(None, sampled(seasonal, january - 400 * DAY_S, january), june, june + DAY_S)
+    assert ours.g_per_kwh == pytest.approx(typical(june, june + DAY_S).g_per_kwh, rel=0.01)
+
+
+def test_the_fit_reads_no_row_from_its_test_period_and_learns_persistence(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from fit_forecast import Zone, fit, new_year
+
+    def grid(future):
+        draw, wind = random.Random(0), [0.0]
+
+        def curve(moment):
+            wind[0] = 0.9 * wind[0] + draw.gauss(0, 10)
+            return sunny(moment) + wind[0] + future * (moment >= new_year(2024))
+
+        return Zone("X", ZoneInfo("UTC"), sampled(curve, new_year(2022), new_year(2025)))
+
+    fitted = fit([grid(0)], new_year(2024))
+    assert (fitted == fit([grid(500)], new_year(2024))).all()
+    zone, errors = grid(0), []
+    for at in range(int(new_year(2024)), int(new_year(2025)), 49 * HOUR_S):
+        ours = forecast(typical, zone.series.between(at - 28 * DAY_S, at), at, at + 1, fitted)
+        errors.append(ours.g_per_kwh[0] - zone.series.mean(at, at + 1))
+    assert pstdev(errors) < 12  # each hour's news is 10; the wind as a whole is 23

@@ -101,7 +101,8 @@ def foresee(
             notes.append(f"{short}; a year's, or --region, would give better averages.")
     else:
         series, known, has_averages = Series([start, end], [1.0]), "no averages", False
-        notes.append(f"{short}, so there are no averages. Give more rows, or a --region with some.")
+        so = "no job waits" if mode == "typical" else "the forecast rests on recent days alone"
+        notes.append(f"{short}, so {so}. A year's, or --region, would give it averages.")
     if mode == "typical":
         return Foresight(series, known, notes)
     return Adaptive(

@@ -44,7 +44,7 @@ _MOST_W = 1e10
 @dataclass(frozen=True)
 class _Table:
     columns: dict[str, Cells]  # empty text where a job gives none
-    units: dict[str, float]
+    units: dict[str, float]  # of the columns that the file has
     notes: list[str]
 
 
@@ -83,6 +83,9 @@ def _table(path: Path) -> _Table:
     if not first:
         notes.append(f"{where} has no header, so it was read as {','.join(header)}.")
     rows = [(line, cells) for line, cells in rows[first:] if cells != header]
+    units = {name: unit for name, (_, unit) in named.items()}
+    if rows and not any(map(str.isdigit, "".join(rows[0][1]))):
+        units |= _units_row(rows.pop(0), named, where)
     footer_line = None
     while rows and _is_footer(rows[-1][1]):
         footer_line = rows.pop()[0]
@@ -104,8 +107,17 @@ def _table(path: Path) -> _Table:
         texts = ((n, cell(cells, named[name][0]) if name in named else "") for n, cells in rows)
         return [(line, "" if text.lower() in MISSING else text) for line, text in texts]
 
-    units = {name: named[name][1] if name in named else 1.0 for name in _TITLES}
     return _Table({name: column(name) for name in _TITLES}, units, notes)
+
+
+def _units_row(row: Row, named: dict[str, tuple[int, float]], where: str) -> dict[str, float]:
+    units = {}
+    for name in named.keys() & {"duration_s", "watts"}:
+        if text := cell(row[1], named[name][0]).strip("[]()- ").lower():
+            if text not in _UNITS:
+                raise InputError(f"{where}, line {row[0]}: {text!r} is not a unit.", _LAYOUT)
+            units[name] = float(_UNITS[text])
+    return units
 
 
 def _is_footer(cells: list[str]) -> bool:
@@ -128,7 +140,7 @@ def _values(
 
 def _sizes(table: _Table, decimal: str | None, where: str) -> list[tuple[float, float, float]]:
     """Each job's seconds, watts and GPUs."""
-    columns, units = table.columns, table.units
+    columns, units = table.columns, {"watts": 1.0} | table.units
     least = {"duration_s": 1000 * (units["duration_s"] == 1), "watts": 10 / units["watts"]}
     mark = quantities.decimal_mark([(columns[n], low) for n, low in least.items()], decimal, where)
 
@@ -190,6 +202,7 @@ def read_jobs_file(path: Path, history: Series, hints: FileHints | None = None) 
                 f"{workloads.span_of(history)} Give jobs within it, or a longer history.",
             )
     defaults = {"deadline": "24 h of slack", "watts": "1 kW"}
+    defaults |= {"gpus": "one"} if "gpus" in table.units else {}
     for name, default in defaults.items():
         if count := sum(not text for _, text in table.columns[name]):
             notes.append(f"Jobs that give no {name} were taken to have {default}: {count:,}.")
