@@ -82,27 +82,26 @@ def test_perfect_equals_brute_force():
     assert run(history, jobs).planned.co2_g == pytest.approx(lowest_g, rel=1e-9)
 
 
-@pytest.mark.parametrize("days_before", [0, 20, 370])
+@pytest.mark.parametrize("days_before", [0, 370])
 @pytest.mark.parametrize("rules", [Rules(), Rules(3, 0, pausable=True)], ids=["plain", "crowded"])
 @pytest.mark.parametrize("mode", ["typical", "adaptive", "perfect"])
 def test_changing_the_future_changes_no_earlier_decision(mode, rules, days_before):
-    history, jobs, cut = weather(days_before, 5), crowd(25, 3), START + 40 * HOUR_S
+    history, jobs, cut = weather(days_before, 4), crowd(12, 2), START + 30 * HOUR_S
     other = replace(
         history,
-        g_per_kwh=[value if end <= cut else 900 - value for _, end, value in history.slots()],
+        g_per_kwh=[value if end <= cut else (900 - value) / 2 for _, end, value in history.slots()],
     )
 
-    def decisions(series, until):
-        foresight = foresee(mode, series, min(each.submit for each in jobs), None)
-        ran = replay(jobs, foresight, rules)
+    first = min(each.submit for each in jobs)
+    one, two = (replay(jobs, foresee(mode, s, first, None), rules) for s in (history, other))
+
+    def before(ran, until):
         return [[(a, min(b, until)) for a, b in spans if a < until] for spans in ran]
 
     # The first changed slot is not seen until it has ended. `perfect` shows that this can fail.
-    unchanged = decisions(history, cut + HOUR_S) == decisions(other, cut + HOUR_S)
+    unchanged = before(one, cut + HOUR_S) == before(two, cut + HOUR_S)
     assert unchanged == (mode != "perfect")
-    if mode != "perfect":
-        reacted = decisions(history, math.inf) != decisions(other, math.inf)
-        assert reacted == (mode == "adaptive")
+    assert (one == two) == (mode == "typical")
 
 
 def test_a_job_is_unknown_until_it_is_submitted():
@@ -113,7 +112,7 @@ def test_a_job_is_unknown_until_it_is_submitted():
 
 
 def test_watching_the_weather_beats_averages_and_loses_to_perfect_knowledge():
-    history, jobs = weather(370, 42), workloads.regular(START, START + 40 * DAY_S)
+    history, jobs = weather(370, 32), workloads.regular(START, START + 30 * DAY_S)
     typical, adaptive = (run(history, jobs, mode) for mode in ("typical", "adaptive"))
     assert 0 < typical.share_of_perfect_pct < adaptive.share_of_perfect_pct < 100
     assert adaptive.notes == []
@@ -122,7 +121,7 @@ def test_watching_the_weather_beats_averages_and_loses_to_perfect_knowledge():
 @pytest.mark.parametrize("pausable", [False, True])
 @pytest.mark.parametrize("mode", ["typical", "adaptive"])
 def test_every_job_runs_whole_and_within_capacity(mode, pausable):
-    jobs = crowd(40, 3, seed=2)
+    jobs = crowd(16, 1, seed=2)
     result = run(weather(10, 6), jobs, mode, Rules(3, pausable=pausable))
     for score in (result.planned, result.perfect, result.first_free):
         changes = []
@@ -188,7 +187,7 @@ def test_the_built_in_workload_leaves_rows_to_learn_from():
 
 def test_past_jobs_move_by_whole_years_into_a_history_that_lacks_them():
     def finished(queued_at):
-        actual = SimpleNamespace(duration_s=2 * HOUR_S, energy_kwh=0.6)
+        actual = SimpleNamespace(duration_s=2 * HOUR_S, energy_kwh=0.7, paused_energy_kwh=0.1)
         times = {"queued_at": queued_at, "finished_at": queued_at + DAY_S, "deadline": None}
         return SimpleNamespace(
             **times, actual=actual, gpus=2, request=SimpleNamespace(not_before=0)

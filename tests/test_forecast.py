@@ -134,3 +134,12 @@ def test_the_fit_reads_no_row_from_its_test_period_and_learns_persistence(monkey
         ours = forecast(typical, zone.series.between(at - 28 * DAY_S, at), at, at + 1, fitted)
         errors.append(ours.g_per_kwh[0] - zone.series.mean(at, at + 1))
     assert pstdev(errors) < 12  # each hour's news is 10; the wind as a whole is 23
+
+
+def test_one_dark_noon_does_not_multiply_the_night():
+    def solar(start, end):
+        return sampled(lambda t: 20 if t // HOUR_S % 24 == 12 else 500, start, end)
+
+    noon = NOW + 12 * HOUR_S
+    ours = forecast(solar, Series([noon, noon + HOUR_S], [400]), noon + HOUR_S, noon + DAY_S)
+    assert all(400 <= value <= 750 for value in ours.g_per_kwh)

@@ -25,6 +25,7 @@ HORIZON_S = model.HORIZON_H * HOUR_S
 """How far it was fitted. Further ahead it fades into the averages, on the observations' level."""
 
 _LEAST_G_PER_KWH = 1e-3  # averages are divided by
+_MOST_ABOVE_PEAK = 1.5
 
 
 def forecast(
@@ -105,6 +106,10 @@ def _forecast(
             np.concatenate([np.arange(HISTORY_H), hours - oldest]) % 24
         ]
     usual = model.scaled_to(history[None], np.maximum(averages, _LEAST_G_PER_KWH)[None])[0]
+    if np.count_nonzero(~np.isnan(history)) < 24:
+        # One dark noon, several times its average, does not make the night several times its own.
+        ceiling = _MOST_ABOVE_PEAK * max(np.nanmax(history), averages.max())
+        usual = np.minimum(usual, ceiling)
 
     if coefficients is None:
         coefficients = model.bundled_coefficients()
