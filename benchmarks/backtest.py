@@ -79,7 +79,9 @@ def exact(data: Path, coefficients) -> list[bool]:
     for code in STANDARD:
         zone = load_zone(data, code)
         by_minute = np.repeat(zone.series.between(TEST_START, zone.series.end).g_per_kwh, 60)
-        asked = [(7 * 60 * n, 4 * 60, 20 * 60) for n in range(1238)]
+        asked = [
+            (7 * 60 * n, 4 * 60, 20 * 60) for n in range(len(regular(TEST_START, LAST_SUBMIT)))
+        ]
         asked += draw.integers([0, 1, 0], [350 * 1440, 1440, 2880], size=(300, 3)).tolist()
         jobs = [
             Arrival(TEST_START + 60 * at, 60 * length, TEST_START + 60 * (at + length + slack))
