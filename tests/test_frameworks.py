@@ -181,7 +181,9 @@ def test_the_hook_changes_no_result_and_breaks_no_compiled_step(researcher):
         print(model.weight.tolist(), torch._dynamo.utils.counters["stats"]["unique_graphs"])
     """
     researcher.write("train.py", SETUP + textwrap.dedent(training))
+    hooked = researcher("run", "train.py")
     assert hooked.stdout == researcher("run", "--no-hook", "train.py").stdout
+    assert "tracker/hook" not in hooked.stderr
 
 
 @pytest.mark.parametrize(

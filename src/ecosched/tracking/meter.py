@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ecosched import atomic, config, locks
-from ecosched.cli import arguments, session
+from ecosched.cli import arguments, grid_options, session
 from ecosched.cli.grid_options import GridOptions
 from ecosched.errors import EcoschedError, InputError
 from ecosched.home import Home
@@ -45,7 +45,7 @@ class Meter:
         request = Request(
             command=command,
             directory=os.getcwd(),
-            pue=arguments.setting(texts["pue"], "pue", settings),
+            pue=grid_options.pue(texts["pue"], self._grid, settings),
             progress=ProgressSpec(epochs),
             max_co2_g=arguments.grams(texts["max_co2"]),
             max_energy_kwh=arguments.kwh(texts["max_energy"]),
