@@ -66,7 +66,7 @@ def test_the_example_is_piloted_planned_run_and_reported(user):
     example = ROOT / "examples" / "train.py"
     assert "ecosched" not in example.read_text()
     plan = user("submit", "--region", "DE", "--not-before", "1h", example, "--epochs", "40")
-    for words in ("Duration", "kWh (", "CO2", "^ window", "net of the pilot", "Electricity"):
+    for words in ("Duration", "Wh (", "CO2", "^ window", "net of the pilot", "Electricity"):
         assert words in " ".join(plan.stdout.split())
     assert "Piloting" in plan.stderr
     assert "will happen twice" in plan.stderr
@@ -120,7 +120,7 @@ def test_a_crashing_pilot_shows_its_error_at_once(user):
 def test_without_a_total_it_shows_the_measurement_and_epochs_supplies_one(user):
     user.write("train.py", "import time\nfor n in range(999): time.sleep(.05); print('epoch', n)")
     message = user.error("submit", "train.py")
-    for words in ("per epoch", "kWh", "--epochs", "--duration", "Nothing was queued"):
+    for words in ("per epoch", "Wh", "--epochs", "--duration", "Nothing was queued"):
         assert words in message
     assert user.all_jobs() == []
     assert user.json("estimate", "--epochs", 999, "train.py")["predicted"]["duration_s"] > 49

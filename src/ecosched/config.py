@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +12,13 @@ from urllib.parse import urlsplit
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from ecosched import atomic, hours
+from ecosched import atomic, hours, quantities, tariff
 from ecosched.errors import InputError
 from ecosched.times import parse_duration
 
 ISOLATION_CHOICES = ("auto", "copy")
-SECRETS = ("electricitymaps_key", "watttime_password")
+SECRETS = ("electricitymaps_key", "watttime_password", "notify_webhook")
+EVENTS = ("start", "end", "fail")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,15 @@ class Config:
     intensity_unit: str | None = None
     intensity_duplicates: str | None = None
     intensity_where: str | None = None
+    electricity_price: str | None = None
+    gpu_hour_price: float | None = None
+    currency: str | None = None
+    embodied_co2: str | None = None
+    lifetime_years: float = 4.0
+    resource_share: float = 1.0
+    notify_command: str | None = None
+    notify_webhook: str | None = field(default=None, repr=False)
+    notify_on: str = "start, end, fail"
 
 
 def parse_number(text: str, name: str, low: float, high: float = math.inf) -> float:
@@ -105,6 +116,24 @@ def parse_url(text: str, name: str) -> str:
     return text.strip().rstrip("/")
 
 
+def _mass(text: str, name: str) -> str:
+    quantities.parse_grams(text, name)
+    return text
+
+
+def _events(text: str, name: str) -> str:
+    words = re.findall(r"\w+", text.lower())
+    if not words or not set(words) <= set(EVENTS):
+        raise InputError(f"{name}: {text!r} cannot be used.", "Give any of start, end and fail.")
+    return ", ".join(words)
+
+
+def _webhook(text: str, name: str) -> str:
+    if not re.fullmatch(r"https?://[^/\s]\S*", text.strip()):
+        raise InputError(f"{name} is not a web address.", "Give one that begins with https://.")
+    return text.strip()
+
+
 PARSERS: dict[str, Callable[[str, str], Any]] = {
     "region": _text,
     "intensity": _text,
@@ -117,6 +146,15 @@ PARSERS: dict[str, Callable[[str, str], Any]] = {
     "pilot_isolation": _isolation,
     "pilot_copy_limit_mb": lambda text, name: parse_number(text, name, 0),
     "offline": _switch,
+    "electricity_price": tariff.check,
+    "gpu_hour_price": lambda text, name: parse_number(text, name, 0, 1e9),
+    "currency": _text,
+    "embodied_co2": _mass,
+    "lifetime_years": lambda text, name: parse_number(text, name, 0.01, 100),
+    "resource_share": lambda text, name: parse_number(text, name, 0.0001, 1),
+    "notify_command": _text,
+    "notify_webhook": _webhook,
+    "notify_on": _events,
     **dict.fromkeys(("service", "watttime_user", *SECRETS), _text),
     **{key: parse_url for key in Config.__annotations__ if key.endswith("_url")},
     **{key: _text for key in Config.__annotations__ if key.startswith("intensity_")},

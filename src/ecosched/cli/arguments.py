@@ -64,6 +64,7 @@ class JobOptions:
     cpus: int | None
     gpus: int | None
     pue: str | None
+    project: str | None = None
     deadline: str | None = None
     not_before: str | None = None
     now: bool = False

@@ -40,6 +40,7 @@ budgets = together(
 job = together(
     grid_options.declare,
     click.option("--name", metavar="TEXT", help="A name for the job. Default: its script's."),
+    click.option("--project", metavar="TEXT", help="What to file it under in reports."),
     click.option("--cpus", type=click.IntRange(1, 10**9), metavar="N", help="CPUs to reserve."),
     click.option("--gpus", type=click.IntRange(0, 10**9), metavar="N", help="GPUs to reserve."),
     click.option("--pue", metavar="X", help="The building's overhead factor. Default: 1."),

@@ -11,6 +11,7 @@ from ecosched import config
 from ecosched.cli import arguments, comparing, grid_options, piloting, session
 from ecosched.cli.arguments import JobOptions
 from ecosched.cli.options import print_json
+from ecosched.data.services.access import forbids_network
 from ecosched.errors import EcoschedError, InputError
 from ecosched.reports import documents, text
 from ecosched.reports.layout import paragraph
@@ -61,6 +62,8 @@ class Submission:
             pausable=options.pausable or options.checkpoint_signal is not None,
             checkpoint=arguments.checkpoint(options),
             recurrence=recurs,
+            project=options.project or os.environ.get("ECOSCHED_PROJECT") or None,
+            offline=options.grid.offline or forbids_network(os.environ),
         )
         if options.progress is not None:
             compile_pattern(options.progress)

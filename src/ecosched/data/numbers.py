@@ -66,7 +66,7 @@ def _decimal_mark(cells: Sequence[tuple[int, str]], g_per_unit: float, where: st
     )
 
 
-def _number(text: str, mark: str | None) -> float | None:
+def number_in(text: str, mark: str | None) -> float | None:
     if not (match := NUMBER.fullmatch(text)):
         return None
     digits = _SPACED_THOUSANDS.sub("", match[1])
@@ -89,7 +89,7 @@ def intensities(
         if text.lower() in MISSING:
             values.append(None)
             continue
-        number = _number(text, mark)
+        number = number_in(text, mark)
         if number is None or not 0 <= number * g_per_unit <= HIGHEST_G_PER_KWH:
             raise InputError(
                 f"{where}, line {line}: {text!r} is not an intensity.",

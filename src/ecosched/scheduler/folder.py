@@ -1,6 +1,7 @@
 """The files that belong to one job."""
 
 import json
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -36,6 +37,7 @@ class JobFolder:
         self.path = home.jobs / job.key
         self.launch_file = self.path / "launch.json"  # holds the environment, so may hold secrets
         self.intensity_file = self.path / "intensity.json"
+        self.forecast_file = self.path / "forecast.json"  # as it stood when the job was predicted
         self.snapshot = self.path / "snapshot"
         self.owner_lock = self.path / "owner.lock"  # held by the command that waits on an estimate
 
@@ -45,6 +47,15 @@ class JobFolder:
 
     def kept_intensity(self) -> Series | None:
         return _stored(self.intensity_file, cache.stamp_of(self.intensity_file))
+
+    def kept_forecast(self) -> Series | None:
+        return _stored(self.forecast_file, cache.stamp_of(self.forecast_file))
+
+    def keep_forecast(self, series: Series) -> None:
+        """For the report alone, so a failure is passed over. An estimate has no folder."""
+        with suppress(OSError):
+            stored = {"edges": series.edges, "g_per_kwh": series.g_per_kwh}
+            atomic.write_json(self.forecast_file, stored, durable=False)
 
     def keep_intensity(self, series: Series) -> None:
         """Store a user's rows, or the slots that priced a run, which then awaits settling."""

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     TRACKED = "tracked"  # `ecosched.track()`, in a process that is not ours to start or stop
     ESTIMATE = "estimate"  # only holds a slot for its pilot; never listed, never run
     SCHEDULE = "schedule"  # `--cron`: never run, but each tick queues a job made from it
+    IMPORTED = "imported"  # a finished run from another tracker's history; it has no folder
 
 
 class State(StrEnum):

@@ -76,6 +76,8 @@ def place_all(
     for ask, (key, job) in zip(asked, planned.items(), strict=True):
         if changed := _columns(job, ask, placements[key], missing.get(key), now):
             columns[key] = columns.get(key, {}) | changed
+            if "prediction" in changed and job.source.service:
+                folder_of(job).keep_forecast(ask.series)
     return columns
 
 

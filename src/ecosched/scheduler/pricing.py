@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from ecosched.data.series import Series
 from ecosched.errors import EcoschedError
-from ecosched.scheduler import parts
+from ecosched.scheduler import parts, thinning, work
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job
 from ecosched.scheduler.records import Component, Usage
@@ -40,7 +40,9 @@ def _unbroken(samples: Iterable[Sample]) -> Iterator[Sample]:
         yield Sample(sample.time - sample.paused_s, sample.active_s, sample.cpu_s, working_j, 0, 0)
 
 
-def price_run(job: Job, folder: JobFolder, run: RunDir) -> tuple[Usage | None, Series | None]:
+def price_run(
+    job: Job, folder: JobFolder, run: RunDir, most_samples: int | None = None
+) -> tuple[Usage | None, Series | None]:
     """What a run has used so far, in all its parts, and the slots that priced it."""
     recorded = [
         (part, first.time - first.elapsed_s, last)
@@ -60,8 +62,9 @@ def price_run(job: Job, folder: JobFolder, run: RunDir) -> tuple[Usage | None, S
     else:
         emitted_g, run_now_g, instead_at = 0.0, 0.0, job.queued_at
         for part, began_at, last in recorded:
-            emitted_g += co2_g(part.samples(), series, pue)
-            run_now_g += co2_g(_unbroken(part.samples()), series, pue, instead_at - began_at)
+            emitted_g += co2_g(thinning.samples(part, most_samples), series, pue)
+            unbroken = _unbroken(thinning.samples(part, most_samples))
+            run_now_g += co2_g(unbroken, series, pue, instead_at - began_at)
             instead_at += last.active_s
         if not series.covers(started_at, ended_at):
             notes.append(
@@ -74,7 +77,11 @@ def price_run(job: Job, folder: JobFolder, run: RunDir) -> tuple[Usage | None, S
         )
     kwh_per_joule = pue / JOULES_PER_KWH
     stopped_s = sum(max(began_at - a[2].time, 0) for a, (_, began_at, _) in pairwise(recorded))
-    paused_j = sum(_paused_j(part.samples()) for part, _, last in recorded if last.paused_s)
+    paused_j = sum(
+        _paused_j(thinning.samples(part, most_samples))
+        for part, _, last in recorded
+        if last.paused_s
+    )
     usage = Usage(
         started_at,
         sum(last.active_s for last in lasts),
@@ -89,6 +96,7 @@ def price_run(job: Job, folder: JobFolder, run: RunDir) -> tuple[Usage | None, S
         gpus_used=max(state.gpus_used for state in meters),
         peak_memory_bytes=_peak(state.peak_memory_bytes for state in meters),
         peak_gpu_memory_bytes=_peak(state.peak_gpu_memory_bytes for state in meters),
+        work=work.of(recorded[-1][0]),
     )
     return usage, series
 

@@ -22,7 +22,7 @@ from typing import Any
 from ecosched import config, hours, locks
 from ecosched.errors import EcoschedError, InputError
 from ecosched.home import Home
-from ecosched.scheduler import budgets, dependencies, edits, parts, runs, schedules
+from ecosched.scheduler import budgets, dependencies, edits, notifying, parts, runs, schedules
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.reconcile import Action, Seen, Verb, reconcile
@@ -93,7 +93,11 @@ class Queue:
                 self.check_owner()
             if self.store.owner() != socket.gethostname():
                 self.store.set_owner(socket.gethostname())
-            yield
+            try:
+                yield
+            finally:
+                changes, self.store.state_changes = self.store.state_changes, []
+                notifying.announce(self.home, changes)
 
     def tick(self) -> list[Job]:
         """Do all that is due. Returns the jobs that are not finished."""

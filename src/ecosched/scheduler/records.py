@@ -6,6 +6,7 @@ from datetime import tzinfo
 from zoneinfo import ZoneInfo
 
 from ecosched.hours import Hours
+from ecosched.scheduler.work import Work
 from ecosched.times import local_zone
 from ecosched.tracker.rundir import PilotSpec, ProgressSpec
 
@@ -55,6 +56,8 @@ class Request:
     checkpoint: Checkpoint | None = None
     recurrence: Recurrence | None = None
     time_zone: str | None = None  # the submitter's, where it has a name
+    project: str | None = None
+    offline: bool = False  # submitted so, which forbids webhooks about it
 
     def zone(self) -> tzinfo:
         return ZoneInfo(self.time_zone) if self.time_zone else local_zone()
@@ -104,6 +107,7 @@ class Usage:
     gpus_used: int = 0
     peak_memory_bytes: int | None = None
     peak_gpu_memory_bytes: int | None = None
+    work: Work | None = None
 
 
 @dataclass(frozen=True)

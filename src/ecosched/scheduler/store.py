@@ -45,6 +45,7 @@ class Store:
         self._path = path
         self._open: Session | None = None
         self._live: dict[tuple[str, int], Job] = {}  # by key and revision
+        self.state_changes: list[tuple[Job, Job]] = []  # before and after; the queue takes them
         if not path.exists():
             self._create()
         self._engine = _engine(path)
@@ -95,7 +96,7 @@ class Store:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """All changes made inside are stored together, or none is."""
-        outer = self._open
+        outer, committed = self._open, len(self.state_changes)
         try:
             with self._session(write=True) as self._open:
                 try:
@@ -104,6 +105,7 @@ class Store:
                     self._open = outer
         except BaseException:
             self._live = {}
+            del self.state_changes[committed:]
             raise
 
     def change_counter(self) -> bytes:
@@ -179,7 +181,10 @@ class Store:
                 raise EcoschedError(f"Job {job.id} changed in the meantime.", "Try again.")
             if why:
                 session.add(Event(job_id=job.id, at=time.time(), text=why))
-            return session.get_one(Job, job.id)
+            changed = session.get_one(Job, job.id)
+        if changed.state != job.state:
+            self.state_changes.append((job, changed))
+        return changed
 
     def remove(self, job: Job) -> None:
         with self._session(write=True) as session:

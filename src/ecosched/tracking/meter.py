@@ -49,6 +49,7 @@ class Meter:
             progress=ProgressSpec(epochs),
             max_co2_g=arguments.grams(texts["max_co2"]),
             max_energy_kwh=arguments.kwh(texts["max_energy"]),
+            project=os.environ.get("ECOSCHED_PROJECT") or None,
         )
         warnings, job = [], None
         if RUN_MARKER not in os.environ:  # or else the job around this block is on record already
