@@ -184,10 +184,21 @@ def _read(path: Path) -> tomlkit.TOMLDocument:
 
 
 def load(path: Path) -> Config:
-    values = {}
-    for key, value in _read(path).unwrap().items():
-        check_key(key, f"{path}: ")
-        values[key] = PARSERS[key](str(value), f"{path}: {key}")
+    document, values = _read(path), {}
+    lines = document.as_string().split("\n")
+    for key, value in document.unwrap().items():
+        start = re.compile(rf"""[\s\["']*{re.escape(key)}[\s"']*[=.\]]""")
+        number = next((n for n, line in enumerate(lines, 1) if start.match(line)), None)
+        where = f"{path}, line {number}: " if number else f"{path}: "
+        if isinstance(value, dict | list):
+            raise InputError(
+                f"{where}{key} is a {'section' if isinstance(value, dict) else 'list'}.",
+                'Each setting is one line with one value, under no heading: region = "DE"',
+            )
+        check_key(key, where)
+        if PARSERS[key] is _text and not isinstance(value, str) and key not in _TEXT_OR_NUMBER:
+            raise InputError(f"{where}{key} must be text.", "Put its value in double quotes.")
+        values[key] = PARSERS[key](str(value), where + key)
     return Config(**values)
 
 

@@ -43,6 +43,15 @@ class Home:
         return self.state / "daemon.log"
 
     @property
+    def service_lock(self) -> Path:
+        """Held by a daemon that a service started."""
+        return self.state / "service.lock"
+
+    @property
+    def reboot_noticed(self) -> Path:
+        return self.state / "reboot-noticed"
+
+    @property
     def jobs(self) -> Path:
         return self.state / "jobs"
 

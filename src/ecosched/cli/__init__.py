@@ -8,7 +8,19 @@ from typing import Any
 import click
 
 from ecosched import __version__
-from ecosched.cli import backtest, control, doctor, grid, inspect, regions, schedules, setup, submit
+from ecosched.cli import (
+    backtest,
+    clean,
+    control,
+    doctor,
+    grid,
+    inspect,
+    regions,
+    schedules,
+    service,
+    setup,
+    submit,
+)
 from ecosched.errors import EcoschedError
 
 
@@ -51,7 +63,7 @@ for _command in (
     *(submit.submit, submit.estimate, submit.run),
     *(inspect.queue, inspect.show, inspect.logs, inspect.wait, inspect.report),
     *(control.start, control.pause, control.resume, control.cancel, control.retry),
-    schedules.schedules,
+    *(schedules.schedules, clean.clean, service.service),
     *(grid.grid, regions.regions, backtest.backtest, doctor.doctor, setup.config, setup.daemon),
 ):
     cli.add_command(_command)

@@ -16,7 +16,7 @@ from ecosched.errors import EcoschedError, InputError
 from ecosched.reports import documents, text
 from ecosched.reports.layout import paragraph
 from ecosched.reports.view import JobView
-from ecosched.scheduler import estimates, schedules, submission
+from ecosched.scheduler import estimates, schedules, service, submission
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Request
@@ -157,6 +157,8 @@ class Submission:
             return 0
         self._show_plan(job)
         if not options.wait:
+            if job.state == State.WAITING and (notice := service.reboot_notice(self._queue.home)):
+                click.echo(paragraph(notice, "Note: ", 2), err=True)
             if not options.as_json and job.kind == Kind.SCHEDULE:
                 click.echo(f"Scheduled. `ecosched schedules remove {job.id}` ends it.")
             elif not options.as_json:

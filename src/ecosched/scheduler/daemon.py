@@ -20,12 +20,16 @@ from ecosched.scheduler.queue import Queue
 _POLL_S = 0.2
 _TICK_AT_LEAST_EVERY_S = 60.0
 _AFTER_ERROR_S = 5.0
+_INSTALLING_S = 3.0
+_PACKAGE_FILE = Path(__file__)
 _log = logging.getLogger("ecosched.daemon")
 
 
 class Daemon:
-    def __init__(self, home: Home, lock: int) -> None:
+    def __init__(self, home: Home, lock: int, resident: bool) -> None:
         self._queue = Queue(home)
+        self._resident = resident
+        self._installed = stamp_of(_PACKAGE_FILE)
         self._home = home
         self._lock = lock
         self._stopping = False
@@ -37,9 +41,11 @@ class Daemon:
         while not self._stopping and self._home.database.exists():
             try:
                 seen, began = self._changes(), time.time()
+                if stamp_of(_PACKAGE_FILE) not in (self._installed, None):
+                    self._become_the_upgrade()
                 jobs = self._queue.tick()
                 grid_upkeep.nudge(self._queue, jobs)
-                if jobs:
+                if jobs or self._resident:
                     self._rest(jobs, seen, began)
                 elif not self._work_arrived_while_leaving():
                     return
@@ -47,11 +53,19 @@ class Daemon:
                 _log.error("%s", error)
                 time.sleep(_AFTER_ERROR_S)
                 if self._queue.foreign_owner():
-                    return
+                    sys.exit(self._resident)  # a service is started again, and bides its time
+
+    def _become_the_upgrade(self) -> None:
+        """New code may migrate the store under us. The lock passes on without a gap."""
+        time.sleep(_INSTALLING_S)
+        if self._resident:
+            sys.exit("ecosched was upgraded; the service starts the new daemon.")
+        os.set_inheritable(self._lock, True)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:-1], str(self._lock)])
 
     def _changes(self) -> object:
-        """Differs once the queue, the settings or a cached forecast has been written."""
-        stamps = (stamp_of(path) for path in (self._home.config, self._home.grid))
+        """Differs once the queue, the settings, a forecast or our own code has been written."""
+        stamps = (stamp_of(path) for path in (self._home.config, self._home.grid, _PACKAGE_FILE))
         return self._queue.store.change_counter(), *stamps
 
     def _work_arrived_while_leaving(self) -> bool:
@@ -85,12 +99,16 @@ def _moments(job: Job) -> Iterator[float]:
         yield from span
 
 
-def main(state: str, config: str, lock: str) -> None:
+def run(home: Home, lock: int, resident: bool = False) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    os.set_inheritable(int(lock), False)
-    daemon = Daemon(Home(Path(state), Path(config)), int(lock))
+    os.set_inheritable(lock, False)
+    daemon = Daemon(home, lock, resident)
     signal.signal(signal.SIGTERM, daemon.stop)
     daemon.serve()
+
+
+def main(state: str, config: str, lock: str) -> None:
+    run(Home(Path(state), Path(config)), int(lock))
 
 
 if __name__ == "__main__":
