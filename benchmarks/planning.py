@@ -177,8 +177,8 @@ def speed(histories):
 def main(data, first_seed="0"):
     folder = Path(data) / "grid" / "series"
     histories = [read_intensity_file(next(folder.glob(f"{zone}.*"))).series for zone in ZONES]
-    quality(histories, int(first_seed))
     speed(histories)
+    quality(histories, int(first_seed))
 
 
 if __name__ == "__main__":

@@ -156,7 +156,7 @@ class Queue:
 
     def _apply(self, action: Action) -> None:
         job, run = action.job, self.folder(action.job).run()
-        by_hand = " by hand" if job.held else ", as planned"
+        why = ", as you asked" if job.held else ", as planned"
         if action.verb == Verb.SUPERVISE:
             runs.supervise(run)
         elif action.verb == Verb.STOP:
@@ -165,7 +165,7 @@ class Queue:
         elif action.verb == Verb.CHECKPOINT and (checkpoint := job.request.checkpoint):
             # The row first: without it, the run's ending would read as a cancellation.
             if not job.checkpointing:
-                self.store.change(job, f"Told to checkpoint and exit{by_hand}.", checkpointing=True)
+                self.store.change(job, f"Signalled to checkpoint{why}.", checkpointing=True)
             if not run.stop_request():
                 run.request_stop(checkpoint.signal_number, checkpoint.grace_s, handlers_only=True)
         elif action.verb == Verb.FREEZE:
@@ -173,7 +173,7 @@ class Queue:
         elif action.verb == Verb.MARK_PAUSED and job.slot:
             run.request_pause()
             kept = replace(job.slot, cpus=0)
-            self.store.change(job, f"Paused{by_hand}.", state=State.PAUSED, slot=kept)
+            self.store.change(job, f"Paused{why}.", state=State.PAUSED, slot=kept)
         elif action.verb == Verb.THAW:
             if action.slot:
                 self.store.change(job, "Resumed.", state=State.RUNNING, slot=action.slot)

@@ -122,12 +122,13 @@ def _relatives(task: Task) -> list[Task]:
 
 
 def _in_the_way(task: Task, others: Sequence[Task], spans: Sequence[Span]) -> list[Task]:
-    rivals = [other for other in others if other.claim.mask & task.claim.mask and other is not task]
+    mask = task.claim.mask
     return [
         other
-        for other in rivals
+        for other in others
+        if (spot := other.spot) and other.claim.mask & mask and other is not task
         for start, end in spans
-        if other.placed.start <= end and start <= other.placed.end
+        if spot.start <= end and start <= spot.end
     ]
 
 
