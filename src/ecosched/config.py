@@ -19,6 +19,7 @@ from ecosched.times import parse_duration
 ISOLATION_CHOICES = ("auto", "copy")
 SECRETS = ("electricitymaps_key", "watttime_password", "notify_webhook")
 EVENTS = ("start", "end", "fail")
+_TEXT_OR_NUMBER = ("intensity", "intensity_column", "intensity_time_column")
 
 
 @dataclass(frozen=True)

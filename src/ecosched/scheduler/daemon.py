@@ -27,7 +27,7 @@ _log = logging.getLogger("ecosched.daemon")
 
 class Daemon:
     def __init__(self, home: Home, lock: int, resident: bool) -> None:
-        self._queue = Queue(home)
+        self._queue = Queue(home, in_service=resident)
         self._resident = resident
         self._installed = stamp_of(_PACKAGE_FILE)
         self._home = home

@@ -33,13 +33,15 @@ from ecosched.times import local_zone
 from ecosched.tracker import hardware
 from ecosched.tracker.isolation import remove_tree
 from ecosched.tracker.meters import nvidia
+from ecosched.tracker.rundir import RunDir
 
 _log = logging.getLogger(__name__)
 
 
 class Queue:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, in_service: bool = False) -> None:
         self.home = home
+        self._in_service = in_service
         self.store = Store(home.database)
         self.replanner = Replanner(home, self.store)
         self._config = config.Config()
@@ -162,7 +164,7 @@ class Queue:
         job, run = action.job, self.folder(action.job).run()
         why = ", as you asked" if job.held else ", as planned"
         if action.verb == Verb.SUPERVISE:
-            runs.supervise(run)
+            self._supervise(run)
         elif action.verb == Verb.STOP:
             if not (asked := run.stop_request()) or asked.handlers_only:
                 run.request_stop(signal.SIGTERM)
@@ -199,8 +201,13 @@ class Queue:
             name, event = parts.following(job.run_name), "Restarted."
         folder.run(name).write_spec(runs.spec_for(job, folder, slot))
         job = self.store.change(job, event, run_name=name, **values)
-        runs.supervise(folder.run(name), stdin)
+        self._supervise(folder.run(name), stdin)
         return job
+
+    def _supervise(self, run: RunDir, stdin: bool = False) -> None:
+        # Left to the service's next tick where there is one: logout may end all that we start.
+        if stdin or self._in_service or not locks.is_locked(self.home.service_lock):
+            runs.supervise(run, stdin)
 
     def _settle(self, job: Job, machine: Machine) -> None:
         folder = self.folder(job)

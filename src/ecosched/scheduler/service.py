@@ -171,7 +171,7 @@ def install(home: Home) -> None:
         raise EcoschedError(
             f"The service could not be started. {error.cause}",
             f"This account may have no {service.manager} session. Instead, have cron start the "
-            "queue after a reboot: `crontab -e`, and a line `@reboot /path/to/ecosched daemon start`.",
+            "queue: `crontab -e`, and a line `@reboot /path/to/ecosched daemon start`.",
         ) from error
 
 
