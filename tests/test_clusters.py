@@ -12,7 +12,7 @@ pytest_plugins = ["slurm_lab"]
 pytestmark = pytest.mark.slurm
 QUICK = ("--duration", "5s", "--power", "1000")
 WHERE = ("sh", "-c", 'echo "$SLURM_CLUSTER_NAME" >where.txt')
-ODD = "it's \"$(touch pwned)\" `touch pwned` #*"
+ODD = 'it\'s "$(touch pwned)" `touch pwned` #*'
 
 
 def words(text):

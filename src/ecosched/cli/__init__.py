@@ -19,6 +19,7 @@ from ecosched.cli import (
     schedules,
     service,
     setup,
+    site,
     submit,
 )
 from ecosched.errors import EcoschedError
@@ -63,7 +64,7 @@ for _command in (
     *(submit.submit, submit.estimate, submit.run),
     *(inspect.queue, inspect.show, inspect.logs, inspect.wait, inspect.report),
     *(control.start, control.pause, control.resume, control.cancel, control.retry),
-    *(schedules.schedules, clean.clean, service.service),
+    *(schedules.schedules, control.move, site.site, clean.clean, service.service),
     *(grid.grid, regions.regions, backtest.backtest, doctor.doctor, setup.config, setup.daemon),
 ):
     cli.add_command(_command)

@@ -1,5 +1,6 @@
 """From option text to checked values. An option beats the environment, which beats the config."""
 
+import os
 import re
 import signal
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from ecosched.errors import InputError
 from ecosched.scheduler.records import Checkpoint
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) ?([kmgt])(i?)b?")
+_VARIABLE = re.compile(r"([A-Za-z_]\w*)(=.*)?", re.ASCII | re.DOTALL)
 _CHECKPOINT_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT")
 _CHECKPOINT_GRACE_S = 300.0
 
@@ -53,6 +55,17 @@ def gigabytes(text: str | None) -> float | None:
     return float(size[1]) * unit_bytes / 1e9
 
 
+def variables(texts: tuple[str, ...]) -> dict[str, str]:
+    values = {}
+    for text in texts:
+        if not (match := _VARIABLE.fullmatch(text)):
+            raise InputError("--env: that is not a variable's name.", "Give NAME or NAME=VALUE.")
+        if not match[2] and match[1] not in os.environ:
+            raise InputError(f"--env: {match[1]} is not set.", "Export it, or give NAME=VALUE.")
+        values[match[1]] = match[2][1:] if match[2] else os.environ[match[1]]
+    return values
+
+
 @dataclass(frozen=True)
 class JobOptions:
     """As typed, for `submit`, `estimate` and `run`."""
@@ -89,6 +102,11 @@ class JobOptions:
     restart_cost: str | None = None
     cron: str | None = None
     snapshot: bool = False
+    site: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+    nodes: int | None = None
+    slurm_options: tuple[str, ...] = ()
+    pilot_each: bool = False
     wait: bool = False
     detach: bool = False
 

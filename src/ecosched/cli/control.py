@@ -19,16 +19,28 @@ _PAUSE_PATIENCE_S = 10.0
 def advance_and_print(
     job_id: int, as_json: bool, until: "Callable[[Job], bool]" = lambda job: True
 ) -> None:
-    from ecosched.cli import session
+    from ecosched.cli import handover, session
     from ecosched.home import Home
     from ecosched.reports import text
     from ecosched.scheduler.jobs import State
     from ecosched.scheduler.queue import Queue
+    from ecosched.scheduler.sites.records import LOCAL
 
     queue = Queue(Home.find())
+    since = time.time()
     session.advance(queue)
-    job = session.wait_until(queue, queue.store.get(job_id), until)
-    session.print_job(queue, job, as_json, text.standing(job, time.time()))
+    job = session.wait_until(
+        queue,
+        queue.store.get(job_id),
+        lambda j: until(j) or handover.is_cut_off(j, since, queue.home),
+    )
+    if job.site != LOCAL and not job.cancel_requested:
+        job = handover.attend(queue, job)
+    if job.site == LOCAL or job.state == State.DONE:
+        message = text.standing(job, time.time())
+    else:
+        message = handover.standing(job)
+    session.print_job(queue, job, as_json, message)
     session.print_warnings([] if job.state == State.DONE else job.all_warnings)
 
 
@@ -147,3 +159,35 @@ def retry(
         max_energy_kwh=arguments.kwh(max_energy),
     )
     advance_and_print(job_id, as_json)
+
+
+@click.command()
+@click.argument("job_id", type=JOB_ID, metavar="ID")
+@options.site
+@click.option("--not-before", metavar="WHEN", help="The earliest start.")
+@options.deadline
+@options.as_json
+def move(
+    job_id: int, site: tuple[str, ...], not_before: str | None, deadline: str | None, as_json: bool
+) -> None:
+    """Plan a job that has not started for other times or sites.
+
+    \b
+    Example:
+      ecosched move 3 --site stockholm --not-before 22:00
+    """
+    from ecosched.cli import arguments, session
+    from ecosched.errors import EcoschedError
+    from ecosched.scheduler.sites import moving
+
+    if not (site or not_before or deadline):
+        raise click.UsageError("Give --site, --not-before or --deadline.")
+    queue, now = session.open_queue(), time.time()
+    window = (
+        arguments.when(not_before, "--not-before", now),
+        arguments.when(deadline, "--deadline", now),
+    )
+    moving.move(queue, job_id, list(dict.fromkeys(site)), *window)
+    advance_and_print(job_id, as_json)
+    if site and (job := queue.store.get(job_id)).site not in site and job.started_at:
+        raise EcoschedError(f"Job {job_id} had already started on {job.site}, so it stays there.")

@@ -80,3 +80,21 @@ planning = together(
     click.option("--checkpoint-grace", metavar="D", help="Its time to do so. Default: 5m."),
     click.option("--restart-cost", metavar="D", help="The time that a restart loses. Default: 2m."),
 )
+
+slurm_option = click.option(
+    "--slurm-option",
+    "slurm_options",
+    multiple=True,
+    metavar="OPTION",
+    help="One more for sbatch, such as --slurm-option=--time=4:00:00.",
+)
+site = click.option(
+    "--site", multiple=True, metavar="NAME", help="Where it may run. Repeat it to have us choose."
+)
+sites = together(
+    site,
+    click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable to send along."),
+    click.option("--nodes", type=click.IntRange(1, 10**6), metavar="N", help="Slurm nodes to use."),
+    slurm_option,
+    click.option("--pilot-each", is_flag=True, help="Pilot it on every site, not just the first."),
+)

@@ -1,18 +1,18 @@
 """Keeping the user company during a pilot."""
 
 import signal
+import time
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ecosched import units
-from ecosched.cli import session
+from ecosched.cli import handover, session
 from ecosched.errors import EcoschedError, InputError
 from ecosched.reports.layout import harmless, paragraph
 from ecosched.scheduler import control
 from ecosched.scheduler.jobs import Job, Outcome, State
 from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.sites.records import LOCAL
 from ecosched.tracker.counters import without_escapes
 from ecosched.tracker.rundir import PilotSpec, last_lines
 from ecosched.tracker.status import Status, read_status
@@ -27,8 +27,13 @@ _VIEW_ERRORS = (
 )
 
 
-def announce(spec: PilotSpec) -> None:
-    if spec.isolation == "overlay":
+def announce(spec: PilotSpec, site: str) -> None:
+    if site != LOCAL:
+        lines = [
+            f"Pilot: it runs on {site}, over a throwaway view of the working directory. Other "
+            "files there, such as a hard-coded checkpoint path, may NOT be protected."
+        ]
+    elif spec.isolation == "overlay":
         lines = ["Pilot: what it writes to your files is discarded; download caches are kept."]
     else:
         lines = [
@@ -46,7 +51,10 @@ def _seen(status: Status) -> str:
 
 def attend(queue: Queue, job: Job) -> Job:
     """Show the pilot's progress until it ends."""
-    console = Console(stderr=True)
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console, since = Console(stderr=True), time.time()
     columns = (
         TextColumn("Piloting"),
         BarColumn(30),
@@ -57,8 +65,10 @@ def attend(queue: Queue, job: Job) -> Job:
         task = bar.add_task("starting", total=1.0)
         for latest in session.watch(queue, job):
             job = latest
-            if job.state != State.PILOTING:
+            if job.state != State.PILOTING or handover.is_cut_off(job, since, queue.home):
                 break
+            if job.site != LOCAL and not job.run_name:
+                bar.update(task, completed=0.0, description="waiting for its turn on the site")
             if status := read_status(queue.folder(job).run()):
                 share = min(status.elapsed_s / max(status.target_s or 0, 0.1), 0.99)
                 bar.update(task, completed=share, description=_seen(status))
@@ -73,9 +83,11 @@ def withdraw(queue: Queue, job: Job) -> None:
     if queue.store.get(job.id).state != State.DONE:
         control.cancel(queue, job.id)
         session.advance(queue)
-        job = session.wait_until(queue, job)
-    with queue.exclusive():
-        queue.discard(job)
+        since = time.time()
+        job = session.wait_until(queue, job, lambda j: handover.is_cut_off(j, since, queue.home))
+    if not job.is_underway:  # or else it is cancelled once its site answers
+        with queue.exclusive():
+            queue.discard(job)
 
 
 def failure(queue: Queue, job: Job) -> EcoschedError:
@@ -93,6 +105,8 @@ def failure(queue: Queue, job: Job) -> EcoschedError:
             "Nothing was queued. The pilot's throwaway view may be the cause: skip the pilot with "
             "--duration, or try `ecosched config set pilot_isolation copy`."
         )
+    elif job.site != LOCAL and (not result or result.ending != "exited"):
+        remedy = "Nothing was queued."
     elif not result or result.ending in ("lost", "cancelled"):
         return EcoschedError(
             "The pilot was stopped from outside.", "Nothing was queued; submit again."

@@ -15,6 +15,7 @@ from ecosched.reports.view import JobView
 from ecosched.scheduler import daemon_control, grid_upkeep, parts
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.sites import couriers
 
 _POLL_S = 0.05
 _SLOWEST_POLL_S = 0.5
@@ -26,6 +27,7 @@ def advance(queue: Queue) -> None:
     """Do what is due now, and leave a daemon behind if any of the queue's work remains."""
     jobs = queue.tick()
     grid_upkeep.nudge(queue, jobs)
+    couriers.nudge(queue.home, jobs, eager=True)
     if any(job.kind in _KEPT_BY_THE_DAEMON for job in jobs):
         daemon_control.ensure_running(queue.home)
 
@@ -42,6 +44,8 @@ def revive(queue: Queue) -> None:
 def open_queue() -> Queue:
     queue = Queue(Home.find())
     revive(queue)
+    if (queue.home.state / "sites").exists() and not queue.foreign_owner():
+        couriers.nudge(queue.home, queue.store.live(), eager=True)
     return queue
 
 
@@ -54,6 +58,9 @@ def watch(queue: Queue, job: Job) -> Iterator[Job]:
             advance(queue)
         elif job.kind in _KEPT_BY_THE_DAEMON:
             revive(queue)
+        is_due = (job.planned_start or 0) <= time.time() or job.cancel_requested
+        if couriers.is_served(job) and not queue.foreign_owner():
+            couriers.nudge(queue.home, [job], eager=is_due)
         if (counter := queue.store.change_counter()) != seen:
             job, seen, pause_s = queue.store.get(job_id), counter, _POLL_S
         yield job

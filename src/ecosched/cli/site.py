@@ -108,7 +108,9 @@ def _print_checks(result: dict[str, Any]) -> None:
 @click.option("--ssh-config", metavar="FILE", help="In place of ~/.ssh/config.")
 @click.option("--shared", is_flag=True, help="It sees your files under the same paths: send none.")
 @click.option("--dir", "folder", metavar="PATH", help="Our folder there, seen by all its nodes.")
-@click.option("--python", metavar="PATH", help="A Python there with ecosched, or to --install from.")
+@click.option(
+    "--python", metavar="PATH", help="A Python there with ecosched, or to --install from."
+)
 @click.option("--setup", metavar="SHELL", help="Run before each job, such as 'module load cuda'.")
 @click.option("--slurm", is_flag=True, help="Launch through Slurm. Default: as a plain process.")
 @click.option("--partition", metavar="NAME", help="Slurm's partition.")

@@ -25,6 +25,7 @@ def _submission(kind: str, typed: dict[str, Any]) -> "Submission":
 
 @click.command(context_settings=options.ENDS_AT_COMMAND)
 @options.planning
+@options.sites
 @options.job
 @click.option(
     "--cron", metavar="EXPR", help="Run it at each tick, such as '0 1 * * *', within --deadline."
@@ -52,6 +53,7 @@ def submit(**typed: Any) -> None:
 
 @click.command(context_settings=options.ENDS_AT_COMMAND)
 @options.planning
+@options.sites
 @options.job
 @click.option("--flops", metavar="N", help="Operations in all, with nothing to run: 3.14e23.")
 @click.option("--tflops", metavar="N", help="Each device's real speed. --power is then each one's.")

@@ -8,9 +8,10 @@ import time
 import click
 
 from ecosched import config
-from ecosched.cli import arguments, comparing, grid_options, piloting, session
+from ecosched.cli import arguments, comparing, grid_options, handover, piloting, session
 from ecosched.cli.arguments import JobOptions
 from ecosched.cli.options import print_json
+from ecosched.data.grid import Grid
 from ecosched.data.services.access import forbids_network
 from ecosched.errors import EcoschedError, InputError
 from ecosched.reports import documents, text
@@ -20,6 +21,7 @@ from ecosched.scheduler import estimates, schedules, service, submission
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Request
+from ecosched.scheduler.sites.records import LOCAL
 from ecosched.tracker.counters import compile_pattern
 from ecosched.tracker.rundir import ProgressSpec
 
@@ -33,16 +35,28 @@ class Submission:
         self._options = options
         self._queue: Queue = session.open_queue()
         self._config = settings = config.load(self._queue.home.config)
-        compares = kind == Kind.ESTIMATE
-        self._grids = options.grid.pick_all(settings) if compares else [options.grid.pick(settings)]
-        self._grid = self._grids[0]
+        self._variables = arguments.variables(options.env)
+        siting, self._site_grids = None, dict[str, Grid]()
+        if options.site or options.nodes or options.slurm_options:
+            from ecosched.cli import placing
+
+            siting, self._site_grids = placing.offer(options, settings, self._queue.home)
+        first = min(siting.options, key=lambda option: option.unreachable) if siting else None
+        if first:
+            self._grids = [self._site_grids[first.site]]
+        elif kind == Kind.ESTIMATE:
+            self._grids = options.grid.pick_all(settings)
+        else:
+            self._grids = [options.grid.pick(settings)]
+        self._grid, site = self._grids[0], first.site if first else LOCAL
+        self._site_grids[site] = self._grid
         now, recurs = time.time(), None
         if options.cron is not None:
             recurs = schedules.recurrence(options.cron, options.deadline, now)
         request = Request(
             command=list(options.command),
             directory=os.getcwd(),
-            pue=grid_options.pue(options.pue, self._grid, settings),
+            pue=first.pue if first else grid_options.pue(options.pue, self._grid, settings),
             min_saving_pct=arguments.setting(options.min_saving, "min_saving", settings),
             deadline=None if recurs else arguments.when(options.deadline, "--deadline", now),
             not_before=arguments.when(options.not_before, "--not-before", now),
@@ -69,14 +83,22 @@ class Submission:
             compile_pattern(options.progress)
         limit_s = arguments.span_s(options.pilot_time or settings.pilot_time, "--pilot-time")
         self._wishes = submission.PilotWishes(limit_s, always=options.pilot)
-        self._job = submission.draft(self._queue, kind, options.name, request, self._grid, now)
-        if options.command:
+        self._job = submission.draft(
+            self._queue, kind, options.name, request, self._grid, now, siting, site
+        )
+        if options.command and not (siting or options.env):
             submission.recall(self._queue, self._job, self._wishes)
 
     def _prepare(self) -> None:
-        submission.prepare(self._queue, self._job, self._grid, self._wishes, self._config)
+        submission.prepare(
+            self._queue, self._job, self._grid, self._wishes, self._config, self._variables
+        )
+        if self._job.siting:
+            from ecosched.scheduler.sites import offering
+
+            offering.keep_rows(self._queue.home, self._job, self._site_grids)
         if self._job.request.pilot:
-            piloting.announce(self._job.request.pilot)
+            piloting.announce(self._job.request.pilot, self._job.site)
 
     def _enqueue(self, attend: bool) -> Job:
         """Store the job, and see its pilot through if asked to and a slot is free."""
@@ -88,9 +110,10 @@ class Submission:
         try:
             session.advance(queue)
             job = queue.store.get(job.id)
-            if not (pilots and attend) or not (job.run_name or self._options.wait):
+            begins = job.run_name or (job.site != LOCAL and not job.request.after)
+            if not (pilots and attend) or not (begins or self._options.wait):
                 return job
-            if not job.run_name:
+            if not begins:
                 click.echo(job.reason, err=True)
             job = piloting.attend(queue, job)
         except KeyboardInterrupt:
@@ -98,6 +121,8 @@ class Submission:
                 raise
             piloting.withdraw(queue, job)
             raise EcoschedError("The pilot was interrupted.", "Nothing was queued.") from None
+        if job.state == State.PILOTING:  # its site is unreachable
+            return job
         if job.estimate is None:
             session.print_warnings(job.warnings)
             error = piloting.failure(queue, job)
@@ -113,7 +138,7 @@ class Submission:
             return comparing.show(self._queue, job, self._grids, self._options, self._config)
         view = JobView(job, None, job.all_warnings)
         if not self._options.as_json:
-            click.echo(text.plan(view, self._grid, time.time()))
+            click.echo(text.plan(view, self._site_grids[job.site], time.time()))
         elif not self._options.wait:
             print_json(documents.job_document(view))
         for line in text.remarks(view.warnings, view.notes if self._options.as_json else []):
@@ -123,7 +148,7 @@ class Submission:
         if work := arguments.flops(self._options):
             self._job.estimate = estimates.from_flops(self._job.request, *work)
         if self._job.estimate:
-            job = submission.estimate_only(self._queue, self._job, self._grid)
+            job = submission.estimate_only(self._queue, self._job, self._grid, self._site_grids)
             submission.check_budgets(job)
             return self._show_plan(job)
         if not self._options.command:
@@ -133,6 +158,11 @@ class Submission:
             )
         job = self._enqueue(attend=True)
         piloting.withdraw(self._queue, job)
+        if job.estimate is None and job.siting and job.siting.unreachable:
+            raise EcoschedError(
+                f"{job.site} is unreachable: {job.siting.unreachable}",
+                "`ecosched site check` says how to mend it.",
+            )
         if job.estimate is None:
             raise EcoschedError(
                 job.reason if _awaits_a_job(job) else "No slot is free for a pilot.",
@@ -145,7 +175,9 @@ class Submission:
         job = self._enqueue(attend=not options.detach)
         if job.estimate is None:
             waits = "is queued; no slot is free, so its pilot waits"
-            if job.run_name:
+            if job.siting and job.siting.unreachable:
+                waits = f"is queued; its pilot waits for {job.site}, which is unreachable"
+            elif job.run_name or (job.site != LOCAL and not job.request.after):
                 waits = "is piloting"
             elif _awaits_a_job(job):
                 waits = f"is queued. {job.reason.rstrip('.')}"
@@ -156,6 +188,11 @@ class Submission:
             session.print_warnings(job.warnings)
             return 0
         self._show_plan(job)
+        if job.site != LOCAL and not (options.wait or options.detach):
+            job = handover.attend(self._queue, job)
+            click.echo(handover.standing(job), err=True)
+            if job.outcome not in (None, Outcome.SUCCEEDED) and not job.actual:
+                return 1
         if not options.wait:
             if job.state == State.WAITING and (notice := service.reboot_notice(self._queue.home)):
                 click.echo(paragraph(notice, "Note: ", 2), err=True)

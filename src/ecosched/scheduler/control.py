@@ -8,6 +8,8 @@ from ecosched.errors import InputError
 from ecosched.scheduler import budgets, dependencies, estimates
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.sites import moves
+from ecosched.scheduler.sites.records import LOCAL
 from ecosched.scheduler.submission import check_times, pilot_reason
 
 
@@ -34,6 +36,10 @@ def pause(queue: Queue, job_id: int) -> None:
     with queue.exclusive():
         job = queue.store.get(job_id)
         _refuse_tracked(job)
+        if job.site != LOCAL:
+            raise InputError(
+                f"Job {job_id} is on {job.site}, so it cannot be paused.", "`cancel` ends it."
+            )
         if job.state not in (State.RUNNING, State.PAUSED):
             raise InputError(
                 f"Job {job_id} is {job.state}, so it cannot be paused.",
@@ -88,7 +94,7 @@ def cancel(queue: Queue, job_id: int) -> None:
 
 
 def _end(queue: Queue, job: Job) -> None:
-    if job.slot:
+    if job.is_underway:
         queue.store.change(job, "Asked to stop.", cancel_requested=True)
         return
     reason = "Removed." if job.kind == Kind.SCHEDULE else "Cancelled."
@@ -151,6 +157,8 @@ def retry(
             "pilot": None if pilots_again else job.pilot,
             "earlier_runs": job.earlier_runs + [usage for usage in spent if usage],
         }
+        if job.siting:
+            values["siting"] = moves.for_retry(job.siting, bool(duration_s or pilots_again))
         values |= dict.fromkeys(
             (
                 "outcome",

@@ -16,6 +16,7 @@ from ecosched.home import Home
 from ecosched.scheduler import daemon_control, grid_upkeep
 from ecosched.scheduler.jobs import Job
 from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.sites import couriers
 
 _POLL_S = 0.2
 _TICK_AT_LEAST_EVERY_S = 60.0
@@ -45,6 +46,7 @@ class Daemon:
                     self._become_the_upgrade()
                 jobs = self._queue.tick()
                 grid_upkeep.nudge(self._queue, jobs)
+                couriers.nudge(self._home, jobs)
                 if jobs or self._resident:
                     self._rest(jobs, seen, began)
                 elif not self._work_arrived_while_leaving():

@@ -11,6 +11,7 @@ from ecosched.data.grid import Grid
 from ecosched.data.series import Series
 from ecosched.home import Home
 from ecosched.scheduler.jobs import Job, Kind, State
+from ecosched.scheduler.sites.records import LOCAL
 from ecosched.tracker.rundir import RunDir
 
 _USERS_ROWS = ("file", "history")
@@ -36,10 +37,15 @@ class JobFolder:
         self._job = job
         self.path = home.jobs / job.key
         self.launch_file = self.path / "launch.json"  # holds the environment, so may hold secrets
-        self.intensity_file = self.path / "intensity.json"
-        self.forecast_file = self.path / "forecast.json"  # as it stood when the job was predicted
+        of_site = "" if job.site == LOCAL else f"@{job.site}"
+        self.intensity_file = self.path / f"intensity{of_site}.json"
+        self.forecast_file = self.path / f"forecast{of_site}.json"  # as it stood when predicted
         self.snapshot = self.path / "snapshot"
         self.owner_lock = self.path / "owner.lock"  # held by the command that waits on an estimate
+
+    def of(self, job: Job) -> "JobFolder":
+        """For the same job on another site."""
+        return JobFolder(self._home, job)
 
     def run(self, name: str | None = None) -> RunDir:
         """A run by name, or the latest."""

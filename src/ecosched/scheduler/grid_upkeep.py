@@ -23,6 +23,7 @@ from ecosched.home import Home
 from ecosched.scheduler import settling
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.sites import moves
 from ecosched.tracker.launch import Launch
 from ecosched.units import HOUR_S, MINUTE_S
 
@@ -40,6 +41,11 @@ def _is_served(job: Job) -> bool:
     return job.source.service in SERVICES and not job.source.offline and job.kind != Kind.ESTIMATE
 
 
+def _served(jobs: Sequence[Job]) -> list[Job]:
+    """One that may yet move needs the forecasts of all its sites."""
+    return [there for job in jobs for there in moves.on_each_site(job) if _is_served(there)]
+
+
 def _marks(home: Home) -> list[Path]:
     return list(home.unsettled.glob("[!.]*"))
 
@@ -48,7 +54,7 @@ def nudge(queue: Queue, jobs: Sequence[Job]) -> None:
     """Start the refresher if it is needed and not running. Never waits, and never fails."""
     home = queue.home
     with suppress(OSError):
-        if forbids_network(os.environ) or not (any(map(_is_served, jobs)) or _marks(home)):
+        if forbids_network(os.environ) or not (_served(jobs) or _marks(home)):
             return
         atomic.make_private_dir(home.grid)
         if (lock := locks.try_lock(home.upkeep_lock)) is None:
@@ -108,6 +114,7 @@ class Upkeep:
             feed = feeds[key]
             # Never during a run. Settling prices its pilot again.
             unpriced = job.state == State.WAITING and not job.earlier_runs
+            unpriced = unpriced and not (job.siting and len(job.siting.options) > 1)
             if source.kind != "live" and unpriced and live.is_usable(feed, now):
                 with suppress(EcoschedError), self._queue.exclusive():
                     why = f"{feed.service.title} answers again; its figures replace the averages."
@@ -117,7 +124,7 @@ class Upkeep:
         """Do what is due. Returns whether any job still needs this process."""
         with suppress(InputError):  # a slip in the config file leaves the last good one
             self._config = config.load(self._queue.home.config)
-        unfinished = [job for job in self._queue.store.live() if _is_served(job)]
+        unfinished = _served(self._queue.store.live())
         finished = self._finished(now)
         self._remember_environments([*unfinished, *finished])
         self._refresh(unfinished, now)

@@ -11,6 +11,7 @@ from sqlmodel import Field, SQLModel
 
 from ecosched.data.grid import Source
 from ecosched.scheduler.records import Estimate, Plan, Prediction, Request, Slot, Usage
+from ecosched.scheduler.sites.records import LOCAL, Siting
 
 
 class Kind(StrEnum):
@@ -89,6 +90,9 @@ class Job(SQLModel, table=True):
     started_at: float | None = None
     finished_at: float | None = None
 
+    site: str = LOCAL  # where it is, or is planned; `source` and the request's PUE are that site's
+    siting: Siting | None = _json(Siting, default=None)  # if it was submitted with --site
+
     cpus: int = 1
     gpus: int = 0
     memory_gb: float = 0.0
@@ -105,6 +109,11 @@ class Job(SQLModel, table=True):
     @property
     def longest_s(self) -> float:
         return self.estimate.duration_range_s[1] if self.estimate else 0.0
+
+    @property
+    def is_underway(self) -> bool:
+        """A supervisor here or a site has its run, so only they can end it."""
+        return bool(self.slot or (self.siting and self.siting.handover))
 
     @property
     def leeway_s(self) -> float:

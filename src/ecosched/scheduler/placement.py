@@ -10,6 +10,7 @@ from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.planning import Ask, Needs, Placement, Span, plan_queue
 from ecosched.scheduler.records import Estimate, Machine, Plan, Prediction
+from ecosched.scheduler.sites.records import LOCAL
 
 Columns = dict[str, Any]
 SeriesOf = Callable[[Job, float, float], Series]
@@ -42,13 +43,14 @@ def place_all(
     series_of: SeriesOf,
     machine: Machine,
     now: float,
+    site: str = LOCAL,
 ) -> dict[str, Columns]:
     """By key, the columns that change. `jobs` are the unfinished ones, in order of arrival."""
     columns: dict[str, Columns] = {}
     planned: dict[str, Job] = {}
     awaited = dependencies.awaited(jobs)
     for job in jobs:
-        if not is_plannable(job) or job.held:
+        if job.site != site or not is_plannable(job) or job.held:
             continue
         after = [planned.get(other.key, other) for other in awaited.get(job.key, ())]
         if unknown := [other for other in after if other.key not in planned]:

@@ -9,6 +9,7 @@ from ecosched.scheduler import parts, thinning, work
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job
 from ecosched.scheduler.records import Component, Usage
+from ecosched.scheduler.sites import moves
 from ecosched.tracker.rundir import MeterState, RunDir, Sample
 from ecosched.units import JOULES_PER_KWH
 
@@ -57,6 +58,11 @@ def price_run(
     series = emitted_g = run_now_g = None
     try:
         series = folder.grid().series(min(job.queued_at, started_at), max(ended_at, started_at))
+        first_choice, usual = moves.on_first_site(job), series
+        if first_choice is not job:
+            usual = (
+                folder.of(first_choice).grid().series(job.queued_at, max(ended_at, job.queued_at))
+            )
     except EcoschedError as error:
         notes.append(error.cause)
     else:
@@ -64,7 +70,7 @@ def price_run(
         for part, began_at, last in recorded:
             emitted_g += co2_g(thinning.samples(part, most_samples), series, pue)
             unbroken = _unbroken(thinning.samples(part, most_samples))
-            run_now_g += co2_g(unbroken, series, pue, instead_at - began_at)
+            run_now_g += co2_g(unbroken, usual, first_choice.request.pue, instead_at - began_at)
             instead_at += last.active_s
         if not series.covers(started_at, ended_at):
             notes.append(

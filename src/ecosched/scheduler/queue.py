@@ -12,6 +12,7 @@
 import logging
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.reconcile import Action, Seen, Verb, reconcile
 from ecosched.scheduler.records import Machine, Slot
 from ecosched.scheduler.replanning import Replanner
+from ecosched.scheduler.sites import moves
 from ecosched.scheduler.store import Store, StoreError
 from ecosched.times import local_zone
 from ecosched.tracker import hardware
@@ -121,7 +123,7 @@ class Queue:
     def _bring_up_to_date(self, machine: Machine) -> None:
         for job in self.store.live():
             if job.slot and runs.observe(self.folder(job).run()) == Seen.OVER:
-                self._try(f"settle job {job.id}", partial(self._settle, job, machine))
+                self._try(f"settle job {job.id}", partial(self.settle, job, machine))
         for job in self.store.live():
             if job.state == State.WAITING and job.next_tick and job.next_tick <= time.time():
                 work = partial(schedules.tick, self, job, machine, time.time())
@@ -146,7 +148,7 @@ class Queue:
         for job in self.store.live():
             if job.kind != Kind.ESTIMATE or locks.is_locked(self.folder(job).owner_lock):
                 continue
-            if not job.slot:
+            if not job.is_underway:
                 self.discard(job)
             elif not job.cancel_requested:
                 self.store.change(job, None, cancel_requested=True)
@@ -209,15 +211,23 @@ class Queue:
         if stdin or self._in_service or not locks.is_locked(self.home.service_lock):
             runs.supervise(run, stdin)
 
-    def _settle(self, job: Job, machine: Machine) -> None:
+    def settle(
+        self, job: Job, machine: Machine, verdict: tuple[Outcome, str] | None = None
+    ) -> None:
+        """Record an ended run. A `verdict` is a site's, which knows better how it ended."""
         folder = self.folder(job)
-        values = runs.conclude(job, folder, machine.cpus)
+        values = runs.conclude(job, folder, machine.cpus if job.slot else sys.maxsize, verdict)
+        if job.siting and job.state == State.PILOTING:
+            values = moves.after_pilot(job, values)
+            if values.get("state") == State.PILOTING:  # the next site's pilot needs the name
+                folder.run().path.rename(folder.path / f"pilot@{job.attempt}@{job.site}")
         if "state" not in values:
             values |= self.admitted(job.with_values(values), machine)
             if reason := budgets.refusal(job.with_values(values)):
                 values |= {"state": State.DONE, "outcome": Outcome.OVER_BUDGET, "reason": reason}
                 values |= {"planned_start": None, "finished_at": time.time()}
         events = {State.PAUSED: "Paused: it has exited.", State.WAITING: "Pilot finished."}
+        events[State.PILOTING] = f"Pilot finished on {job.site}."
         job = self.store.change(job, events.get(values["state"]) or values["reason"], **values)
         if job.outcome == Outcome.SUCCEEDED:
             folder.launch_file.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from ecosched.scheduler import dependencies
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.records import Machine, Slot
+from ecosched.scheduler.sites.records import LOCAL
 from ecosched.tracker.pilot import LIMIT_S
 from ecosched.units import DAY_S
 
@@ -130,7 +131,10 @@ def reconcile(
     ready = [
         job
         for job in jobs
-        if job.key not in awaited and not job.cancel_requested and runs.get(job.key) != Seen.OVER
+        if job.site == LOCAL
+        and job.key not in awaited
+        and not job.cancel_requested
+        and runs.get(job.key) != Seen.OVER
     ]
     frozen = [job.slot for job in jobs if job.slot and job.state == State.PAUSED]
     actions += _starts(ready, free, _Free(machine, frozen, ()), now, may_replan)

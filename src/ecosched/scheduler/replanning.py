@@ -6,7 +6,7 @@ crash, can tell whether the plan still holds, and can name the cause if it does 
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -19,8 +19,10 @@ from ecosched.home import Home
 from ecosched.scheduler import budgets, dependencies, parts, placement
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
-from ecosched.scheduler.placement import Columns
+from ecosched.scheduler.placement import Columns, SeriesOf
 from ecosched.scheduler.records import Machine
+from ecosched.scheduler.sites import choosing, moves
+from ecosched.scheduler.sites.registry import Sites
 from ecosched.scheduler.store import Store
 
 _SETTING = "planned_for"
@@ -37,18 +39,28 @@ class Replanner:
     def _series(self, job: Job, start: float, end: float) -> Series:
         return self._folder(job).grid().series(start, end)
 
-    def preview(self, job: Job, machine: Machine, now: float, grid: Grid | None = None) -> Columns:
+    def _place(
+        self, jobs: Sequence[Job], series_of: SeriesOf, machine: Machine, now: float, anew: bool
+    ) -> dict[str, Columns]:
+        if not any(job.siting for job in jobs):
+            return placement.place_all(jobs, self._folder, series_of, machine, now)
+        chooser = choosing.Chooser(Sites(self._home), self._folder, series_of, machine, now)
+        return chooser.place_all(jobs, reconsider=anew)
+
+    def preview(
+        self, job: Job, machine: Machine, now: float, grids: Mapping[str, Grid] | None = None
+    ) -> Columns:
         """Where a job would go if it were queued now. Nothing is stored."""
 
         def series_of(other: Job, start: float, end: float) -> Series:
-            own = grid if other.key == job.key else None
+            own = grids[other.site] if grids and other.key == job.key else None
             return own.series(start, end) if own else self._series(other, start, end)
 
         fresh = {"kind": Kind.QUEUED, "state": State.WAITING, "plan": None, "prediction": None}
         others = [other for other in self._store.live() if other.key != job.key]
         after = [other.id or 0 for other in others if other.id in job.request.after and other.plan]
         jobs = [*others, job.with_values(fresh | {"request": replace(job.request, after=after)})]
-        columns = placement.place_all(jobs, self._folder, series_of, machine, now)
+        columns = self._place(jobs, series_of, machine, now, anew=False)
         return {"state": State.WAITING} | columns[job.key]
 
     def replan(self, machine: Machine, now: float, missed: Job | None = None) -> None:
@@ -58,11 +70,13 @@ class Replanner:
             cause = self._cause(before, facts, jobs, now)
             if not (cause or missed):
                 return
+            anew = bool(missed) or before.get("sites", []) != facts["sites"]
+            anew = anew or _has_new_forecast(before, facts)
             if missed:
                 cause = f"job {missed.id} missed its window"
             # Read before planning: a forecast that arrives meanwhile must count as a change.
             facts = self._facts(jobs, machine, now)
-            columns = placement.place_all(jobs, self._folder, self._series, machine, now)
+            columns = self._place(jobs, self._series, machine, now, anew)
             changes = [(job, columns[job.key]) for job in jobs if job.key in columns]
             if self._refuse_over_budget(changes, now):
                 return self.replan(machine, now, missed)
@@ -73,7 +87,9 @@ class Replanner:
     def _refuse_over_budget(self, changes: Sequence[tuple[Job, Columns]], now: float) -> bool:
         refused = False
         for job, values in changes:
-            if not job.prediction and (reason := budgets.refusal(job.with_values(values))):
+            if not (job.prediction or job.is_underway) and (
+                reason := budgets.refusal(job.with_values(values))
+            ):
                 ending = {"state": State.DONE, "outcome": Outcome.OVER_BUDGET, "finished_at": now}
                 priced = values.get("prediction")
                 self._store.change(job, reason, reason=reason, prediction=priced, **ending)
@@ -83,11 +99,13 @@ class Replanner:
     def _facts(self, jobs: Sequence[Job], machine: Machine, at: float) -> dict[str, Any]:
         planned = [job for job in jobs if placement.is_plannable(job)]
         movable = (job for job in planned if job.state == State.WAITING or job.request.pausable)
-        shared = (job for job in movable if not placement.has_own_figures(job))
+        everywhere = (there for job in movable for there in moves.on_each_site(job))
+        shared = (job for job in everywhere if not placement.has_own_figures(job))
         watched = {placement.figures_name(job): job for job in shared}
         return {
             "at": at,
             "machine": _digest(machine),
+            "sites": choosing.facts(Sites(self._home), jobs),
             "forecasts": {name: self._forecast(job, at) for name, job in watched.items()},
             "jobs": {
                 str(job.id): [job.attempt, job.held, job.forced, job.request.deadline]
@@ -117,17 +135,27 @@ class Replanner:
             return f"job {min(ended, key=int)} ended"
         awaited = dependencies.awaited(jobs)
         for job in jobs:
-            if job.state == State.RUNNING and job.plan and job.plan.reserved[-1][1] <= now:
+            if (
+                job.slot
+                and job.state == State.RUNNING
+                and job.plan
+                and job.plan.reserved[-1][1] <= now
+            ):
                 overran = parts.worked_s(self._folder(job).run()) >= job.longest_s
                 return f"job {job.id} {'outran its estimate' if overran else 'fell behind'}"
             unplanned = placement.is_plannable(job) and not (job.plan or job.held)
-            if unplanned and all(other.plan for other in awaited.get(job.key, ())):
+            if unplanned and all(o.plan and o.site == job.site for o in awaited.get(job.key, ())):
                 return f"job {job.id} arrived"
         if new and before.get("machine") != facts["machine"]:
             return "the machine's capacity or hours changed"
-        if any(before["forecasts"].get(name) != d for name, d in facts["forecasts"].items()):
-            return "the forecast changed"
-        return None
+        if new and before.get("sites", []) != facts["sites"]:
+            return "a site's capacity or reach changed"
+        return "the forecast changed" if _has_new_forecast(before, facts) else None
+
+
+def _has_new_forecast(before: dict[str, Any], facts: dict[str, Any]) -> bool:
+    known = before.get("forecasts", {})
+    return any(known.get(name) != digest for name, digest in facts["forecasts"].items())
 
 
 def _digest(value: object) -> str:
@@ -137,6 +165,8 @@ def _digest(value: object) -> str:
 def _explain(job: Job, values: Columns, cause: str, now: float) -> str | None:
     """A sentence for the job's history, unless the change is too small to mention."""
     old, new, reason = job.plan, values.get("plan"), values.get("reason", "")
+    if old and values.get("site", job.site) != job.site:
+        return f"Moved to {values['site']}, as {cause}. {reason}".strip()
     if not (old and new):
         return f"Planned. {reason}" if new and job.state == State.WAITING else reason or None
     cause = cause.replace(f"job {job.id} ", "it ")

@@ -104,7 +104,9 @@ def _checkpoint_doubts(job: Job, result: RunResult) -> list[str]:
     return [f"It {how}, so it may have lost work since its last checkpoint."]
 
 
-def conclude(job: Job, folder: JobFolder, most_cpus: int) -> dict[str, Any]:
+def conclude(
+    job: Job, folder: JobFolder, most_cpus: int, verdict: tuple[Outcome, str] | None = None
+) -> dict[str, Any]:
     """The columns that record an ended run. A good pilot leaves the state to the planner."""
     run, piloting = folder.run(), job.state == State.PILOTING
     result = run.result() or RunResult("lost", time.time())
@@ -112,7 +114,7 @@ def conclude(job: Job, folder: JobFolder, most_cpus: int) -> dict[str, Any]:
     if series:
         folder.keep_intensity(series)
     values: dict[str, Any] = {"slot": None, "warnings": job.warnings + result.notes}
-    outcome, reason = _verdict(result, "pilot" if piloting else "job")
+    outcome, reason = verdict or _verdict(result, "pilot" if piloting else "job")
     exit_code = None if result.ending == "piloted" else result.exit_code
     if not piloting:
         values |= {"actual": usage, "started_at": usage.started_at if usage else None}

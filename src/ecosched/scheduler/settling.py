@@ -81,6 +81,8 @@ def _repriced(queue: Queue, job: Job) -> dict[str, Any]:
         notes = new.notes if usage.co2_g is None else usage.notes  # they said why it had none
         return replace(usage, co2_g=new.co2_g, run_now_co2_g=new.run_now_co2_g, notes=notes)
 
+    if job.siting and len(job.siting.options) > 1:  # its other runs may have been elsewhere
+        return {"actual": again(job.actual)}
     earlier = [again(usage) for usage in job.earlier_runs]
     return {"actual": again(job.actual), "pilot": again(job.pilot), "earlier_runs": earlier}
 

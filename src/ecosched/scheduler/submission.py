@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,8 @@ from ecosched.scheduler import budgets, dependencies, edits, estimates, history
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Estimate, Prediction, Request, Slot
+from ecosched.scheduler.sites import moves
+from ecosched.scheduler.sites.records import LOCAL, Siting
 from ecosched.times import iso, local_zone
 from ecosched.tracker import isolation, snapshot
 from ecosched.tracker.launch import Launch, capture
@@ -51,23 +54,32 @@ def check_times(request: Request, now: float) -> None:
 
 
 def draft(
-    queue: Queue, kind: Kind, name: str | None, request: Request, grid: Grid, now: float
+    queue: Queue,
+    kind: Kind,
+    name: str | None,
+    request: Request,
+    grid: Grid,
+    now: float,
+    siting: Siting | None = None,
+    site: str = LOCAL,
 ) -> Job:
     """A checked job that is not stored yet."""
     check_times(request, now)
     dependencies.check(queue.store, request.after)
     machine = queue.machine()
-    visible = nvidia.visible_gpus(queue.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    here = not siting or any(option.site == LOCAL for option in siting.options)
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = nvidia.visible_gpus(queue.gpus, setting) if here else []
     for option, asked, present in (
         ("--cpus", request.cpus, machine.cpus),
         ("--gpus", request.gpus, len(visible)),
     ):
-        if asked and asked > present and request.command:
+        if asked and asked > present and request.command and here:
             raise InputError(
                 f"{option} {asked} is more than the {present} available here.",
                 f"Ask for {present} or fewer.",
             )
-    if request.memory_gb and request.memory_gb > machine.memory_gb and request.command:
+    if request.memory_gb and request.memory_gb > machine.memory_gb and request.command and here:
         raise InputError(
             f"--memory is more than the {units.size(machine.memory_gb * 1e9)} available here.",
             "Ask for less.",
@@ -80,7 +92,10 @@ def draft(
         time_zone=getattr(local_zone(), "key", None),
     )
     cpus, gpus = request.cpus or 1, len(visible) if request.gpus is None else request.gpus
-    duration_s = request.duration_s
+    duration_s, estimate = request.duration_s, None
+    if duration_s:
+        nodes = (siting and siting.nodes) or 1
+        estimate = estimates.from_figures(request, duration_s, cpus * nodes, gpus * nodes)
     return Job(
         kind=kind,
         name=name or _default_name(request.command),
@@ -93,7 +108,9 @@ def draft(
         cpus=cpus,
         gpus=gpus,
         memory_gb=request.memory_gb or 0.0,
-        estimate=estimates.from_figures(request, duration_s, cpus, gpus) if duration_s else None,
+        estimate=estimate,
+        site=site,
+        siting=siting,
     )
 
 
@@ -122,12 +139,16 @@ def check_budgets(job: Job) -> None:
         raise InputError(reason, "Nothing was queued. Raise the budget, or shorten the job.")
 
 
-def estimate_only(queue: Queue, job: Job, grid: Grid) -> Job:
+def estimate_only(
+    queue: Queue, job: Job, grid: Grid, by_site: Mapping[str, Grid] | None = None
+) -> Job:
     """Plan a job that needs no pilot, and store nothing."""
     assert job.estimate
     if job.estimate.duration_s > _LONGEST_PLANNED_S:
         return job.with_values(_unplanned(job, job.estimate, grid))
-    return job.with_values(queue.replanner.preview(job, queue.machine(), job.submitted_at, grid))
+    return job.with_values(
+        queue.replanner.preview(job, queue.machine(), job.submitted_at, by_site or {job.site: grid})
+    )
 
 
 def _unplanned(job: Job, estimate: Estimate, grid: Grid) -> dict[str, Any]:
@@ -153,13 +174,26 @@ def choose_pilot(
         copy_limit_bytes=config.pilot_copy_limit_mb * 1e6,
         limit_s=wishes.limit_s,
     )
-    return isolation.choose(launch, wanted)
+    # A site chooses again, by what works there.
+    return wanted if moves.runs_only_elsewhere(job) else isolation.choose(launch, wanted)
 
 
-def prepare(queue: Queue, job: Job, grid: Grid, wishes: PilotWishes, config: Config) -> None:
+def prepare(
+    queue: Queue,
+    job: Job,
+    grid: Grid,
+    wishes: PilotWishes,
+    config: Config,
+    variables: Mapping[str, str] | None = None,
+) -> None:
     """Write all that the job will need to its folder, or nothing."""
     queue.check_owner()
-    launch, folder = capture(job.request.command), queue.folder(job)
+    command, folder = job.request.command, queue.folder(job)
+    if elsewhere := moves.runs_only_elsewhere(job):  # the site resolves the command
+        launch = Launch(command, os.getcwd(), dict(os.environ))
+    else:
+        launch = capture(command)
+    launch = replace(launch, environment={**launch.environment, **(variables or {})})
     atomic.make_private_dir(folder.path)
     try:
         if job.request.snapshot:
@@ -168,7 +202,7 @@ def prepare(queue: Queue, job: Job, grid: Grid, wishes: PilotWishes, config: Con
                 names = ", ".join(os.path.relpath(path) for path in live[:5])
                 more = f" and {len(live) - 5} more" if live[5:] else ""
                 job.warnings = [f"Too big for the snapshot, so read live: {names}{more}."]
-        elif job.kind != Kind.ESTIMATE:
+        elif job.kind != Kind.ESTIMATE and not elsewhere:
             job.request = replace(job.request, digests=edits.digests(launch))
         if job.state == State.PILOTING:
             job.request = replace(

@@ -66,12 +66,13 @@ class Supervisor:
             atomic.write_json(run.supervisor_file, asdict(Identity.of(os.getpid())), durable=False)
 
     def supervise(self, has_claim: bool = False) -> RunResult:
+        snapshot_folder = None if self._spec.pilot else self._spec.snapshot
+        if snapshot_folder:  # imported now: ecosched may be upgraded while the job runs
+            from ecosched.tracker import snapshot
         starts = has_claim or self._run.claim()
         result = self._start_and_watch() if starts else self._adopt_and_watch()
-        if self._spec.snapshot and not self._spec.pilot:
-            from ecosched.tracker import snapshot
-
-            self._notes += snapshot.bring_back(self._spec.snapshot)
+        if snapshot_folder:
+            self._notes += snapshot.bring_back(snapshot_folder)
         return replace(result, detail=self._detail or result.detail, notes=self._notes)
 
     def _start_and_watch(self) -> RunResult:

@@ -55,7 +55,7 @@ def _ssh_remedy(site: Site, cause: str) -> str:
 
 
 def _hardware(seen: Message) -> str:
-    gpus = [f"{count} x {name}" for name, count in Counter(seen["gpus"]).items()]
+    gpus = [f"{count} x {name}" for name, count in Counter[str](seen["gpus"]).items()]
     return ", ".join([f"{seen['cpus']} CPUs", *gpus])
 
 
@@ -91,9 +91,9 @@ def _findings(sites: Sites, site: Site) -> Iterator[Finding]:
         trouble = seen["trouble"]
         yield Finding("Slurm", not trouble, trouble or "answers", remedy if trouble else "")
     else:  # under Slurm this would be the login node, which says nothing of the others
-        capacity = {"cpus": site.cpus or seen["cpus"], "hardware": _hardware(seen)}
         gpus = len(seen["gpus"]) if site.gpus is None else site.gpus
-        sites.put(site.name, replace(site, gpus=gpus, **capacity))
+        sites.put(site.name, replace(site, cpus=site.cpus or seen["cpus"], gpus=gpus))
+        yield Finding("Hardware", True, _hardware(seen))
 
 
 def check(sites: Sites, site: Site) -> list[Finding]:

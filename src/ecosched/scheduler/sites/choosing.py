@@ -30,7 +30,7 @@ def facts(sites: Sites, jobs: Sequence[Job]) -> list[object]:
     """What the choice rests on, apart from the forecasts."""
     names = sorted({o.site for job in jobs if job.siting for o in job.siting.options} - {LOCAL})
     known = known_sites(sites) if names else {}
-    return [(n, sites.is_down(n), known[n].cpus, known[n].gpus) for n in names if n in known]
+    return [[n, sites.is_down(n), known[n].cpus, known[n].gpus] for n in names if n in known]
 
 
 class Chooser:
@@ -69,7 +69,7 @@ class Chooser:
 
     def _lacks_gpus(self, job: Job, name: str) -> bool:
         site = self._known.get(name)
-        present = len(job.request.visible_gpus) if name == LOCAL else site and site.gpus
+        present = len(job.request.visible_gpus) if name == LOCAL else site.gpus if site else None
         return present is not None and present < job.gpus
 
     def _best(self, job: Job, options: Sequence[Option]) -> str:

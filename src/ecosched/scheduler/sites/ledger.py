@@ -180,7 +180,9 @@ class Ledger:
         values: dict[str, Any] = {"run_name": run.path.name, "siting": siting}
         if job.state == State.PILOTING:
             reason = f"The pilot is running on {self._site}."
-            return self._store.change(job, f"Pilot started on {self._site}.", reason=reason, **values)
+            return self._store.change(
+                job, f"Pilot started on {self._site}.", reason=reason, **values
+            )
         values["siting"] = replace(siting, queue_wait_s=news.get("waited_s"))
         values |= {"state": State.RUNNING, "started_at": first.time}
         if news["told"] is not None:  # a move that came too late leaves the start as it was
@@ -215,6 +217,8 @@ class Ledger:
         else:
             kwh_per_joule = job.request.pue / units.JOULES_PER_KWH
             by_node = run.meter_state().node_energy_j
-            siting = replace(siting, node_energy_kwh={n: j * kwh_per_joule for n, j in by_node.items()})
+            siting = replace(
+                siting, node_energy_kwh={n: j * kwh_per_joule for n, j in by_node.items()}
+            )
         job = self._store.change(job, None, siting=siting, run_name=run.path.name)
         self._queue.settle(job, self._queue.machine(), verdict)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ecosched.scheduler.jobs import Job, State
 from ecosched.scheduler.records import Estimate, Usage
-from ecosched.scheduler.sites.records import Option, Siting
+from ecosched.scheduler.sites.records import LOCAL, Option, Siting
 
 Columns = dict[str, Any]
 
@@ -57,6 +57,12 @@ def on_first_site(job: Job) -> Job:
     return job if first == job.site else job.with_values(to_site(job, first))
 
 
+def on_each_site(job: Job) -> list[Job]:
+    """The job as it is, and as it would be wherever it may yet move."""
+    options = job.siting.open_options if job.siting and job.state == State.WAITING else []
+    return [job, *(job.with_values(to_site(job, o.site)) for o in options if o.site != job.site)]
+
+
 def _both(earlier: Usage | None, latest: Usage) -> Usage:
     if not earlier:
         return latest
@@ -88,7 +94,10 @@ def after_pilot(job: Job, values: Columns) -> Columns:
 
 def for_retry(siting: Siting, estimates_anew: bool) -> Siting:
     options = [
-        replace(o, estimate=None, piloted=False) if estimates_anew else o
-        for o in siting.options
+        replace(o, estimate=None, piloted=False) if estimates_anew else o for o in siting.options
     ]
     return replace(siting, options=options, slurm_id=None, queue_wait_s=None, node_energy_kwh={})
+
+
+def runs_only_elsewhere(job: Job) -> bool:
+    return bool(job.siting and all(option.site != LOCAL for option in job.siting.options))

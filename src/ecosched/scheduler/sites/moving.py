@@ -40,7 +40,9 @@ def _new_options(queue: Queue, job: Job, names: Sequence[str]) -> list[Option]:
     for site in named:
         offering.check_site(site, request.command, siting, job.gpus)
     travels = not all(site.shared for site in named)
-    size_bytes = offering.measure_project(home, request.directory, request.command) if travels else 0
+    size_bytes = (
+        offering.measure_project(home, request.directory, request.command) if travels else 0
+    )
     job = job.with_values({"siting": siting})
     grids = {o.site: offering.folder_on(home, job, o.site).grid() for o in siting.options}
     fresh = {s.name: offering.grid_of(s, settings, home, job.source.offline) for s in named}

@@ -19,7 +19,7 @@ from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job
 from ecosched.scheduler.sites import moves, transfer, transport
 from ecosched.scheduler.sites.far import directives
-from ecosched.scheduler.sites.records import LOCAL, Option, Siting, Transfer
+from ecosched.scheduler.sites.records import Option, Siting, Transfer
 from ecosched.scheduler.sites.registry import Site, Sites
 from ecosched.tracker import launch
 
@@ -110,7 +110,7 @@ def check_site(site: Site, command: Sequence[str], siting: Siting, gpus: int | N
 
 
 def check_command(command: Sequence[str]) -> list[str]:
-    """What can be told of a command that another machine will resolve. Returns its #SBATCH lines."""
+    """The site resolves the command, so this can check little. Returns its #SBATCH lines."""
     if not command:
         return []
     first = command[0]
@@ -163,7 +163,3 @@ def keep_rows(home: Home, job: Job, grids: Mapping[str, Grid]) -> None:
         if grid.rows:
             rows = grid.rows.between(job.submitted_at, grid.rows.end)
             folder_on(home, job, name).keep_intensity(rows)
-
-
-def runs_only_elsewhere(job: Job) -> bool:
-    return bool(job.siting and all(option.site != LOCAL for option in job.siting.options))

@@ -65,7 +65,9 @@ def order_for(home: Home, job: Job, site: Site) -> Message:
         {name: launch.environment[name] for name in names if name in launch.environment},
         site.setup,
         request.cpus or ((site.cpus or 1) if piloting else job.cpus),
-        (job.gpus or request.gpus) if not piloting or request.gpus is not None else site.gpus or None,
+        (job.gpus or request.gpus)
+        if not piloting or request.gpus is not None
+        else site.gpus or None,
         site.cpus,
         site.gpus,
         script=bool(siting.directives),
@@ -87,4 +89,6 @@ def _soonest(job: Job) -> float:
 
 def _may_use_srun(job: Job) -> bool:
     program = os.path.basename(job.request.command[0])
-    return bool(siting_of(job).directives) or not (program.startswith("python") or program.endswith(".py"))
+    return bool(siting_of(job).directives) or not (
+        program.startswith("python") or program.endswith(".py")
+    )

@@ -40,7 +40,6 @@ class Site:
     slurm_options: list[str] = field(default_factory=list)
     slurm_conf: str | None = None
     path: str | None = None  # where Slurm's commands were, for a site without ssh
-    hardware: str | None = None  # as `check` last saw it
 
 
 class Health(NamedTuple):

@@ -33,7 +33,6 @@ def _describe_site(root: Path, request: Message) -> Message:
     from ecosched.tracker.meters import nvidia
 
     hardware_seen = {
-        "processor": hardware.processor().describe(),
         "cpus": hardware.usable_cpus(),
         "gpus": [gpu.name for gpu in nvidia.list_gpus()],
     }
@@ -112,7 +111,11 @@ class Visit:
             news["stage"] = "running"
             # Slurm may yet say that it ended a job which seems to have failed.
             failed = result and result.ending == "exited" and result.exit_code
-            if result and whole and not (failed and not launcher.trouble and launcher.is_alive(run)):
+            if (
+                result
+                and whole
+                and not (failed and not launcher.trouble and launcher.is_alive(run))
+            ):
                 written = [] if run.spec().pilot else run.written_files()
                 news |= {"stage": "over", "result": asdict(result), "written": written}
         return news | launcher.describe(run)

@@ -51,7 +51,9 @@ class Processes:
             return False
         if not self.is_alive(run):
             detail = f"its supervisor keeps failing: {''.join(last_lines(run.supervisor_log, 1))}"
-            run.write_result(RunResult("not_started" if run.withdraw() else "lost", now, None, detail))
+            run.write_result(
+                RunResult("not_started" if run.withdraw() else "lost", now, None, detail)
+            )
         return True
 
     def is_alive(self, run: SiteRun) -> bool:

@@ -161,7 +161,9 @@ class Slurm:
         detail = f"Slurm ended it as {job.state} ({said or job.reason})" if job else ""
         if run.withdraw():
             forgotten = said or "Slurm no longer knows it, so it was cancelled or dropped there"
-            return run.write_result(RunResult("not_started", time.time(), None, detail or forgotten))
+            return run.write_result(
+                RunResult("not_started", time.time(), None, detail or forgotten)
+            )
         if not run.missed_file.exists():
             run.missed_file.touch(0o600)
         elif time.time() - run.missed_file.stat().st_mtime > _SHARED_DISK_LAG_S:
