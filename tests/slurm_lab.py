@@ -48,6 +48,7 @@ AuthenticationMethods publickey
 PidFile none
 StrictModes no
 PermitUserRC no
+SetEnv HOME={folder}/home
 ForceCommand {folder}/login
 """
 _SSH_CONF = """Host *

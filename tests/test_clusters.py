@@ -42,7 +42,7 @@ def test_a_job_goes_to_the_cleaner_region_and_to_the_other_once_they_swap(me, us
         assert actual["co2_g"] == pytest.approx(30 * actual["energy_kwh"])
         on_east = 30 if clean == "east" else 600
         assert job["run_now_co2_g"] == pytest.approx(on_east * actual["energy_kwh"])
-    assert eventually(lambda: not any(me.folder("east").glob("*/*/where.txt")))
+    assert eventually(lambda: not any(me.folder("east").glob("work/*")))
 
 
 def test_a_delayed_start_is_on_time_across_zones_while_the_laptop_sleeps(me, user, lab):

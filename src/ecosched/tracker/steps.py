@@ -25,11 +25,13 @@ _TASKS = "tasks"
 _SAMPLE_S, _BRIEF_SAMPLE_S, _BRIEF_FOR_S = 1.0, 0.2, 60.0
 _LAST_WORD_S = 3.0
 _TOTALS = ("cpu_s", "cpu_j", "gpu_j", "ram_j")
+# Slurm kills the prolog's process group, so the meter must have left it before the prolog ends.
 _PROLOG = """#!/bin/sh
 folder={steps}/"$SLURMD_NODENAME.$SLURM_STEP_ID"
 if mkdir -p -m 700 "$folder" && echo "$SLURM_TASK_PID" >>"$folder/tasks"; then
   [ "$SLURM_LOCALID" != 0 ] ||
-    setsid -f {python} -E -P -m ecosched.tracker.steps "$folder" </dev/null >"$folder/log" 2>&1
+    setsid -w sh -c '"$@" &' sh {python} -E -P -m ecosched.tracker.steps "$folder" \\
+      </dev/null >"$folder/log" 2>&1
 fi
 {then}
 """
@@ -84,8 +86,8 @@ class Steps:
         allocated, metered = int(os.environ.get("SLURM_JOB_NUM_NODES", 1)), len(self._by_node())
         if metered < allocated:
             self._notes.append(
-                f"Only {metered} of its {allocated} nodes were metered: on the others, srun "
-                "started nothing."
+                f"Only {metered} of its {allocated} nodes were metered. Only what srun starts "
+                "on the others can be."
             )
 
     def _by_node(self) -> dict[str, float]:

@@ -99,7 +99,12 @@ class Courier:
         except InputError as error:
             raise Unreachable(error.cause) from None
         request: Message = {"do": "visit", "projects": {}, "orders": {}, "runs": {}}
-        parcels = self._pack(site, due[:_MOST_PARCELS], request)
+        try:
+            parcels, unsent = self._pack(site, due[:_MOST_PARCELS], request), None
+        except Unreachable as error:  # perhaps only for rsync; the other jobs still want news
+            if not held:
+                raise
+            parcels, unsent, request["orders"] = [], error.cause, {}
         held, _ = self._jobs()  # sending may have taken long
         by_name = {handover.name: job for job in held if (handover := siting_of(job).handover)}
         for name, job in by_name.items():
@@ -112,6 +117,7 @@ class Courier:
         self._to_forget = self._to_forget if reply["trouble"] else []
         for name, job in by_name.items():
             mirroring.bring_home(self._queue, job, site, reply["root"], reply["news"][name])
+        reply["trouble"] = reply["trouble"] or unsent
         self._sites.note_health(self._name, reply["trouble"])
         parcels = [p._replace(failure=p.failure or reply["stored"][p.name]) for p in parcels]
         self._to_forget += self._ledger.record(parcels, by_name, reply)

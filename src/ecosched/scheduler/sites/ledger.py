@@ -119,20 +119,21 @@ class Ledger:
 
     def _learn(self, job: Job, news: Message) -> bool:
         """True once the site is done with the job."""
-        stage, siting = news["stage"], siting_of(job)
-        assert siting.handover
+        stage = news["stage"]
         if stage == "unknown":
             self._note(job, hindrance=news.get("trouble") or "Its folder on the site is gone.")
         elif stage == "withdrawn":
             self._withdrawn(job)
         elif stage == "gone":
-            self._gone(job, unstarted=news["unstarted"] or siting.handover.told is None)
+            self._gone(job, unstarted=news["unstarted"])
         elif stage == "waiting":
             self._waiting(job, news)
         else:
             job = self._started(job, news)
             if stage == "over":
                 self._over(job, news)
+            else:
+                self._note(job, hindrance=news.get("trouble"))
         return stage in ("withdrawn", "gone", "over")
 
     def _waiting(self, job: Job, news: Message) -> None:

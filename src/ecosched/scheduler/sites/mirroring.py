@@ -3,6 +3,7 @@
 import base64
 
 from ecosched import atomic
+from ecosched.errors import EcoschedError
 from ecosched.scheduler.jobs import Job, State
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.sites import transfer
@@ -49,6 +50,9 @@ def bring_home(queue: Queue, job: Job, site: Site, root: str, news: Message) -> 
         cause = "links that lead out of the folder stay behind"
     except transfer.Incomplete as error:
         news["keep"], cause = True, error.cause
+    except EcoschedError as error:  # the next visit tries again
+        trouble = f"It has ended, but its results are not back yet: {error.cause}"
+        return news.update(stage="running", trouble=trouble)
     if news["keep"]:
         news["warnings"] = [f"Not all results came back ({cause}). See {work} on {site.name}."]
     news["warnings"] += transfer.place(staging, job.request.directory, handover.files_as_of)

@@ -1,5 +1,6 @@
 """The working directory's way to a site, and the results' way back."""
 
+import filecmp
 import os
 import re
 import shutil
@@ -23,6 +24,11 @@ _MOST_NAMED = 5
 
 class Incomplete(EcoschedError):
     """The site answered, but some files could not be copied."""
+
+
+def _require(tool: str) -> None:
+    if not shutil.which(tool):
+        raise InputError(f"Sending files to a site needs {tool} on this machine.", "Install it.")
 
 
 def _git(directory: str, *arguments: str) -> subprocess.CompletedProcess[bytes]:
@@ -51,10 +57,7 @@ def files_to_send(directory: str, state_folder: str) -> list[str]:
     """Relative paths. A folder among them goes empty, since jobs expect their output folders."""
     if not os.path.isdir(directory):
         raise InputError(f"Its working directory, {directory}, is gone.")
-    if not (shutil.which("git") and shutil.which("rsync")):
-        raise InputError(
-            "Sending files to a site needs rsync, and git to read .gitignore.", "Install both."
-        )
+    _require("git")
     verdicts = {directory: True}
 
     def belongs(folder: str) -> bool:
@@ -80,6 +83,7 @@ def size_bytes(directory: str, names: Sequence[str]) -> int:
 
 def _rsync(site: Site, source: str, target: str, names: Sequence[str], *options: str) -> int:
     """Returns the bytes that crossed the network."""
+    _require("rsync")
     # rsync splits this itself, and knows only quotes, which are doubled to stand for themselves.
     shell = " ".join("'" + word.replace("'", "''") + "'" for word in transport.ssh_command(site))
     command = ["rsync", "-lpt", "--protect-args", "--stats", "--from0", "--files-from=-", *options]
@@ -156,6 +160,4 @@ def _place(fetched: Path, target: Path, directory: str, files_as_of: float) -> b
 
 
 def _same(one: Path, other: Path) -> bool:
-    import filecmp
-
     return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)

@@ -125,7 +125,7 @@ class Slurm:
         log = str(run.slurm_log).replace("%", "%%")
         ours = [f"--begin={_begin(start_at)}", f"--output={log}", f"--error={log}", "--chdir=/"]
         # A requeued job would start from the top, unasked.
-        options = [*order.sbatch_options, *ours, "--no-requeue", "--parsable"]
+        options = [*order.sbatch_options, *ours, "--no-requeue", "--open-mode=append", "--parsable"]
         try:
             reply = re.search(r"^(\d+)(;.*)?$", ask("sbatch", *options, str(run.batch_file)), re.M)
         except SlurmError as error:
