@@ -8,7 +8,18 @@ from typing import Any
 import click
 
 from ecosched import __version__
-from ecosched.cli import backtest, control, doctor, grid, inspect, regions, schedules, setup, submit
+from ecosched.cli import (
+    backtest,
+    control,
+    doctor,
+    grid,
+    inspect,
+    regions,
+    results,
+    schedules,
+    setup,
+    submit,
+)
 from ecosched.errors import EcoschedError
 
 
@@ -49,7 +60,8 @@ def cli() -> None:
 
 for _command in (
     *(submit.submit, submit.estimate, submit.run),
-    *(inspect.queue, inspect.show, inspect.logs, inspect.wait, inspect.report),
+    *(inspect.queue, inspect.show, inspect.logs, inspect.wait),
+    *(results.report, results.compare, results.import_history),
     *(control.start, control.pause, control.resume, control.cancel, control.retry),
     schedules.schedules,
     *(grid.grid, regions.regions, backtest.backtest, doctor.doctor, setup.config, setup.daemon),

@@ -1,43 +1,21 @@
-"""`queue`, `show`, `logs`, `wait` and `report`."""
+"""`queue`, `show`, `logs` and `wait`."""
 
 import io
 import sys
 import time
-from typing import TYPE_CHECKING
 
 import click
 
-from ecosched.cli import options
+from ecosched.cli import options, results
 from ecosched.cli.options import JOB_ID, print_json
-
-if TYPE_CHECKING:
-    from ecosched.scheduler.jobs import Job
-    from ecosched.scheduler.queue import Queue
-
-_offline = click.option("--offline", is_flag=True, help="Ask no grid service for observed figures.")
-
-
-def settled(queue: "Queue", jobs: "list[Job]", offline: bool = False) -> "list[Job]":
-    """The jobs, priced with the grid's observed figures where those can be had in seconds."""
-    from ecosched import config
-    from ecosched.data import choice, live
-    from ecosched.errors import InputError
-    from ecosched.scheduler import settling
-
-    if not any(map(settling.awaits_settling, jobs)):
-        return jobs
-    try:
-        access = choice.access_for(config.load(queue.home.config), offline)
-        return settling.settle(queue, jobs, lambda job: access, time.time(), live.Budget())
-    except InputError as error:  # a slip in the settings must not withhold a report
-        click.echo(f"Warning: not settled. {error.cause}", err=True)
-        return jobs
 
 
 @click.command()
 @click.option("--all", "finished_too", is_flag=True, help="Finished jobs too.")
+@click.option("--watch", is_flag=True, help="A live view, until no job is left or Ctrl-C.")
+@click.option("--every", metavar="D", default="2s", help="How often it is redrawn. Default: 2s.")
 @options.as_json
-def queue(finished_too: bool, as_json: bool) -> None:
+def queue(finished_too: bool, watch: bool, every: str, as_json: bool) -> None:
     """List the jobs. A ~ marks a prediction.
 
     \b
@@ -48,7 +26,14 @@ def queue(finished_too: bool, as_json: bool) -> None:
     from ecosched.reports import documents, text
     from ecosched.reports.view import JobView
 
+    if watch and (as_json or finished_too):
+        raise click.UsageError("--watch cannot go with --json or --all.")
     jobs = session.open_queue()
+    if watch:
+        from ecosched.cli import watching
+        from ecosched.times import parse_duration
+
+        return watching.watch(jobs, parse_duration(every, "--every"))
     views = [JobView.of(jobs, job) for job in jobs.store.jobs(finished_too)]
     if as_json:
         print_json({"jobs": [documents.job_document(view) for view in views]})
@@ -62,7 +47,7 @@ def queue(finished_too: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("job_id", type=JOB_ID, metavar="ID")
-@_offline
+@results.offline
 @options.as_json
 def show(job_id: int, offline: bool, as_json: bool) -> None:
     """Show one job, why it has its window, and its history.
@@ -71,12 +56,12 @@ def show(job_id: int, offline: bool, as_json: bool) -> None:
     Example:
       ecosched show 3
     """
-    from ecosched.cli import session
+    from ecosched.cli import reporting, session
     from ecosched.reports import documents, text
     from ecosched.reports.view import JobView
 
     jobs = session.open_queue()
-    [job] = settled(jobs, [jobs.store.get(job_id)], offline)
+    [job] = reporting.settled(jobs, [jobs.store.get(job_id)], offline)
     view, events = JobView.of(jobs, job, look_ahead=True), jobs.store.events(job)
     if as_json:
         print_json(documents.job_document(view, events))
@@ -148,33 +133,3 @@ def wait(job_ids: tuple[int, ...], as_json: bool) -> None:
             why = f" {job.reason}" if job.outcome in (Outcome.FAILED, Outcome.LOST) else ""
             click.echo(layout.paragraph(f"Job {job.id}: {job.outcome}.{why}"))
     sys.exit(0 if all(job.outcome == Outcome.SUCCEEDED for job in ended) else 1)
-
-
-@click.command()
-@click.argument("job_ids", type=JOB_ID, nargs=-1, metavar="[ID]...")
-@_offline
-@options.as_json
-def report(job_ids: tuple[int, ...], offline: bool, as_json: bool) -> None:
-    """Put predicted beside actual, for one job or many.
-
-    \b
-    Example:
-      ecosched report 3
-    """
-    from ecosched.cli import session
-    from ecosched.reports import documents, text
-    from ecosched.reports.view import JobView
-
-    jobs = session.open_queue()
-    chosen = [jobs.store.get(job_id) for job_id in dict.fromkeys(job_ids)]
-    chosen = settled(jobs, chosen or jobs.store.jobs(finished_too=True), offline)
-    views = [JobView.of(jobs, job) for job in chosen]
-    if as_json and len(job_ids) == 1:
-        print_json(documents.job_document(views[0]))
-    elif as_json:
-        listed = [documents.job_document(view) for view in views]
-        print_json({"jobs": listed, "totals": documents.totals(views)})
-    elif len(views) == 1:
-        click.echo(text.report(views[0]))
-    else:
-        click.echo(text.summary(views) if views else "No jobs yet.")

@@ -1,1 +1,1 @@
-"""Jobs in; terminal text and JSON out."""
+"""Jobs in; terminal text, a page and exports out."""

@@ -1,11 +1,14 @@
 """The JSON documents. Their keys are a promise: add to them, never rename or remove."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ecosched.reports.sources import source_document, summable
-from ecosched.reports.view import JobView
+from ecosched.reports.account import Account
+from ecosched.reports.ledger import LABELS, Ledger, totals
+from ecosched.reports.rates import Cost, Rates, equivalents
+from ecosched.reports.sources import source_document
+from ecosched.reports.view import JobView, site_of
 from ecosched.scheduler.jobs import Event, Job, Kind
 from ecosched.scheduler.outlook import Outlook
 from ecosched.scheduler.records import Usage
@@ -28,14 +31,22 @@ def _usage(usage: Usage) -> Document:
         "paused_energy_kwh": usage.paused_energy_kwh,
         "peak_memory_bytes": usage.peak_memory_bytes,
         "peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes,
-        "components": {name: asdict(part) for name, part in usage.components.items()},
+        "components": {name: vars(part) for name, part in usage.components.items()},
+        "work": usage.work and vars(usage.work),
     }
+
+
+def _actual(view: JobView) -> Document | None:
+    if not view.actual:
+        return None
+    unknown = {"cpu_s": None} if view.job.kind == Kind.IMPORTED else {}
+    return _usage(view.actual) | {"partial": view.partial, "gpu_hours": view.gpu_hours} | unknown
 
 
 def _predicted(job: Job) -> Document | None:
     if not (job.estimate and job.prediction):
         return None
-    return asdict(job.estimate) | {
+    return vars(job.estimate) | {
         "co2_g": job.prediction.co2_g,
         "co2_range_g": job.prediction.co2_range_g,
     }
@@ -61,7 +72,9 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "name": job.name,
         "command": job.request.command,
         "directory": job.request.directory,
-        "site": "local",
+        "project": job.request.project,
+        "imported": job.kind == Kind.IMPORTED,
+        "site": site_of(job),
         "region": job.source.region,
         "state": job.state if stored else None,
         "outcome": job.outcome,
@@ -90,7 +103,7 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "intensity": source_document(job.source),
         "predicted": _predicted(job),
         "progress": view.outlook and _progress(view.outlook),
-        "actual": view.actual and _usage(view.actual) | {"partial": view.partial},
+        "actual": _actual(view),
         "pilot": job.pilot and _usage(job.pilot),
         "earlier_runs": [_usage(usage) for usage in job.earlier_runs],
         "error_pct": view.error_pct(),
@@ -104,25 +117,39 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
     return document
 
 
-def _sum(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
+def _rated(view: JobView, rates: Rates, cost: Cost | None) -> Document:
+    return {"cost": rates.cost_document(cost), "sci": rates.sci_document(rates.sci(view))}
 
 
-def totals(views: Sequence[JobView]) -> Document:
-    """Only what was really used: a job that has not run adds no prediction."""
-    runs = [view.actual for view in views if view.actual]
-    extra = [u for view in views for u in (view.job.pilot, *view.job.earlier_runs) if u]
-    added: Document = {
-        "jobs": len(views),
-        "duration_s": _sum(run.duration_s for run in runs),
-        "energy_kwh": _sum(run.energy_kwh for run in runs),
-        "co2_g": _sum(run.co2_g for run in runs),
-        "overhead_energy_kwh": _sum(usage.energy_kwh for usage in extra),
-        "overhead_co2_g": _sum(usage.co2_g for usage in extra),
-        "run_now_co2_g": _sum(view.run_now_co2_g for view in views if view.actual),
-        "saved_co2_g": _sum(view.saved_co2_g for view in views if view.actual),
+def _equivalents(co2_g: float | None) -> Document | None:
+    return None if co2_g is None else equivalents(co2_g)
+
+
+def account_document(account: Account) -> Document:
+    view = account.view
+    return job_document(view) | {
+        "co2_error_g": account.error_split and asdict(account.error_split),
+        "saving_g": account.saving and asdict(account.saving),
+        "epochs": [vars(epochs) for epochs in account.epochs],
+        "equivalents": _equivalents(view.actual.co2_g if view.actual else None),
+        **_rated(view, account.rates, account.cost),
     }
-    if not summable(view.job.source for view in views if view.actual or view.job.pilot):
-        added |= {key: None for key in added if key.endswith("co2_g")}
-    return added
+
+
+def ledger_document(book: Ledger) -> Document:
+    rates = book.rates
+    groups = [
+        {"key": key or None, **totals(views), "cost": rates.cost_document(book.cost_of(views))}
+        for key, views in book.groups.items()
+    ]
+    more = {
+        "cost": rates.cost_document(book.cost_of(book.ran)),
+        "sci": rates.sci_document(book.sci),
+        "equivalents": _equivalents(book.totals["co2_g"]),
+    }
+    return {
+        "jobs": [job_document(v) | _rated(v, rates, book.costs.get(v.job.key)) for v in book.views],
+        "totals": book.totals | more,
+        "trend": {"by": book.by, "groups": groups},
+        "accuracy": {key: (each := book.accuracy.get(key)) and asdict(each) for key in LABELS},
+    }

@@ -1,62 +1,97 @@
 """Plain text for an 80-column terminal, in which users' text stays text."""
 
-import io
-import re
+import locale
+import os
 import sys
 import textwrap
 from collections.abc import Sequence
 from datetime import datetime
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from rich.cells import cell_len, chop_cells, set_cell_size
 
+from ecosched import units
 from ecosched.times import local_zone
 
 WIDTH = 80
 _LABEL_WIDTH = 12
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_GAP = "  "
+_NARROWEST = 8
+
+
+def _encoding() -> str:
+    """What the terminal can show. In the C locale Python writes UTF-8 regardless."""
+    coerced = os.environ.get("LANG") in ("C", "POSIX") and sys.flags.utf8_mode
+    if coerced or locale.getencoding().lower() in ("ansi_x3.4-1968", "us-ascii"):
+        return "ascii"
+    return (getattr(sys.stdout, "encoding", None) or "ascii").lower()
 
 
 def harmless(text: str) -> str:
-    """Spell out the characters that would move the cursor or recolour the terminal."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Spell out what would steer the terminal, and what it cannot show."""
+    text = units.spelled_out(text)
+    if text.isascii():
+        return text
+    return text.encode(_encoding(), "backslashreplace").decode(_encoding())
 
 
 def can_draw_blocks() -> bool:
-    return "utf" in (getattr(sys.stdout, "encoding", None) or "").lower()
+    return "utf" in _encoding()
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """A path is left whole, so that it can be copied."""
+    lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
+    return [
+        piece
+        for line in lines
+        for piece in ([line] if cell_len(line) <= width or "/" in line else chop_cells(line, width))
+    ]
 
 
 def paragraph(text: str, first: str = "", indent: int = 0) -> str:
-    lines = [
-        textwrap.fill(
-            harmless(line),
-            WIDTH,
-            initial_indent=" " * indent if number else first,
-            subsequent_indent=" " * indent,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        for number, line in enumerate(text.split("\n"))
-    ]
-    return "\n".join(lines)
+    width = WIDTH - max(len(first), indent)
+    lines = [piece for line in text.split("\n") for piece in _wrapped(harmless(line), width)]
+    return f"\n{' ' * indent}".join([first + lines[0], *lines[1:]])
 
 
 def field(label: str, text: str) -> str:
     return paragraph(text, f"  {label}".ljust(_LABEL_WIDTH), _LABEL_WIDTH)
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], may_wrap: int = 0) -> str:
-    columns = [
-        Column(title, overflow="fold", no_wrap=index != may_wrap)
-        for index, title in enumerate(header)
-    ]
-    grid = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        grid.add_row(*(Text(harmless(cell)) for cell in row))
-    drawn = io.StringIO()
-    Console(file=drawn, width=WIDTH, color_system=None, force_terminal=False).print(grid)
-    return "\n".join(line.rstrip() for line in drawn.getvalue().splitlines())
+def _fitted(cell: str, width: int, one_line: bool) -> list[str]:
+    if cell_len(cell) <= width:
+        return [cell]
+    if one_line:
+        return [set_cell_size(cell, width - 3) + "..."]
+    return [piece for line in _wrapped(cell, width) for piece in chop_cells(line, width)]
+
+
+def table(
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    may_wrap: int = 0,
+    indent: int = 0,
+    one_line: bool = False,
+) -> str:
+    """Column `may_wrap` gives way first, and is cut short instead with `one_line`.
+
+    Rich's tables take seconds for a few thousand rows, and do not spell out before they measure.
+    """
+    cells = [[harmless(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    room = WIDTH - indent - len(_GAP) * (len(widths) - 1)
+    spare = room - sum(widths) + widths[may_wrap]
+    widths[may_wrap] = min(widths[may_wrap], max(spare, _NARROWEST))
+    while sum(widths) > room:
+        widths[widths.index(max(widths))] -= 1
+    lines = []
+    for row in cells:
+        stacks = [_fitted(cell, width, one_line) for cell, width in zip(row, widths, strict=True)]
+        for depth in range(max(map(len, stacks))):
+            pieces = ("".join(stack[depth : depth + 1]) for stack in stacks)
+            padded = map(set_cell_size, pieces, widths)
+            lines.append((" " * indent + _GAP.join(padded)).rstrip())
+    return "\n".join(lines)
 
 
 def clock(moment: float, pattern: str = "%a %d %b %H:%M:%S %Z") -> str:

@@ -25,9 +25,9 @@ def basis_words(basis: str | None) -> str:
     return bases.WORDS.get(basis or "", basis or "")
 
 
-def grid_line(source: Source) -> str:
+def grid_line(source: Source, dated: bool = True) -> str:
     place = f"{source.region} ({source.region_name}): " if source.region else ""
-    issued = source.issued_at and not is_settled(source)
+    issued = dated and source.issued_at and not is_settled(source)
     as_of = f", as of {clock(source.issued_at or 0, '%a %d %b %H:%M %Z')}" if issued else ""
     description = _title(source) if is_settled(source) else source.description
     basis = f", {basis_words(source.basis)}" if source.basis else ""
@@ -47,6 +47,11 @@ def _share_heard(source: Source) -> float:
 def is_settled(source: Source) -> bool:
     """Whether the whole run was priced with the service's figures after the fact."""
     return _share_heard(source) > 1 - 1e-6
+
+
+def is_observed(source: Source) -> bool:
+    """Whether a run's intensities stand as what the grid did. The user's own figures do."""
+    return source.kind in ("file", "constant") or is_settled(source)
 
 
 def summable(sources: Iterable[Source]) -> bool:

@@ -1,42 +1,24 @@
 """Plans, jobs and reports as readable text."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from ecosched import units
+from ecosched.config import Config
 from ecosched.data.grid import Grid
+from ecosched.reports import one_job
+from ecosched.reports.account import Account
 from ecosched.reports.chart import chart
-from ecosched.reports.documents import totals
 from ecosched.reports.layout import clock, field, harmless, paragraph, table
-from ecosched.reports.sources import caveats, grid_line, summable
-from ecosched.reports.view import JobView
+from ecosched.reports.one_job import outlook_facts, ranged, saving_line, usage_line
+from ecosched.reports.rates import Rates
+from ecosched.reports.sections import UNKNOWN, as_text, shown
+from ecosched.reports.sources import grid_line
+from ecosched.reports.view import JobView, status_of
 from ecosched.scheduler.jobs import Event, Job, Kind, State
-from ecosched.scheduler.outlook import Outlook
-from ecosched.scheduler.records import Usage
 
-_UNKNOWN = "-"
 _MOST_SEGMENTS = 8
-
-
-def _shown(value: float | None, as_text: Callable[[float], str]) -> str:
-    return _UNKNOWN if value is None else as_text(value)
-
-
-def _ranged(value: float, bounds: tuple[float, float], as_text: Callable[[float], str]) -> str:
-    low, high = map(as_text, bounds)
-    return as_text(value) if low == high else f"{as_text(value)} ({low} to {high})"
-
-
-def _usage(usage: Usage) -> str:
-    co2 = _shown(usage.co2_g, units.mass)
-    return f"{units.duration(usage.duration_s)}, {units.energy(usage.energy_kwh)}, {co2} CO2"
-
-
-def status(job: Job) -> str:
-    if job.kind == Kind.SCHEDULE and job.state == State.WAITING:
-        return "recurring"
-    return job.outcome or job.state
 
 
 def standing(job: Job, now: float) -> str:
@@ -79,20 +61,12 @@ def _timetable(job: Job) -> list[str]:
 def _title(job: Job) -> str:
     if job.kind == Kind.ESTIMATE:
         return f"Estimate for {harmless(job.name)}" if job.request.command else "Estimate"
-    return f"{_noun(job)} {job.id}, {harmless(job.name)}: {status(job)}"
+    return f"{_noun(job)} {job.id}, {harmless(job.name)}: {status_of(job)}"
 
 
 def _saving(view: JobView) -> list[str]:
-    saved_g, run_now_g = view.saved_co2_g, view.run_now_co2_g
-    if saved_g is None or run_now_g is None or view.job.kind in (Kind.FOREGROUND, Kind.TRACKED):
-        return []
-    saved_g = 0.0 if abs(saved_g) < 1e-9 * run_now_g else saved_g
-    share = f" ({saved_g / run_now_g:.1%})" if run_now_g else ""
-    net = ", net of the pilot" if view.job.pilot else ""
-    label, against = ("CO2 saved", "at submission") if view.actual else ("Saving", "now")
-    against = "at its tick" if view.job.kind == Kind.SCHEDULE else against
-    text = f"{units.mass(saved_g)}{share} against starting {against} ({units.mass(run_now_g)}){net}"
-    return [field(label, text)]
+    line = saving_line(view)
+    return [field("CO2 saved" if view.actual else "Saving", line)] if line else []
 
 
 def _prediction(view: JobView) -> list[str]:
@@ -101,28 +75,16 @@ def _prediction(view: JobView) -> list[str]:
         return []
     estimate, prediction = job.estimate, job.prediction
     return [
-        field("Duration", _ranged(estimate.duration_s, estimate.duration_range_s, units.duration)),
-        field("Energy", _ranged(estimate.energy_kwh, estimate.energy_range_kwh, units.energy)),
-        field("CO2", _ranged(prediction.co2_g, prediction.co2_range_g, units.mass)),
+        field("Duration", ranged(estimate.duration_s, estimate.duration_range_s, units.duration)),
+        field("Energy", ranged(estimate.energy_kwh, estimate.energy_range_kwh, units.energy)),
+        field("CO2", ranged(prediction.co2_g, prediction.co2_range_g, units.mass)),
         field("Basis", estimate.basis),
     ]
 
 
-def _outlook(ahead: Outlook | None) -> list[str]:
-    lines = []
-    if ahead and ahead.progress:
-        left = f", about {units.duration(ahead.left_s)} left" if ahead.left_s else ""
-        lines.append(field("Progress", ahead.progress.describe() + left))
-    if ahead and (now := ahead.estimate):
-        duration = _ranged(now.duration_s, now.duration_range_s, units.duration)
-        energy = _ranged(now.energy_kwh, now.energy_range_kwh, units.energy)
-        lines.append(field("Expected", f"{duration} in all, {energy}"))
-    return lines
-
-
 def _provenance(job: Job) -> list[str]:
-    lines = [field("Pilot", _usage(job.pilot))] if job.pilot else []
-    lines += [field("Earlier", _usage(usage)) for usage in job.earlier_runs]
+    lines = [field("Pilot", usage_line(job.pilot))] if job.pilot else []
+    lines += [field("Earlier", usage_line(usage)) for usage in job.earlier_runs]
     return [*lines, field("Grid", f"{grid_line(job.source)}; PUE {job.request.pue:g}")]
 
 
@@ -135,7 +97,7 @@ def plan(view: JobView, grid: Grid, now: float) -> str:
     """What `submit` and `estimate` print. Warnings are left to the caller, for stderr."""
     job = view.job
     assert job.estimate
-    lines = [_title(job), *_prediction(view), *_provenance(job), ""]
+    lines = [paragraph(_title(job)), *_prediction(view), *_provenance(job), ""]
     if not (job.planned_start and job.deadline and job.plan):
         return "\n".join([*lines, field("Why", job.reason), *remarks([], view.notes)])
     start, end = job.planned_start, job.plan.segments[-1][1]
@@ -170,7 +132,7 @@ def details(view: JobView, events: Sequence[Event]) -> str:
     }
     memory = f", {units.size(job.memory_gb * 1e9)}" if job.memory_gb else ""
     lines = [
-        _title(job),
+        paragraph(_title(job)),
         field("Command", harmless(shlex.join(job.request.command))),
         field("Directory", harmless(job.request.directory)),
         field("Needs", f"{job.cpus} CPU, {job.gpus} GPU{memory}"),
@@ -182,124 +144,47 @@ def details(view: JobView, events: Sequence[Event]) -> str:
         lines += ["Predicted", *predicted]
     lines += ["Run"]
     lines += (
-        [field("Used" if job.state == State.DONE else "So far", _usage(view.actual))]
+        [field("Used" if job.state == State.DONE else "So far", usage_line(view.actual))]
         if view.actual
         else []
     )
-    lines += [*_outlook(view.outlook), *_provenance(job), *_saving(view), "History"]
+    lines += [
+        *(field(*fact) for fact in outlook_facts(view)),
+        *_provenance(job),
+        *_saving(view),
+        "History",
+    ]
     lines += [paragraph(e.text, clock(e.at, "  %d %b %H:%M:%S  "), 19) for e in events]
     return "\n".join(lines + remarks(view.warnings, view.notes))
 
 
 def report(view: JobView) -> str:
-    job, actual, errors = view.job, view.actual, view.error_pct() or {}
-    estimate, prediction = job.estimate, job.prediction
-    figures = [
-        (
-            "Duration",
-            units.duration,
-            estimate.duration_s if estimate else None,
-            actual.duration_s if actual else None,
-        ),
-        (
-            "Energy",
-            units.energy,
-            estimate.energy_kwh if estimate else None,
-            actual.energy_kwh if actual else None,
-        ),
-        (
-            "CO2",
-            units.mass,
-            prediction.co2_g if prediction else None,
-            actual.co2_g if actual else None,
-        ),
-    ]
-    rows = [
-        [
-            f"  {label}",
-            _shown(predicted, as_text),
-            _shown(used, as_text),
-            _shown(errors.get(label.lower()), "{:+.1f}%".format),
-        ]
-        for label, as_text, predicted, used in figures
-    ]
-    header = ["", "Predicted", "Actual (partial)" if actual and view.partial else "Actual", "Error"]
-    lines = [_title(job), table(header, rows), ""]
-    if job.state == State.DONE and view.partial:
-        lines.append(field("Ended", job.reason))
-    if actual:
-        lines.append(field("Started", clock(actual.started_at)))
-        if actual.paused_s:
-            drawn = f", drawing {units.energy(actual.paused_energy_kwh)} of the above"
-            paused = units.duration(actual.paused_s) + drawn * bool(actual.paused_energy_kwh)
-            lines.append(field("Paused", paused))
-        for name, part in actual.components.items():
-            how = f"{part.method} ({part.detail})" if part.detail else part.method
-            lines.append(field(name.upper(), f"{units.energy(part.energy_kwh)}, {how}"))
-        peaks = {"RAM": actual.peak_memory_bytes, "GPU memory": actual.peak_gpu_memory_bytes}
-        if known := [f"{units.size(size)} {name}" for name, size in peaks.items() if size]:
-            lines.append(field("Peak", ", ".join(known)))
-    lines += [*_outlook(view.outlook), *_provenance(job), *_saving(view)]
-    notes = view.notes + (caveats(job.source) if actual else [])
-    return "\n".join(lines + remarks(view.warnings, notes))
+    """The short form, for the end of a run."""
+    return as_text(_title(view.job), one_job.sections(Account(view, Rates(Config())), brief=True))
 
 
 def queue(views: Sequence[JobView], now: float) -> str:
     rows = []
     for view in views:
         job, start = view.job, view.job.started_at or view.job.planned_start
-        when = _shown(start, lambda moment: clock(moment, "%a %d %b %H:%M"))
+        when = shown(start, lambda moment: clock(moment, "%a %d %b %H:%M"))
         if job.state == State.DONE:
             actual = view.actual
-            when = when if actual else _UNKNOWN
-            duration = _shown(actual.duration_s if actual else None, units.duration)
-            co2 = _shown(actual.co2_g if actual else None, units.mass)
+            when = when if actual else UNKNOWN
+            duration = shown(actual.duration_s if actual else None, units.duration)
+            co2 = shown(actual.co2_g if actual else None, units.mass)
         else:
             if job.request.after and not (job.slot or job.planned_start):
                 when = f"after job {job.request.after[-1]}"
             elif not (job.slot or job.started_at) and (job.planned_start or 0) <= now:
                 when = "next free slot"
-            duration = _shown(
+            duration = shown(
                 job.estimate.duration_s if job.estimate else None, lambda s: f"~{units.duration(s)}"
             )
-            co2 = _shown(
-                job.expected.co2_g if job.expected else None, lambda g: f"~{units.mass(g)}"
-            )
-        state = status(job)
+            co2 = shown(job.expected.co2_g if job.expected else None, lambda g: f"~{units.mass(g)}")
+        state = status_of(job)
         if ahead := view.outlook:
             state += "" if ahead.share_done is None else f" {int(100 * ahead.share_done)}%"
-            duration = _shown(ahead.left_s, lambda s: f"~{units.duration(s)} left")
+            duration = shown(ahead.left_s, lambda s: f"~{units.duration(s)} left")
         rows.append([str(job.id), job.name, state, when, duration, co2])
     return table(["ID", "Name", "State", "Start", "Duration", "CO2"], rows, may_wrap=1)
-
-
-def summary(views: Sequence[JobView]) -> str:
-    rows = []
-    for view in views:
-        actual, errors = view.actual, view.error_pct() or {}
-        rows.append(
-            [
-                str(view.job.id),
-                view.job.name,
-                status(view.job),
-                _shown(actual.energy_kwh if actual else None, units.number),
-                _shown(actual.co2_g if actual else None, units.mass),
-                _shown(errors.get("co2"), "{:+.0f}%".format),
-                _shown(view.saved_co2_g if actual else None, units.mass),
-            ]
-        )
-    total = totals(views)
-    kwh, co2 = _shown(total["energy_kwh"], units.number), _shown(total["co2_g"], units.mass)
-    rows.append(["", "Total", "", kwh, co2, "", _shown(total["saved_co2_g"], units.mass)])
-    lines = [table(["ID", "Name", "State", "kWh", "CO2", "Error", "Saved"], rows, may_wrap=1)]
-    if total["overhead_energy_kwh"] is not None:
-        kwh = units.energy(total["overhead_energy_kwh"])
-        co2 = _shown(total["overhead_co2_g"], units.mass)
-        lines.append(paragraph(f"Pilots and earlier attempts used a further {kwh}, {co2} CO2."))
-    if not summable(view.job.source for view in views if view.actual or view.job.pilot):
-        lines.append(paragraph("CO2 has no total: marginal and average figures do not add up."))
-    hint = (
-        "Figures of jobs that have not succeeded are partial. `ecosched report ID` says which "
-        "were measured and which modelled."
-    )
-    return "\n".join([*lines, paragraph(hint)])

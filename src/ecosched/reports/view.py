@@ -3,12 +3,30 @@
 from dataclasses import dataclass
 
 from ecosched import units
+from ecosched.home import Home
 from ecosched.scheduler import edits
-from ecosched.scheduler.jobs import Job, Outcome, State
+from ecosched.scheduler.breakdown import MOST_SAMPLES
+from ecosched.scheduler.folder import JobFolder
+from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.outlook import Outlook, outlook
 from ecosched.scheduler.pricing import price_run
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Usage
+
+
+def site_of(job: Job) -> str:
+    return "local"
+
+
+def moment_of(job: Job) -> float:
+    """The moment by which filters and trends place a job."""
+    return job.started_at or job.submitted_at
+
+
+def status_of(job: Job) -> str:
+    if job.kind == Kind.SCHEDULE and job.state == State.WAITING:
+        return "recurring"
+    return "imported" if job.kind == Kind.IMPORTED else job.outcome or job.state
 
 
 @dataclass(frozen=True)
@@ -17,14 +35,17 @@ class JobView:
     actual: Usage | None  # so far, for a running job
     warnings: list[str]
     outlook: Outlook | None = None  # while it runs
+    home: Home | None = None
 
     @classmethod
-    def of(cls, queue: Queue, job: Job, look_ahead: bool = False) -> "JobView":
+    def of(
+        cls, queue: Queue, job: Job, look_ahead: bool = False, most_samples: int = MOST_SAMPLES
+    ) -> "JobView":
         """`look_ahead` checks what a waiting job would meet: too slow for a long list."""
         actual, warnings, ahead = job.actual, job.all_warnings, None
         if job.state in (State.RUNNING, State.PAUSED):
             folder = queue.folder(job)
-            actual, _ = price_run(job, folder, folder.run())
+            actual, _ = price_run(job, folder, folder.run(), most_samples)
             ahead = outlook(job, folder.run())
         elif job.state == State.WAITING and look_ahead:
             warnings += edits.warnings(job.request.digests)
@@ -33,7 +54,34 @@ class JobView:
         if actual and job.deadline and (job.finished_at or 0) > job.deadline:
             late = units.duration((job.finished_at or 0) - job.deadline)
             warnings.append(f"It ended {late} after its deadline.")
-        return cls(job, actual, warnings, ahead)
+        return cls(job, actual, warnings, ahead, queue.home)
+
+    @property
+    def folder(self) -> JobFolder | None:
+        stored = self.job.kind != Kind.IMPORTED
+        return JobFolder(self.home, self.job) if self.home and stored else None
+
+    @property
+    def status(self) -> str:
+        return status_of(self.job)
+
+    @property
+    def gpus(self) -> int:
+        """Those that the run reserved or used. A foreground run reserves only what it asks for."""
+        job = self.job
+        reserved = job.gpus if job.kind == Kind.QUEUED else job.request.gpus or 0
+        return max(reserved, self.actual.gpus_used if self.actual else 0)
+
+    @property
+    def gpu_hours(self) -> float | None:
+        return self.gpus * self.actual.duration_s / units.HOUR_S if self.actual else None
+
+    @property
+    def transfer_co2_g(self) -> float:
+        return 0.0
+
+    def site_facts(self) -> list[tuple[str, str]]:
+        return []
 
     @property
     def partial(self) -> bool:
@@ -63,7 +111,7 @@ class JobView:
         pilot_g = self.job.pilot.co2_g if self.job.pilot else 0.0
         if run_now_g is None or scheduled_g is None or pilot_g is None:
             return None
-        return run_now_g - scheduled_g - pilot_g
+        return run_now_g - scheduled_g - pilot_g - self.transfer_co2_g
 
     def error_pct(self) -> dict[str, float | None] | None:
         """How far each prediction was above what a whole run used."""

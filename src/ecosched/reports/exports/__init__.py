@@ -1,0 +1,1 @@
+"""Reports for other programs. None holds a job's arguments, paths or environment."""
