@@ -10,6 +10,7 @@ import click
 from ecosched import __version__
 from ecosched.cli import (
     backtest,
+    clean,
     control,
     doctor,
     grid,
@@ -17,6 +18,7 @@ from ecosched.cli import (
     regions,
     results,
     schedules,
+    service,
     setup,
     submit,
 )
@@ -63,7 +65,7 @@ for _command in (
     *(inspect.queue, inspect.show, inspect.logs, inspect.wait),
     *(results.report, results.compare, results.import_history),
     *(control.start, control.pause, control.resume, control.cancel, control.retry),
-    schedules.schedules,
+    *(schedules.schedules, clean.clean, service.service),
     *(grid.grid, regions.regions, backtest.backtest, doctor.doctor, setup.config, setup.daemon),
 ):
     cli.add_command(_command)

@@ -22,7 +22,7 @@ from typing import Any
 from ecosched import config, hours, locks
 from ecosched.errors import EcoschedError, InputError
 from ecosched.home import Home
-from ecosched.scheduler import budgets, dependencies, edits, parts, runs, schedules
+from ecosched.scheduler import budgets, dependencies, edits, notifying, parts, runs, schedules
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.reconcile import Action, Seen, Verb, reconcile
@@ -33,13 +33,15 @@ from ecosched.times import local_zone
 from ecosched.tracker import hardware
 from ecosched.tracker.isolation import remove_tree
 from ecosched.tracker.meters import nvidia
+from ecosched.tracker.rundir import RunDir
 
 _log = logging.getLogger(__name__)
 
 
 class Queue:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, in_service: bool = False) -> None:
         self.home = home
+        self._in_service = in_service
         self.store = Store(home.database)
         self.replanner = Replanner(home, self.store)
         self._config = config.Config()
@@ -93,7 +95,11 @@ class Queue:
                 self.check_owner()
             if self.store.owner() != socket.gethostname():
                 self.store.set_owner(socket.gethostname())
-            yield
+            try:
+                yield
+            finally:
+                changes, self.store.state_changes = self.store.state_changes, []
+                notifying.announce(self.home, changes)
 
     def tick(self) -> list[Job]:
         """Do all that is due. Returns the jobs that are not finished."""
@@ -156,16 +162,16 @@ class Queue:
 
     def _apply(self, action: Action) -> None:
         job, run = action.job, self.folder(action.job).run()
-        by_hand = " by hand" if job.held else ", as planned"
+        why = ", as you asked" if job.held else ", as planned"
         if action.verb == Verb.SUPERVISE:
-            runs.supervise(run)
+            self._supervise(run)
         elif action.verb == Verb.STOP:
             if not (asked := run.stop_request()) or asked.handlers_only:
                 run.request_stop(signal.SIGTERM)
         elif action.verb == Verb.CHECKPOINT and (checkpoint := job.request.checkpoint):
             # The row first: without it, the run's ending would read as a cancellation.
             if not job.checkpointing:
-                self.store.change(job, f"Told to checkpoint and exit{by_hand}.", checkpointing=True)
+                self.store.change(job, f"Signalled to checkpoint{why}.", checkpointing=True)
             if not run.stop_request():
                 run.request_stop(checkpoint.signal_number, checkpoint.grace_s, handlers_only=True)
         elif action.verb == Verb.FREEZE:
@@ -173,7 +179,7 @@ class Queue:
         elif action.verb == Verb.MARK_PAUSED and job.slot:
             run.request_pause()
             kept = replace(job.slot, cpus=0)
-            self.store.change(job, f"Paused{by_hand}.", state=State.PAUSED, slot=kept)
+            self.store.change(job, f"Paused{why}.", state=State.PAUSED, slot=kept)
         elif action.verb == Verb.THAW:
             if action.slot:
                 self.store.change(job, "Resumed.", state=State.RUNNING, slot=action.slot)
@@ -195,8 +201,13 @@ class Queue:
             name, event = parts.following(job.run_name), "Restarted."
         folder.run(name).write_spec(runs.spec_for(job, folder, slot))
         job = self.store.change(job, event, run_name=name, **values)
-        runs.supervise(folder.run(name), stdin)
+        self._supervise(folder.run(name), stdin)
         return job
+
+    def _supervise(self, run: RunDir, stdin: bool = False) -> None:
+        # Left to the service's next tick where there is one: logout may end all that we start.
+        if stdin or self._in_service or not locks.is_locked(self.home.service_lock):
+            runs.supervise(run, stdin)
 
     def _settle(self, job: Job, machine: Machine) -> None:
         folder = self.folder(job)
