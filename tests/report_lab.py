@@ -111,8 +111,8 @@ class Lab:
             "methods": {"cpu": "apportioned", "gpu": "measured", "ram": "modelled"},
             "details": {"gpu": "NVML energy counter"},
             "gpus_used": 2,
-            "peak_memory_bytes": 4e6 * max(watts),
-            "peak_gpu_memory_bytes": 1e7 * max(watts),
+            "peak_memory_bytes": round(4e6 * max(watts)),
+            "peak_gpu_memory_bytes": round(1e7 * max(watts)),
         }
         atomic.write_json(run.meters_file, state)
         worked_s = len(watts) * HOUR - paused_s

@@ -29,7 +29,7 @@ class Saving:
 
     shifted: float
     pilot: float
-    pauses: float
+    pauses: float | None  # None once the samples are gone; `shifted` is then net of them
     transfer: float
     net: float
 
@@ -75,6 +75,8 @@ class Account:
         total = job.prediction.co2_g - actual.co2_g
         energy = job.prediction.co2_g * (1 - actual.energy_kwh / job.estimate.energy_kwh)
         rest = total - energy
+        if job.source.kind in ("file", "constant"):  # the same figures priced both
+            return ErrorSplit(total, energy, rest, rest, 0.0)
         if not (self.forecast and self.priced_with):
             return ErrorSplit(total, energy, rest, None, None)
         grid = self.record.priced(self.forecast) - self.record.priced(self.priced_with)
@@ -87,11 +89,12 @@ class Account:
         view, net = self.view, self.view.saved_co2_g
         if net is None or view.job.kind in (Kind.FOREGROUND, Kind.TRACKED):
             return None
-        pilot, pauses = (view.job.pilot and view.job.pilot.co2_g) or 0.0, 0.0
-        if view.actual and view.actual.paused_energy_kwh and self.priced_with:
-            pauses = self.record.priced_pauses(self.priced_with)
+        pilot = (view.job.pilot and view.job.pilot.co2_g) or 0.0
+        pauses: float | None = 0.0
+        if view.actual and view.actual.paused_energy_kwh:
+            pauses = self.record.priced_pauses(self.priced_with) if self.priced_with else None
         transfer = view.transfer_co2_g
-        return Saving(net + pilot + pauses + transfer, pilot, pauses, transfer, net)
+        return Saving(net + pilot + (pauses or 0) + transfer, pilot, pauses, transfer, net)
 
     @cached_property
     def epochs(self) -> list[Epochs]:

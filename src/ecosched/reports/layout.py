@@ -2,12 +2,11 @@
 
 import locale
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Sequence
 from datetime import datetime
-
-from rich.cells import cell_len, chop_cells, set_cell_size
 
 from ecosched import units
 from ecosched.times import local_zone
@@ -16,6 +15,24 @@ WIDTH = 80
 _LABEL_WIDTH = 12
 _GAP = "  "
 _NARROWEST = 8
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(?:[mk]?g|t|[mkMG]?Wh|k?W|m?s|min|[hd]|[km]?m|[MGT]B)\b)")
+
+
+def cell_len(text: str) -> int:
+    """The columns that it takes up."""
+    if text.isascii():
+        return len(text)
+    import rich.cells
+
+    return rich.cells.cell_len(text)
+
+
+def _chopped(text: str, width: int) -> list[str]:
+    if cell_len(text) <= width:
+        return [text]
+    import rich.cells
+
+    return rich.cells.chop_cells(text, width)
 
 
 def _encoding() -> str:
@@ -39,13 +56,11 @@ def can_draw_blocks() -> bool:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    """A path is left whole, so that it can be copied."""
-    lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
-    return [
-        piece
-        for line in lines
-        for piece in ([line] if cell_len(line) <= width or "/" in line else chop_cells(line, width))
-    ]
+    """A number keeps its unit. A path is left whole, so that it can be copied."""
+    glued = _BEFORE_A_UNIT.sub("\0", text)
+    lines = textwrap.wrap(glued, width, break_long_words=False, break_on_hyphens=False) or [""]
+    lines = [line.replace("\0", " ") for line in lines]
+    return [part for line in lines for part in ([line] if "/" in line else _chopped(line, width))]
 
 
 def paragraph(text: str, first: str = "", indent: int = 0) -> str:
@@ -62,8 +77,8 @@ def _fitted(cell: str, width: int, one_line: bool) -> list[str]:
     if cell_len(cell) <= width:
         return [cell]
     if one_line:
-        return [set_cell_size(cell, width - 3) + "..."]
-    return [piece for line in _wrapped(cell, width) for piece in chop_cells(line, width)]
+        return [_chopped(cell, width - 3)[0] + "..."]
+    return [piece for line in _wrapped(cell, width) for piece in _chopped(line, width)]
 
 
 def table(
@@ -89,7 +104,7 @@ def table(
         stacks = [_fitted(cell, width, one_line) for cell, width in zip(row, widths, strict=True)]
         for depth in range(max(map(len, stacks))):
             pieces = ("".join(stack[depth : depth + 1]) for stack in stacks)
-            padded = map(set_cell_size, pieces, widths)
+            padded = (p + " " * (w - cell_len(p)) for p, w in zip(pieces, widths, strict=True))
             lines.append((" " * indent + _GAP.join(padded)).rstrip())
     return "\n".join(lines)
 

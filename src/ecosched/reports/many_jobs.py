@@ -122,7 +122,7 @@ def jobs_table(views: Sequence[JobView]) -> Table:
             view.status,
             shown(view.actual.energy_kwh if view.actual else None, units.energy),
             shown(view.actual.co2_g if view.actual else None, units.mass),
-            shown((view.error_pct() or {}).get("co2"), "{:+,.0f}%".format),
+            shown((view.error_pct() or {}).get("co2"), percent),
             shown(view.saved_co2_g if view.actual else None, units.mass),
         ]
         for view in views
@@ -134,7 +134,7 @@ def _jobs(book: Ledger, most: int) -> Section:
     latest = sorted(book.views, key=lambda view: moment_of(view.job))[-most:]
     if len(book.views) <= most:
         return Section("jobs", "Jobs", jobs_table(book.views))
-    remark = f"`ecosched report --csv` lists all {len(book.views):,}."
+    remark = f"The CSV export (--csv) lists all {len(book.views):,}."
     return Section("jobs", f"The latest {most} jobs", jobs_table(latest), remarks=[remark])
 
 

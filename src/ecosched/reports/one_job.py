@@ -142,8 +142,7 @@ def _error(account: Account) -> Section:
     def grams(value: float | None) -> str:
         return "unknown" if value is None else _signed_mass(value, noise_g)
 
-    less = "less" if split.energy > 0 else "more"
-    rows = [["Energy", f"it used {less} than estimated", grams(split.energy)]]
+    rows = [["Energy", "what it used, against the estimate", grams(split.energy)]]
     if split.timing is None:
         rows.append(["Intensity", "timing and the grid's forecast", grams(split.intensity)])
     else:
@@ -186,7 +185,8 @@ def _saving(account: Account, brief: bool) -> Section:
     noise_g, table, remarks = 1e-9 * (view.run_now_co2_g or 0), None, []
     costs = {"Pilot": saving.pilot, "Pauses": saving.pauses, "Transfer": saving.transfer}
     if any(costs.values()) and not brief:
-        steps = {"Choice of time": saving.shifted} | {k: -g for k, g in costs.items() if g}
+        choice = "Choice of time" + ", less pauses" * (saving.pauses is None)
+        steps = {choice: saving.shifted} | {k: -g for k, g in costs.items() if g}
         rows = [[k, _signed_mass(g, noise_g)] for k, g in (steps | {"Net": saving.net}).items()]
         table = Table(["Part", "CO2 saved"], rows)
     if saving.net < -noise_g:
@@ -235,7 +235,10 @@ def _sources(view: JobView, brief: bool) -> Section:
     job = view.job
     facts = [("Estimate", job.estimate.basis)] if job.estimate and not brief else []
     facts.append(("Grid", f"{grid_line(job.source)}; PUE {job.request.pue:g}"))
+    cleaned = view.actual and view.folder and not view.folder.run().samples_file.exists()
     remarks = [*view.notes, *caveats(job.source), WALL_NOTE] if view.actual else view.notes
+    if cleaned:
+        remarks.append("Its samples were removed, and with them its power and epochs over time.")
     return Section("sources", "Where the figures come from", facts=facts, remarks=remarks)
 
 
@@ -249,7 +252,9 @@ def sections(account: Account, brief: bool = False) -> list[Section]:
     """`brief` is for the end of a run, where the job's own output matters more."""
     view = account.view
     heading = "Predicted and actual" if view.job.estimate else "What it used"
-    found = [Section("figures", heading, comparison_table(view)), _run(account)]
+    sign = ["An error below zero means that the prediction was too low."]
+    remarks = sign if view.error_pct() and not brief else []
+    found = [Section("figures", heading, comparison_table(view), remarks=remarks), _run(account)]
     found += [_saving(account, brief)] + ([] if brief else [_error(account)])
     found += [_components(view)] + ([] if brief else [_epochs(account)])
     found += [_sources(view, brief), Section("warnings", "Warnings", remarks=view.warnings)]

@@ -37,7 +37,9 @@ def signed(value: float, as_text: Callable[[float], str]) -> str:
 
 
 def percent(value: float) -> str:
-    return f"{round(value, 1) or 0:+.1f}%" if abs(value) < 1000 else f"{value:+,.0f}%"
+    if abs(value) < 0.05:
+        return "0.0%"
+    return f"{value:+.1f}%" if abs(value) < 1000 else f"{value:+,.0f}%"
 
 
 def counted(count: float, noun: str) -> str:

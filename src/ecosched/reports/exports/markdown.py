@@ -61,7 +61,8 @@ def _sentences(book: Ledger) -> list[str]:
     if partial := sum(view.partial for view in views):
         found.append(f"The figures of {counted(partial, 'run')} are partial.")
     if saving := one_job.saving_line(alone) if alone else many_jobs.saving_line(book):
-        found.append(f"Scheduling saved {saving}.")
+        lost = ", so it added emissions" * saving.startswith("-")
+        found.append(f"Scheduling saved {saving}{lost}.")
     if total["overhead_co2_g"]:
         further = units.mass(total["overhead_co2_g"])
         found.append(f"Pilots and earlier attempts emitted a further {further}.")

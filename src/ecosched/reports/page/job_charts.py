@@ -40,15 +40,16 @@ def _grid(account: Account) -> Chart | None:
         spans, length_s, grams = job.plan.segments, job.estimate.duration_s, job.expected.co2_g
     else:
         return None
+    if view.actual and not spans and view.folder:  # its samples were removed
+        spans = [(view.actual.started_at, view.actual.started_at + length_s + view.actual.paused_s)]
     if not spans:
         return None
     start, end = min(job.queued_at, spans[0][0]), max(spans[-1][1], job.queued_at + length_s)
     margin_s = _MARGIN * (end - start)
     wide = start - margin_s / 3, max(end + margin_s, min(job.deadline or 0, end + 3 * margin_s))
     # A finished job shows the slots that priced it, which a service's may since have left behind.
-    series = (
-        account.priced_with if job.source.kind == "live" and view.actual else account.series(*wide)
-    )
+    kept = view.folder.kept_intensity() if view.folder and job.state == State.DONE else None
+    series = kept if kept and job.source.kind == "live" else account.series(*wide)
     if not series:
         return None
     start, end = min(start, max(wide[0], series.start)), max(end, min(wide[1], series.end))

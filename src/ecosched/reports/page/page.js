@@ -113,7 +113,7 @@ const KINDS = {
     return {
       height: 100 + 42 * chart.rows.length, series, legend: [...new Set(series.map(({ name }) => name))], tooltip: { show: false },
       xAxis: axis(colours, {
-        ...across("Share of the prediction"), min: Math.max(0, 100 - span), max: step && 100 + span, interval: step,
+        ...across("As a share of the prediction"), min: Math.max(0, 100 - span), max: step && 100 + span, interval: step,
         axisLabel: { formatter: "{value}%" },
       }),
       yAxis: axis(colours, { type: "category", inverse: true, data: chart.rows.map((row) => row.label), axisLine: { show: false }, axisLabel: { color: colours.text } }),
@@ -161,8 +161,8 @@ const KINDS = {
     const axisLabel = { formatter: figure };
     return {
       height: 310, paperWidth: 310, series: [ideal, ...dots], legend: dots.map(({ name }) => name),
-      xAxis: axis(colours, { ...scale, ...across(`Predicted (${chart.unit})`), axisLabel }),
-      yAxis: upward(colours, `Actual (${chart.unit})`, { ...scale, axisLabel }),
+      xAxis: axis(colours, { ...scale, ...across(`Predicted ${chart.name} (${chart.unit})`), axisLabel }),
+      yAxis: upward(colours, `Actual ${chart.name} (${chart.unit})`, { ...scale, axisLabel }),
       tooltip: { formatter: (item) => tip([item.name, `Predicted ${figure(item.value[0])} ${chart.unit}`, `Actual ${figure(item.value[1])} ${chart.unit}`]) },
     };
   },
@@ -203,15 +203,24 @@ const KINDS = {
   },
 };
 
+function rowsFor(legend, width) {
+  let [rows, room] = [0, 0];
+  for (const needed of legend.map((name) => 6.2 * name.length + 26)) {
+    if (needed > room) [rows, room] = [rows + 1, width];
+    room -= needed;
+  }
+  return rows;
+}
+
 function option(chart, colours, width) {
   const { height, paperWidth, legend, tooltip, ...parts } = KINDS[chart.kind](chart, colours, width);
-  const legendRows = Math.ceil(legend.reduce((sum, name) => sum + 6.5 * name.length + 26, 0) / width);
+  const legendRows = rowsFor(legend, width);
   return {
     height, paperWidth,
     settings: {
       animation: false, useUTC: true, textStyle: { fontFamily: FONT },
       legend: { data: legend, show: legend.length > 0, top: 0, left: 0, padding: 0, icon: "roundRect", itemWidth: 11, itemHeight: 11, selectedMode: false, textStyle: { color: colours.text } },
-      grid: { left: 4, right: 16, top: 20 * legendRows + (parts.yAxis.name ? 32 : 10), bottom: 4, outerBoundsMode: "same", outerBoundsContain: "all" },
+      grid: { left: 4, right: 16, top: 20 * legendRows + (parts.yAxis.name ? 26 : 8), bottom: 8, outerBoundsMode: "same", outerBoundsContain: "all" },
       tooltip: { confine: true, backgroundColor: colours.card, borderColor: colours.rule, textStyle: { color: colours.text, fontSize: 12 }, ...tooltip },
       ...parts,
     },

@@ -163,12 +163,13 @@ def _diagonal(book: Ledger, key: str) -> Chart | None:
     scale, unit = units.unit_for(max(figure.actual or 0 for _, figure in pairs), _UNITS[key])
     # Sorted by error, so that a sample keeps the worst at either end.
     sample = evenly(sorted(pairs, key=lambda pair: pair[1].error_pct or 0))
-    some = f": {len(sample):,} of {len(pairs):,} jobs" * (len(sample) < len(pairs))
+    some = f"{len(sample):,} of {len(pairs):,} jobs" * (len(sample) < len(pairs))
     return {
         "kind": "diagonal",
         "section": "accuracy",
         "title": f"{LABELS[key]}, predicted against actual",
-        "caption": LABELS[key] + some,
+        "caption": some,
+        "name": LABELS[key] if key == "co2" else key,
         "unit": unit,
         "points": [
             [
