@@ -20,6 +20,7 @@ from ecosched.cli import (
     schedules,
     service,
     setup,
+    site,
     submit,
 )
 from ecosched.errors import EcoschedError
@@ -65,7 +66,7 @@ for _command in (
     *(inspect.queue, inspect.show, inspect.logs, inspect.wait),
     *(results.report, results.compare, results.import_history),
     *(control.start, control.pause, control.resume, control.cancel, control.retry),
-    *(schedules.schedules, clean.clean, service.service),
+    *(schedules.schedules, control.move, site.site, clean.clean, service.service),
     *(grid.grid, regions.regions, backtest.backtest, doctor.doctor, setup.config, setup.daemon),
 ):
     cli.add_command(_command)
