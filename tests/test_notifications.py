@@ -41,7 +41,8 @@ def lines(path, count):
 
 @pytest.mark.slow
 def test_start_end_and_failure_are_each_told_once_and_in_order(user, hook):
-    command = f'cd {user.root}; printf "%s\\n" "$ECOSCHED_EVENT $ECOSCHED_JOB_ID $ECOSCHED_JOB_NAME" >> told'
+    told = "$ECOSCHED_EVENT $ECOSCHED_JOB_ID $ECOSCHED_JOB_NAME"
+    command = f'cd {user.root}; printf "%s\\n" "{told}" >> told'
     user.configure(f"notify_command = '{command}'\nnotify_webhook = '{hook.url}'")
     queued = "--intensity=100", "--duration=1s", "--now", "--wait", "--name", NAME, "true"
     job = user.json("submit", *queued, env=ONLINE)

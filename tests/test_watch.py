@@ -44,7 +44,8 @@ def test_in_a_pipe_it_prints_plain_frames_until_the_queue_is_empty(user):
     )
     seen = ""
     while not ("%" in seen and "next window" in seen):
-        assert (line := watcher.stdout.readline())
+        line = watcher.stdout.readline()
+        assert line
         seen += line
     user.write("done", "")
     user("cancel", 2)

@@ -9,7 +9,7 @@ from ecosched.reports.rates import Cost, Rates
 from ecosched.reports.sources import is_observed
 from ecosched.reports.view import JobView
 from ecosched.scheduler.breakdown import Epochs, Record
-from ecosched.scheduler.jobs import Kind
+from ecosched.scheduler.jobs import Job, Kind
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,12 @@ class Account:
             return Record([], [])
         return Record.of(view.folder.run(), view.job.request.pue)
 
-    def series(self, start: float, end: float) -> Series | None:
+    def series(self, start: float, end: float, elsewhere: Job | None = None) -> Series | None:
+        """`elsewhere` is the job as it would be on another site."""
+        folder = self.view.folder
         try:
-            return self.view.folder.grid().series(start, end) if self.view.folder else None
+            grid = folder.of(elsewhere or self.view.job).grid() if folder else None
+            return grid.series(start, end) if grid else None
         except EcoschedError:
             return None
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from ecosched.reports import sites
 from ecosched.reports.account import Account
 from ecosched.reports.ledger import LABELS, Ledger, totals
 from ecosched.reports.rates import Cost, Rates, equivalents
 from ecosched.reports.sources import source_document
-from ecosched.reports.view import JobView, site_of
+from ecosched.reports.view import JobView
 from ecosched.scheduler.jobs import Event, Job, Kind
 from ecosched.scheduler.outlook import Outlook
 from ecosched.scheduler.records import Usage
@@ -74,7 +75,7 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "directory": job.request.directory,
         "project": job.request.project,
         "imported": job.kind == Kind.IMPORTED,
-        "site": site_of(job),
+        **sites.document(job),
         "region": job.source.region,
         "state": job.state if stored else None,
         "outcome": job.outcome,

@@ -13,7 +13,7 @@ from ecosched.reports.one_job import Figure, figures
 from ecosched.reports.rates import Cost, Rates, Sci
 from ecosched.reports.sections import known_sum
 from ecosched.reports.sources import summable
-from ecosched.reports.view import JobView, moment_of, site_of
+from ecosched.reports.view import JobView, moment_of
 from ecosched.times import local_zone
 
 LABELS = {"duration": "Duration", "energy": "Energy", "co2": "CO2"}
@@ -114,7 +114,7 @@ class Ledger:
             if self.by in PERIODS:
                 key = _period_of(_day_of(view, zone), self.by)
             else:
-                named = {"name": job.name, "project": job.request.project, "site": site_of(job)}
+                named = {"name": job.name, "project": job.request.project, "site": job.site}
                 key = named[self.by] or ""
             found[key].append(view)
         return dict(sorted(found.items()))

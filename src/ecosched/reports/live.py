@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ecosched import units
 from ecosched.errors import EcoschedError
-from ecosched.reports import layout, sources
+from ecosched.reports import layout, sites, sources
 from ecosched.reports.chart import chart
 from ecosched.reports.sections import known_sum, shown
 from ecosched.reports.view import JobView
@@ -33,8 +33,9 @@ def _watts(watts: float) -> str:
 
 def _progress(view: JobView) -> str:
     ahead = view.outlook
-    if view.job.state != State.RUNNING or not ahead:
-        return view.status
+    unreachable = view.job.siting and view.job.siting.unreachable
+    if view.job.state != State.RUNNING or not ahead or unreachable:
+        return sites.state(view.job, view.status)
     if ahead.share_done is None:
         return ahead.progress.describe() if ahead.progress else view.status
     full, empty = "█░" if layout.can_draw_blocks() else "#."

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ecosched import units
-from ecosched.reports import rates
+from ecosched.reports import rates, sites
 from ecosched.reports.account import Account
 from ecosched.reports.layout import clock
 from ecosched.reports.sections import Section, Table, percent, shown, signed
 from ecosched.reports.sources import caveats, grid_line
 from ecosched.reports.view import JobView
 from ecosched.scheduler.breakdown import Epochs
-from ecosched.scheduler.jobs import Kind, State
+from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.records import Usage
+from ecosched.scheduler.sites.records import TRANSFER_KWH_PER_GB
 
 WALL_NOTE = (
     "Energy counts the CPU, GPU and RAM, times the PUE. A wall meter reads more: the power supply, "
@@ -81,6 +82,25 @@ def comparison_table(view: JobView) -> Table:
     return Table(list(columns), rows, may_wrap=2 if "Range" in columns else 0)
 
 
+def _site_facts(job: Job) -> list[tuple[str, str]]:
+    if not (siting := job.siting):
+        return []
+    facts = [("Site", job.site + f", Slurm job {siting.slurm_id}" * bool(siting.slurm_id))]
+    if siting.unreachable and job.state != State.DONE:
+        facts.append(("", "It is unreachable, so these figures may be out of date."))
+    if (delay_s := sites.chosen_delay_s(job)) is not None and siting.queue_wait_s is not None:
+        chosen, queued = units.duration(delay_s), units.duration(siting.queue_wait_s)
+        whose = "Slurm's" if siting.slurm_id else "the site's"
+        facts.append(("Waited", f"{chosen} by plan, then {queued} in {whose} queue"))
+    if len(nodes := sorted(siting.node_energy_kwh.items())) > 1:
+        facts.append(("Nodes", ", ".join(f"{name} {units.energy(kwh)}" for name, kwh in nodes)))
+    if (sent := sites.transfer(job)).size_bytes:
+        cost = f"{units.energy(sent.energy_kwh)}, {units.mass(sent.co2_g)} CO2"
+        how = f"modelled at {TRANSFER_KWH_PER_GB:g} kWh/GB"
+        facts.append(("Transfer", f"{units.size(sent.size_bytes)}: {cost}, {how}"))
+    return facts
+
+
 def _run(account: Account) -> Section:
     view, facts = account.view, []
     job, actual = view.job, view.actual
@@ -88,7 +108,7 @@ def _run(account: Account) -> Section:
         facts.append(("Ended", job.reason))
     if job.request.project:
         facts.append(("Project", job.request.project))
-    facts += view.site_facts()
+    facts += _site_facts(job)
     if actual:
         facts.append(("Started", clock(actual.started_at, "%a %d %b %Y %H:%M:%S %Z")))
         if actual.paused_s:
@@ -146,7 +166,8 @@ def _error(account: Account) -> Section:
     if split.timing is None:
         rows.append(["Intensity", "timing and the grid's forecast", grams(split.intensity)])
     else:
-        rows.append(["Timing", "the hours it ran, against the plan", grams(split.timing)])
+        where = "when and where" if sites.baseline(account.view.job) else "the hours"
+        rows.append(["Timing", f"{where} it ran, against the plan", grams(split.timing)])
         heard = split.grid_forecast is not None
         how = "what the grid did, against its forecast" if heard else "the grid was not observed"
         if account.view.job.source.kind in ("file", "constant"):
@@ -174,6 +195,7 @@ def saving_line(view: JobView) -> str | None:
     net = " and ".join(name for name, cost in costs.items() if cost)
     when = "at submission" if view.actual else "now"
     when = "at its tick" if view.job.kind == Kind.SCHEDULE else when
+    when += sites.baseline(view.job)
     text = f"{units.mass(saved_g)}{share} against starting {when} ({units.mass(run_now_g)})"
     return f"{text}, net of {net}" if net else text
 
@@ -185,7 +207,8 @@ def _saving(account: Account, brief: bool) -> Section:
     noise_g, table, remarks = 1e-9 * (view.run_now_co2_g or 0), None, []
     costs = {"Pilot": saving.pilot, "Pauses": saving.pauses, "Transfer": saving.transfer}
     if any(costs.values()) and not brief:
-        choice = "Choice of time" + ", less pauses" * (saving.pauses is None)
+        choice = "Choice of time" + " and site" * bool(sites.baseline(view.job))
+        choice += ", less pauses" * (saving.pauses is None)
         steps = {choice: saving.shifted} | {k: -g for k, g in costs.items() if g}
         rows = [[k, _signed_mass(g, noise_g)] for k, g in (steps | {"Net": saving.net}).items()]
         table = Table(["Part", "CO2 saved"], rows)

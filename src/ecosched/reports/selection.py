@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from ecosched import times
 from ecosched.errors import InputError
-from ecosched.reports.view import moment_of, site_of
+from ecosched.reports.view import moment_of
 from ecosched.scheduler.jobs import Job
 
 _CALENDAR = re.compile(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?))?)?")
@@ -75,5 +75,5 @@ class Selection:
             and (self.until is None or moment < self.until)
             and _matches(job.name, self.names)
             and _matches(job.request.project, self.projects)
-            and _matches(site_of(job), self.sites)
+            and _matches(job.site, self.sites)
         )

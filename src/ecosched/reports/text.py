@@ -7,7 +7,7 @@ from itertools import pairwise
 from ecosched import units
 from ecosched.config import Config
 from ecosched.data.grid import Grid
-from ecosched.reports import one_job
+from ecosched.reports import one_job, sites
 from ecosched.reports.account import Account
 from ecosched.reports.chart import chart
 from ecosched.reports.layout import clock, field, harmless, paragraph, table
@@ -85,6 +85,7 @@ def _prediction(view: JobView) -> list[str]:
 def _provenance(job: Job) -> list[str]:
     lines = [field("Pilot", usage_line(job.pilot))] if job.pilot else []
     lines += [field("Earlier", usage_line(usage)) for usage in job.earlier_runs]
+    lines += sites.lines(job)
     return [*lines, field("Grid", f"{grid_line(job.source)}; PUE {job.request.pue:g}")]
 
 
@@ -186,5 +187,5 @@ def queue(views: Sequence[JobView], now: float) -> str:
         if ahead := view.outlook:
             state += "" if ahead.share_done is None else f" {int(100 * ahead.share_done)}%"
             duration = shown(ahead.left_s, lambda s: f"~{units.duration(s)} left")
-        rows.append([str(job.id), job.name, state, when, duration, co2])
+        rows.append([str(job.id), job.name, sites.state(job, state), when, duration, co2])
     return table(["ID", "Name", "State", "Start", "Duration", "CO2"], rows, may_wrap=1)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ecosched import units
 from ecosched.home import Home
+from ecosched.reports import sites
 from ecosched.scheduler import edits
 from ecosched.scheduler.breakdown import MOST_SAMPLES
 from ecosched.scheduler.folder import JobFolder
@@ -12,10 +13,7 @@ from ecosched.scheduler.outlook import Outlook, outlook
 from ecosched.scheduler.pricing import price_run
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Usage
-
-
-def site_of(job: Job) -> str:
-    return "local"
+from ecosched.scheduler.sites.records import LOCAL
 
 
 def moment_of(job: Job) -> float:
@@ -49,7 +47,8 @@ class JobView:
             ahead = outlook(job, folder.run())
         elif job.state == State.WAITING and look_ahead:
             warnings += edits.warnings(job.request.digests)
-            if job.gpus > sum(gpu.uuid in job.request.visible_gpus for gpu in queue.gpus):
+            present = sum(gpu.uuid in job.request.visible_gpus for gpu in queue.gpus)
+            if job.site == LOCAL and job.gpus > present:
                 warnings.append("The GPUs it was submitted with are absent; it waits for them.")
         if actual and job.deadline and (job.finished_at or 0) > job.deadline:
             late = units.duration((job.finished_at or 0) - job.deadline)
@@ -78,10 +77,7 @@ class JobView:
 
     @property
     def transfer_co2_g(self) -> float:
-        return 0.0
-
-    def site_facts(self) -> list[tuple[str, str]]:
-        return []
+        return sites.transfer_co2_g(self.job)
 
     @property
     def partial(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ecosched import units
 from ecosched.reports.ledger import Ledger
-from ecosched.reports.view import JobView, site_of
+from ecosched.reports.view import JobView
 
 # All are gauges: settling a job or narrowing the filters can lower any of them.
 _HELP = {
@@ -48,7 +48,7 @@ def _of_job(view: JobView, book: Ledger) -> Iterator[_Sample]:
         id=job.id,
         name=job.name,
         project=job.request.project,
-        site=site_of(job),
+        site=job.site,
         region=job.source.region,
         basis=job.source.basis,
     )

@@ -10,7 +10,7 @@ from ecosched import units
 from ecosched.data import regions
 from ecosched.reports.ledger import Ledger
 from ecosched.reports.sources import grid_line
-from ecosched.reports.view import JobView, site_of
+from ecosched.reports.view import JobView
 from ecosched.scheduler.importing import run_id
 from ecosched.times import iso, local_zone
 
@@ -60,7 +60,7 @@ def _row(view: JobView, book: Ledger) -> dict[str, Any]:
         "id": job.id,
         "name": job.name,
         "project": job.request.project,
-        "site": site_of(job),
+        "site": job.site,
         "region": job.source.region,
         "state": job.state,
         "outcome": job.outcome,

@@ -18,7 +18,7 @@ from ecosched.reports.ledger import Ledger
 from ecosched.reports.page import job_charts, queue_charts
 from ecosched.reports.page.axes import Chart
 from ecosched.reports.sections import Section, counted, shown
-from ecosched.reports.view import moment_of, site_of
+from ecosched.reports.view import moment_of
 
 _LISTED = 25
 _JOB_ORDER = "grid figures error saving run components epochs sources warnings"
@@ -87,7 +87,7 @@ def of_job(account: Account) -> str:
         label = "CO2 saved" if view.actual else "Predicted saving"
         headlines += _saving(view.saved_co2_g, view.run_now_co2_g, label)
     day = clock(moment_of(job), "%d %b %Y").lstrip("0")
-    site = site_of(job) != "local" and site_of(job)
+    site = job.site != "local" and job.site
     about = (f"Job {job.id}", view.status, job.request.project, site, job.source.region_name, day)
     return _page(
         _JOB_ORDER,

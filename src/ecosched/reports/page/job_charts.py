@@ -5,11 +5,12 @@ from itertools import groupby
 
 from ecosched import units
 from ecosched.data.series import Series
-from ecosched.reports import one_job, sources
+from ecosched.reports import one_job, sites, sources
 from ecosched.reports.account import Account
 from ecosched.reports.page.axes import MOST_POINTS, Chart, Clock, short
 from ecosched.scheduler.breakdown import Span
 from ecosched.scheduler.jobs import Kind, State
+from ecosched.scheduler.sites import moves
 
 _POWER_POINTS = 400
 _EPOCH_BARS = 120
@@ -65,7 +66,14 @@ def _grid(account: Account) -> Chart | None:
     }
     if job.kind not in (Kind.FOREGROUND, Kind.TRACKED):
         at_once = [(job.queued_at, job.queued_at + length_s)]
-        chart["atOnce"] = _window("Started at once", view.run_now_co2_g, at_once, series, clock)
+        name = f"Started at once{sites.baseline(job)}"
+        usual = (
+            series
+            if (first := moves.on_first_site(job)) is job
+            else account.series(*at_once[0], first)
+        )
+        if usual:
+            chart["atOnce"] = _window(name, view.run_now_co2_g, at_once, usual, clock)
     forecast = account.forecast if view.actual and job.source.kind == "live" else None
     if forecast and max(start, forecast.start) < min(end, forecast.end):
         chart["forecast"] = clock.steps(
