@@ -16,6 +16,7 @@ from ecosched.cli import (
     grid,
     inspect,
     regions,
+    results,
     schedules,
     service,
     setup,
@@ -62,7 +63,8 @@ def cli() -> None:
 
 for _command in (
     *(submit.submit, submit.estimate, submit.run),
-    *(inspect.queue, inspect.show, inspect.logs, inspect.wait, inspect.report),
+    *(inspect.queue, inspect.show, inspect.logs, inspect.wait),
+    *(results.report, results.compare, results.import_history),
     *(control.start, control.pause, control.resume, control.cancel, control.retry),
     *(schedules.schedules, control.move, site.site, clean.clean, service.service),
     *(grid.grid, regions.regions, backtest.backtest, doctor.doctor, setup.config, setup.daemon),
