@@ -109,7 +109,8 @@ class Meter:
         )
         if folder and total:
             bar = f"Epochs: 0%| | {self._tally.epochs_ended}/{total} []"
-            with suppress(OSError), open(Path(folder, f"{os.getpid()}.marks"), "a") as file:
+            marks = Path(folder, f"{os.getpid()}.marks")
+            with suppress(OSError), open(marks, "a", opener=atomic.private_opener) as file:
                 file.write(json.dumps({"time": time.time(), "text": bar}) + "\n")
 
     def stop(self, ending: Ending, failure: str | None) -> dict[str, Any]:

@@ -25,6 +25,10 @@ _TIMES_ITS_COST = 200
 _HELD_POLL_S = 0.02
 
 
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 class Reporter:
     def __init__(self) -> None:
         self.steps = 0
@@ -44,7 +48,7 @@ class Reporter:
 
     def write(self, record: dict[str, Any] | None) -> None:
         path = os.path.join(self._folder, f"{os.getpid()}.marks")
-        with suppress(OSError), open(path, "a") as file:
+        with suppress(OSError), open(path, "a", opener=_private) as file:
             file.write(json.dumps(record) + "\n" if record else "")
 
     def new_epoch(self) -> None:
@@ -111,7 +115,7 @@ class Reporter:
     def _answer(self, held: bool) -> None:
         ranks = distributed()[1]
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if ranks > 1 else 0
-        with open(self._steps_file() + ".new", "w") as file:
+        with open(self._steps_file() + ".new", "w", opener=_private) as file:
             json.dump({"steps": self.steps, "held": held, "ranks_here": ranks_here}, file)
         os.replace(self._steps_file() + ".new", self._steps_file())
 

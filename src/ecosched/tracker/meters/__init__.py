@@ -22,6 +22,8 @@ from ecosched.tracker.rundir import MeterState, Sample
 SYSTEM = Path("/sys")
 RAM_MODEL = f"{hardware.RAM_W_PER_GB:g} W per GB resident"
 _SUSPEND_S = 30  # wall time running this far ahead of the monotonic clock
+_CLOCK_AHEAD = "The machine slept or its clock jumped ahead; the duration leaves that time out."
+_CLOCK_BACK = "The clock was set back during the run; the duration and energy are unaffected."
 _UNWAITED = (
     "The job ignores SIGCHLD and no perf event could count for it, so the CPU time of any brief "
     "child processes is partly missing."
@@ -89,8 +91,9 @@ class Meters:
         span_s = max(clock_s - self._clock_s, 1e-9)
         cpu_s = max(usage.cpu_s - self._usage.cpu_s, 0.0)
         package_j, dram_j = self._chip.read()
-        if now - last.time > span_s + _SUSPEND_S:  # counters may not have survived the sleep
-            package_j = dram_j = None
+        if abs(jump_s := now - last.time - span_s) > _SUSPEND_S:
+            self.note(_CLOCK_AHEAD if jump_s > 0 else _CLOCK_BACK)
+            package_j = dram_j = None  # counters may not have survived a sleep
         cpu_j = self._cpu_j(package_j, cpu_s, span_s)
         # A job that has just ended holds nothing now, but did until then.
         memory_bytes = usage.memory_bytes or self._usage.memory_bytes
