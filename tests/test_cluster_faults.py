@@ -138,7 +138,8 @@ def test_a_missing_directory_fails_the_job_and_never_runs_it_in_tmp(me, user, la
         eventually(lambda: not any(me.folder("east").glob("runs/*")))
         job = user.json("submit", "--site", "east", *LATER, *tally.command)
         shutil.rmtree(me.folder("east") / part)
-        user("start", job["id"])
+        if part == "work":  # it is missed only at the start
+            user("start", job["id"])
         job = user.finish(job, status=1)
         assert (job["outcome"], reason in job["reason"]) == ("failed", True)
     eventually(lambda: not lab.east.queue())

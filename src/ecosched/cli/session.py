@@ -16,6 +16,7 @@ from ecosched.scheduler import daemon_control, grid_upkeep, parts
 from ecosched.scheduler.jobs import Job, Kind, State
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.sites import couriers
+from ecosched.scheduler.store import StoreError
 
 _POLL_S = 0.05
 _SLOWEST_POLL_S = 0.5
@@ -43,7 +44,11 @@ def revive(queue: Queue) -> None:
 
 def open_queue() -> Queue:
     queue = Queue(Home.find())
-    revive(queue)
+    try:
+        revive(queue)
+    except (OSError, StoreError) as error:  # a full or read-only disk must not withhold reports
+        cause = error.cause if isinstance(error, StoreError) else error
+        print_warnings([f"The queue can be read, but its jobs cannot be started: {cause}"])
     if (queue.home.state / "sites").exists() and not queue.foreign_owner():
         couriers.nudge(queue.home, queue.store.live(), eager=True)
     return queue

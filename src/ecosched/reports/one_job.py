@@ -11,9 +11,8 @@ from ecosched.reports.sections import Section, Table, percent, shown, signed
 from ecosched.reports.sources import caveats, grid_line
 from ecosched.reports.view import JobView
 from ecosched.scheduler.breakdown import Epochs
-from ecosched.scheduler.jobs import Job, Kind, State
+from ecosched.scheduler.jobs import Kind, State
 from ecosched.scheduler.records import Usage
-from ecosched.scheduler.sites.records import TRANSFER_KWH_PER_GB
 
 WALL_NOTE = (
     "Energy counts the CPU, GPU and RAM, times the PUE. A wall meter reads more: the power supply, "
@@ -82,25 +81,6 @@ def comparison_table(view: JobView) -> Table:
     return Table(list(columns), rows, may_wrap=2 if "Range" in columns else 0)
 
 
-def _site_facts(job: Job) -> list[tuple[str, str]]:
-    if not (siting := job.siting):
-        return []
-    facts = [("Site", job.site + f", Slurm job {siting.slurm_id}" * bool(siting.slurm_id))]
-    if siting.unreachable and job.state != State.DONE:
-        facts.append(("", "It is unreachable, so these figures may be out of date."))
-    if (delay_s := sites.chosen_delay_s(job)) is not None and siting.queue_wait_s is not None:
-        chosen, queued = units.duration(delay_s), units.duration(siting.queue_wait_s)
-        whose = "Slurm's" if siting.slurm_id else "the site's"
-        facts.append(("Waited", f"{chosen} by plan, then {queued} in {whose} queue"))
-    if len(nodes := sorted(siting.node_energy_kwh.items())) > 1:
-        facts.append(("Nodes", ", ".join(f"{name} {units.energy(kwh)}" for name, kwh in nodes)))
-    if (sent := sites.transfer(job)).size_bytes:
-        cost = f"{units.energy(sent.energy_kwh)}, {units.mass(sent.co2_g)} CO2"
-        how = f"modelled at {TRANSFER_KWH_PER_GB:g} kWh/GB"
-        facts.append(("Transfer", f"{units.size(sent.size_bytes)}: {cost}, {how}"))
-    return facts
-
-
 def _run(account: Account) -> Section:
     view, facts = account.view, []
     job, actual = view.job, view.actual
@@ -108,7 +88,7 @@ def _run(account: Account) -> Section:
         facts.append(("Ended", job.reason))
     if job.request.project:
         facts.append(("Project", job.request.project))
-    facts += _site_facts(job)
+    facts += sites.facts(job)
     if actual:
         facts.append(("Started", clock(actual.started_at, "%a %d %b %Y %H:%M:%S %Z")))
         if actual.paused_s:

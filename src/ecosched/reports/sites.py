@@ -116,7 +116,7 @@ def _comparison(job: Job, siting: Siting) -> list[str]:
     return lines
 
 
-def lines(job: Job) -> list[str]:
+def facts(job: Job) -> list[tuple[str, str]]:
     if not (siting := job.siting):
         return []
     where = job.site + (f", Slurm job {siting.slurm_id}" if siting.slurm_id else "")
@@ -127,16 +127,22 @@ def lines(job: Job) -> list[str]:
             siting.hindrance,
         ]
         where = "\n".join([where, *filter(None, remarks)])
-    found = [field("Site", where)]
+    found = [("Site", where)]
     if (delay_s := chosen_delay_s(job)) is not None and siting.queue_wait_s is not None:
         queue = "Slurm's queue" if siting.slurm_id else "the site's queue"
         waits = f"{units.duration(delay_s)} by plan, then {units.duration(siting.queue_wait_s)}"
-        found.append(field("Waited", f"{waits} in {queue}"))
+        found.append(("Waited", f"{waits} in {queue}"))
     if len(siting.node_energy_kwh) > 1:
         nodes = sorted(siting.node_energy_kwh.items())
-        found.append(field("Nodes", ", ".join(f"{n} {units.energy(kwh)}" for n, kwh in nodes)))
+        found.append(("Nodes", ", ".join(f"{n} {units.energy(kwh)}" for n, kwh in nodes)))
     if (moved := transfer(job)).size_bytes:
         cost = f"{units.energy(moved.energy_kwh)}, {units.mass(moved.co2_g)} CO2"
         how = f"modelled at {TRANSFER_KWH_PER_GB:g} kWh/GB"
-        found.append(field("Transfer", f"{units.size(moved.size_bytes)}: {cost}, {how}"))
-    return found + _comparison(job, siting)
+        found.append(("Transfer", f"{units.size(moved.size_bytes)}: {cost}, {how}"))
+    return found
+
+
+def lines(job: Job) -> list[str]:
+    return [field(*fact) for fact in facts(job)] + (
+        _comparison(job, job.siting) if job.siting else []
+    )
