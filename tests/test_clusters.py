@@ -270,7 +270,10 @@ def test_200_jobs_take_one_status_call_for_each_visit(me, user, lab):
         "../submit.py",
         """
         from ecosched.cli import cli, session
-        session.advance = session.revive = lambda queue: None  # one tick for all, not one each
+        from ecosched.scheduler import submission
+        # One tick plans them all afterwards, which is far quicker than one for each.
+        session.advance = session.revive = lambda queue: None
+        submission.plan_at_once = lambda queue, job: job
         for number in range(200):
             site = ("east", "west")[number % 2]
             options = f"--site {site} --duration 1m --not-before 1h --detach --json true"

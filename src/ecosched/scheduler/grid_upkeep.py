@@ -43,7 +43,7 @@ def _is_served(job: Job) -> bool:
 
 def _served(jobs: Sequence[Job]) -> list[Job]:
     """One that may yet move needs the forecasts of all its sites."""
-    return [there for job in jobs for there in moves.on_each_site(job) if _is_served(there)]
+    return list(filter(_is_served, moves.with_alternatives(jobs)))
 
 
 def _marks(home: Home) -> list[Path]:

@@ -113,23 +113,23 @@ class Queue:
                 self._bring_up_to_date(machine)
             actions = self._reconcile(machine)
             if missed := next((a.job for a in actions if a.verb == Verb.REPLAN), None):
-                self._try("plan", partial(self.replanner.replan, machine, time.time(), missed))
+                self.attempt("plan", partial(self.replanner.replan, machine, time.time(), missed))
                 actions = self._reconcile(machine, may_replan=False)
             for action in actions:
                 what = f"{action.verb.name.lower()} job {action.job.id}"
-                self._try(what, partial(self._apply, action))
+                self.attempt(what, partial(self._apply, action))
             return self.store.live()
 
     def _bring_up_to_date(self, machine: Machine) -> None:
         for job in self.store.live():
             if job.slot and runs.observe(self.folder(job).run()) == Seen.OVER:
-                self._try(f"settle job {job.id}", partial(self.settle, job, machine))
+                self.attempt(f"settle job {job.id}", partial(self.settle, job, machine))
         for job in self.store.live():
             if job.state == State.WAITING and job.next_tick and job.next_tick <= time.time():
                 work = partial(schedules.tick, self, job, machine, time.time())
-                self._try(f"tick schedule {job.id}", work)
+                self.attempt(f"tick schedule {job.id}", work)
         dependencies.end_the_stranded(self.store)
-        self._try("plan", partial(self.replanner.replan, machine, time.time()))
+        self.attempt("plan", partial(self.replanner.replan, machine, time.time()))
 
     def _reconcile(self, machine: Machine, may_replan: bool = True) -> list[Action]:
         jobs = self.store.live()
@@ -153,7 +153,7 @@ class Queue:
             elif not job.cancel_requested:
                 self.store.change(job, None, cancel_requested=True)
 
-    def _try(self, what: str, work: Callable[[], object]) -> None:
+    def attempt(self, what: str, work: Callable[[], object]) -> None:
         """One job's trouble must not hold up the rest; a later tick tries it again."""
         try:
             work()

@@ -99,7 +99,7 @@ class Replanner:
     def _facts(self, jobs: Sequence[Job], machine: Machine, at: float) -> dict[str, Any]:
         planned = [job for job in jobs if placement.is_plannable(job)]
         movable = (job for job in planned if job.state == State.WAITING or job.request.pausable)
-        everywhere = (there for job in movable for there in moves.on_each_site(job))
+        everywhere = moves.with_alternatives(list(movable))
         shared = (job for job in everywhere if not placement.has_own_figures(job))
         watched = {placement.figures_name(job): job for job in shared}
         return {

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ecosched import atomic, units
@@ -78,7 +79,14 @@ class Ledger:
                 news = reply["news"][name]
                 if (job := jobs.get(asked.key)) and self._learn(job, news) and not news.get("keep"):
                     done_with.append(name)
+            self._plan_the_unplanned()
         return done_with
+
+    def _plan_the_unplanned(self) -> None:
+        """At once, so that no reader sees a job between its pilot and its plan."""
+        if any(j.siting and j.state == State.WAITING and not j.plan for j in self._store.live()):
+            replan = partial(self._queue.replanner.replan, self._queue.machine(), time.time())
+            self._queue.attempt("plan", replan)
 
     def _replan_if_missed(self, parcels: Sequence[Parcel]) -> None:
         now = time.time()

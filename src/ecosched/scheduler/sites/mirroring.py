@@ -10,7 +10,7 @@ from ecosched.scheduler.sites import transfer
 from ecosched.scheduler.sites.moves import siting_of
 from ecosched.scheduler.sites.registry import Site
 from ecosched.scheduler.sites.transport import Message
-from ecosched.tracker.rundir import RunDir
+from ecosched.tracker.rundir import RunDir, RunSpec
 
 
 def mirror_of(queue: Queue, job: Job) -> RunDir:
@@ -30,7 +30,8 @@ def bring_home(queue: Queue, job: Job, site: Site, root: str, news: Message) -> 
     assert handover
     if "logs" not in news:
         return
-    atomic.make_private_dir(run.path)
+    if not run.spec_file.exists():  # it marks a run folder, for `clean`
+        run.write_spec(RunSpec("", progress=job.request.progress))
     for path in (run.meters_file, run.progress_file):
         if note := news["notes"].get(path.name):
             atomic.write_json(path, note, durable=False)

@@ -1,5 +1,6 @@
 """The columns that put a job on one of its sites. Pure."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,10 +58,16 @@ def on_first_site(job: Job) -> Job:
     return job if first == job.site else job.with_values(to_site(job, first))
 
 
-def on_each_site(job: Job) -> list[Job]:
-    """The job as it is, and as it would be wherever it may yet move."""
-    options = job.siting.open_options if job.siting and job.state == State.WAITING else []
-    return [job, *(job.with_values(to_site(job, o.site)) for o in options if o.site != job.site)]
+def with_alternatives(jobs: Sequence[Job]) -> list[Job]:
+    """The jobs, and a stand-in for each live forecast that might yet draw one to another site."""
+    found = {
+        (option.source.service, option.source.area, option.source.offline): (job, option.site)
+        for job in jobs
+        if job.siting and job.state == State.WAITING
+        for option in job.siting.open_options
+        if option.site != job.site and option.source.kind == "live"
+    }
+    return [*jobs, *(job.with_values(to_site(job, site)) for job, site in found.values())]
 
 
 def _both(earlier: Usage | None, latest: Usage) -> Usage:
