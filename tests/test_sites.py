@@ -66,6 +66,7 @@ def test_site_and_window_are_chosen_together(planner):
     assert job.site == "windy"
     assert job.planned_start == pytest.approx(planner.now + 2 * HOUR, abs=2)
     assert (job.prediction.co2_g, job.prediction.run_now_co2_g) == pytest.approx((25, 100))
+    assert job.expected == job.prediction
     assert planner.submit("windy", "steady", deadline=planner.now + HOUR).site == "steady"
 
 

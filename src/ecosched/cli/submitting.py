@@ -7,7 +7,7 @@ import time
 
 import click
 
-from ecosched import config
+from ecosched import config, units
 from ecosched.cli import arguments, comparing, grid_options, handover, piloting, session
 from ecosched.cli.arguments import JobOptions
 from ecosched.cli.options import print_json
@@ -97,6 +97,8 @@ class Submission:
             from ecosched.scheduler.sites import offering
 
             offering.keep_rows(self._queue.home, self._job, self._site_grids)
+            if size_bytes := max(option.send_bytes for option in self._job.siting.options):
+                click.echo(f"The files to send come to {units.size(size_bytes)}.", err=True)
         if self._job.request.pilot:
             piloting.announce(self._job.request.pilot, self._job.site)
 

@@ -48,8 +48,8 @@ def is_handed_over(job: Job) -> bool:
 
 
 def _current(job: Job, option: Option) -> tuple[float | None, float | None]:
-    if option.site == job.site and job.prediction:
-        return job.planned_start, job.prediction.co2_g
+    if option.site == job.site and job.expected:
+        return job.planned_start, job.expected.co2_g
     return option.start, option.co2_g
 
 

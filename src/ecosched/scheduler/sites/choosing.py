@@ -107,13 +107,16 @@ class Chooser:
         return len(job.siting.open_options) > 1 and bool(reconsider or unsent or not job.plan)
 
     def _against_first_site(self, job: Job, columns: Columns) -> Columns:
-        first, prediction = moves.on_first_site(job), columns.get("prediction")
-        if first is job or not (prediction and first.estimate):
+        if not ((plan := columns.get("plan")) and plan.prediction):
+            return columns
+        if (first := moves.on_first_site(job)) is job or not first.estimate:
             return columns
         span = job.queued_at, job.queued_at + first.estimate.duration_s
         with suppress(EcoschedError):
             run_now_g = first.estimate.energy_kwh * self._series_of(first, *span).mean(*span)
-            return columns | {"prediction": replace(prediction, run_now_co2_g=run_now_g)}
+            priced = replace(plan.prediction, run_now_co2_g=run_now_g)
+            columns = columns | {"plan": replace(plan, prediction=priced)}
+            columns |= {"prediction": priced} if "prediction" in columns else {}
         return columns
 
     def place_all(self, unfinished: Sequence[Job], reconsider: bool) -> dict[str, Columns]:

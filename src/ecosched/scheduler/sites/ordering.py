@@ -22,6 +22,7 @@ from ecosched.tracker.pilot import LIMIT_S
 from ecosched.tracker.rundir import RunSpec
 
 _PILOT_SPARE_MINUTES = 10
+_GPU_OPTIONS = ("--gres", "--gpus", "-G")
 _NO_COPY_LIMIT_BYTES = 1e18
 
 
@@ -36,6 +37,12 @@ def _slurm_options(job: Job, site: Site) -> tuple[list[str], list[str]]:
     defaults = {"--job-name": job.name, "--partition": site.partition, "--account": site.account}
     if siting.nodes and not siting.directives:
         defaults["--ntasks-per-node"] = "1"
+    if not _may_use_srun(job):  # what it used in its pilot, which may have been elsewhere
+        names_gpus = any(
+            o.startswith(_GPU_OPTIONS) for o in site.slurm_options + siting.slurm_options
+        )
+        defaults["--gres"] = f"gpu:{job.gpus}" if job.gpus and not names_gpus else None
+        defaults["--cpus-per-task"] = str(job.cpus) if job.cpus > 1 else None
     typed = {
         "--nodes": siting.nodes,
         "--cpus-per-task": request.cpus,
@@ -64,10 +71,9 @@ def order_for(home: Home, job: Job, site: Site) -> Message:
         None if site.shared else project_name(home, site, request.directory),
         {name: launch.environment[name] for name in names if name in launch.environment},
         site.setup,
-        request.cpus or ((site.cpus or 1) if piloting else job.cpus),
-        (job.gpus or request.gpus)
-        if not piloting or request.gpus is not None
-        else site.gpus or None,
+        request.cpus if piloting else job.cpus,
+        request.gpus if piloting else job.gpus,
+        request.gpus is not None,
         site.cpus,
         site.gpus,
         script=bool(siting.directives),

@@ -17,8 +17,9 @@ class Order:
     project: str | None  # the copy of it on the site; None where the site sees the original
     environment: dict[str, str] = field(default_factory=dict)
     setup: str | None = None
-    cpus: int = 1
-    gpus: int | None = None  # None leaves them all visible
+    cpus: int | None = 1  # None, for a pilot, takes all that are free; as for GPUs
+    gpus: int | None = 0
+    hides_gpus: bool = False  # even where it gets none
     site_cpus: int | None = None
     site_gpus: int | None = None
     script: bool = False  # the command is a batch script

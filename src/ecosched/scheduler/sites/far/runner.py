@@ -37,16 +37,16 @@ def _share(run: SiteRun, order: Order) -> list[str] | None:
     """Its GPUs, once enough of the site is free. The locks last as long as this process."""
     folder = atomic.make_private_dir(run.root / "slots")
     cpus = [f"cpu-{n}" for n in range(order.site_cpus or hardware.usable_cpus())]
-    gpus = [gpu.uuid for gpu in nvidia.list_gpus()][: order.site_gpus] if order.gpus else []
+    gpus = [] if order.gpus == 0 else [gpu.uuid for gpu in nvidia.list_gpus()][: order.site_gpus]
     if len(gpus) < (order.gpus or 0):
         raise EcoschedError(f"it needs {order.gpus} GPUs, and the site shows {len(gpus)}")
-    wanted_cpus, held = min(order.cpus, len(cpus)), list[int]()
+    held: list[int] = []
     with locks.holding(folder / "turn"):
-        mine = _take(folder, gpus, order.gpus or 0, held)
-        if len(mine) + len(_take(folder, cpus, wanted_cpus, held)) == wanted_cpus + (
-            order.gpus or 0
-        ):
-            return mine
+        my_gpus = _take(folder, gpus, order.gpus or len(gpus), held)
+        my_cpus = _take(folder, cpus, order.cpus or len(cpus), held)
+        has_gpus = len(my_gpus) >= min(order.gpus or 1, len(gpus))
+        if has_gpus and len(my_cpus) >= min(order.cpus or 1, len(cpus)):
+            return my_gpus
         for lock in held:
             os.close(lock)
     return None
@@ -150,8 +150,8 @@ def _prepare(run: SiteRun, order: Order, gpus: list[str], in_slurm: bool) -> Run
             foreground=not spec.pilot and _link_logs(run, options),
         )
         _pass_on_signals(run, options)
-    elif order.gpus is not None:
-        spec = replace(spec, gpus=gpus, gpus_reserved=bool(gpus), visible_gpus=",".join(gpus))
+    elif gpus or order.hides_gpus:
+        spec = replace(spec, gpus=gpus, gpus_reserved=bool(order.gpus), visible_gpus=",".join(gpus))
     job.save(run.launch_file)
     os.chdir("/")
     return replace(spec, pilot=spec.pilot and _pilot_spec(run, order, job, spec.pilot))
