@@ -1,5 +1,7 @@
 """The `ecosched` command's entry point."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -17,6 +19,9 @@ def _drop_users_import_paths() -> None:
 
 
 def main() -> None:
+    # Importing makes many objects and no garbage; searching them is a fifth of a command's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         _drop_users_import_paths()
     except FileNotFoundError:
