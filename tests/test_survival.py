@@ -5,11 +5,13 @@ import shutil
 import stat
 import subprocess
 import sys
+from datetime import datetime, timedelta
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pytest
 from chaos import run_trial
-from conftest import ROOT, eventually, skip_outside_ci
+from conftest import ROOT, eventually, moment, skip_outside_ci
 
 GATED = ["sh", "-c", "echo x >> starts; until [ -e go ]; do sleep 0.1; done"]
 LATER = ["--duration=1s", "--not-before=2h", "true"]
@@ -141,6 +143,32 @@ def test_state_is_private_whatever_the_umask(user):
     paths = [user.state, *user.state.rglob("*")]
     assert len(paths) > 25
     assert [p for p in paths if stat.S_IMODE(p.lstat().st_mode) & 0o077] == []
+
+
+@pytest.mark.slow
+def test_the_submitters_time_zone_holds_under_a_daemon_in_another(user):
+    user("submit", *LATER, env={"TZ": "America/Los_Angeles"})
+    soon = datetime.now(ZoneInfo("Asia/Tokyo")).replace(microsecond=0) + timedelta(seconds=15)
+    when = f"--not-before={soon:%Y-%m-%dT%H:%M:%S}"
+    job = user.json(
+        "submit", "--duration=1s", "--intensity=1", when, "true", env={"TZ": "Asia/Tokyo"}
+    )
+    assert moment(job["planned_start"]) == soon.timestamp()
+    assert moment(user.finish(job)["started_at"]) >= soon.timestamp()
+
+
+@pytest.mark.slow
+def test_500_mb_of_output_go_to_disk_and_not_through_memory(user):
+    script = "yes 'step 1/9' | head -c 500M; touch up; until [ -e go ]; do sleep 0.1; done"
+    job = user.json("submit", "--duration=1h", "--now", "sh", "-c", script)
+    eventually((user.project / "up").exists)
+    assert user.json("queue")["jobs"][0]["state"] == "running"
+    for process in user.processes("-m ecosched."):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        assert int(status.partition("VmHWM:")[2].split()[0]) < 250_000
+    user.write("go", "")
+    user.finish(job)
+    assert user.json("clean", "--all")["freed_bytes"] > 500 * 2**20
 
 
 def test_clean_removes_logs_and_secrets_but_no_figure_and_nothing_live(user):

@@ -66,7 +66,12 @@ def config(context: click.Context, as_json: bool) -> None:
 @options.as_json
 @click.pass_obj
 def get_setting(json_first: bool, key: str, as_json: bool) -> None:
-    """Print one setting."""
+    """Print one setting.
+
+    \b
+    Example:
+      ecosched config get region
+    """
     _print_config(as_json or json_first, key)
 
 
@@ -113,7 +118,12 @@ def _checked(key: str, value: str) -> tuple[str, list[str]]:
 @options.as_json
 @click.pass_obj
 def set_setting(json_first: bool, key: str, value: str | None, as_json: bool) -> None:
-    """Check a setting and store it. Leave out a key or password to be asked for it."""
+    """Check a setting and store it. Leave out a key or password to be asked for it.
+
+    \b
+    Example:
+      ecosched config set region DE
+    """
     from ecosched import config as settings
     from ecosched.reports.layout import paragraph
 
@@ -132,7 +142,12 @@ def set_setting(json_first: bool, key: str, value: str | None, as_json: bool) ->
 @options.as_json
 @click.pass_obj
 def unset_setting(json_first: bool, key: str, as_json: bool) -> None:
-    """Return a setting to its default."""
+    """Return a setting to its default.
+
+    \b
+    Example:
+      ecosched config unset pue
+    """
     from ecosched import config as settings
 
     settings.save(Home.find().config, key, None)
@@ -168,14 +183,24 @@ def daemon() -> None:
 @daemon.command()
 @options.as_json
 def status(as_json: bool) -> None:
-    """Say whether it is running."""
+    """Say whether it is running.
+
+    \b
+    Example:
+      ecosched daemon status
+    """
     _print_status(as_json)
 
 
 @daemon.command()
 @options.as_json
 def stop(as_json: bool) -> None:
-    """Stop it. Running jobs go on; waiting ones wait for the next command."""
+    """Stop it. Running jobs go on; waiting ones wait for the next command.
+
+    \b
+    Example:
+      ecosched daemon stop
+    """
     from ecosched.scheduler import daemon_control
 
     daemon_control.stop(Home.find())
@@ -187,7 +212,12 @@ def stop(as_json: bool) -> None:
 @click.option("--take-over", is_flag=True, help="Claim the queue of a host that is gone.")
 @options.as_json
 def start(take_over: bool, as_json: bool) -> None:
-    """Start it if jobs are waiting, say after a reboot."""
+    """Start it if jobs are waiting, say after a reboot.
+
+    \b
+    Example:
+      ecosched daemon start
+    """
     from ecosched.cli import session
     from ecosched.scheduler.queue import Queue
 
