@@ -27,7 +27,7 @@ def start(downloads=None):
     return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
 
 
-def show(driver, path, width=1100, scheme="light", media="screen", height=900):
+def show(driver, path, width=1100, scheme="light", media="", height=900):
     size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600}
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
     features = [{"name": "prefers-color-scheme", "value": scheme}]

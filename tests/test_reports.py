@@ -39,7 +39,7 @@ def test_one_job_has_its_figures_and_their_sources(lab):
     text = lab.words("report", 1)
     for words in (
         "Energy 5.00 kWh 4.50 kWh to 5.50 kWh 6.00 kWh -16.7%",
-        "GPU 4.50 kWh (75%), measured (NVML energy counter)",
+        "GPU 4.50 kWh (75.0%), measured (NVML energy counter)",
         "1.45 kg (56.9%) against starting at submission (2.55 kg), net of the pilot",
         "6.00 km by car, or 1.15 tree-months",
         "your file grid.csv, life-cycle; PUE 1.5",

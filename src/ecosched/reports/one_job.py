@@ -249,7 +249,7 @@ def _components(view: JobView) -> Section:
     for name, part in actual.components.items() if actual else ():
         how = f"{part.method} ({part.detail})" if part.detail else part.method
         whole_kwh = actual.energy_kwh if actual else 0
-        share = f" ({part.energy_kwh / whole_kwh:.0%})" if whole_kwh else ""
+        share = f" ({part.energy_kwh / whole_kwh:.1%})" if whole_kwh else ""
         facts.append((name.upper(), f"{units.energy(part.energy_kwh)}{share}, {how}"))
     return Section("components", "Energy by component", facts=facts)
 

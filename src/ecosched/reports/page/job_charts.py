@@ -107,7 +107,7 @@ def _power(account: Account) -> Chart | None:
         "kind": "power",
         "section": "components",
         "title": "Power over time",
-        "caption": f"Power over time, with the PUE of {account.view.job.request.pue:g}.",
+        "caption": f"Power over time, at PUE {account.view.job.request.pue:g}.",
         "zone": clock.zone,
         "names": [name.upper() for name in names],
         "rows": [*rows, [clock(end), *rows[-1][1:]]],

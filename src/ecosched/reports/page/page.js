@@ -64,6 +64,8 @@ const overTime = (unit) => ({
     ]),
 });
 
+const lengthOf = (points) => points[points.length - 1][0] - points[0][0];
+
 // Pieces of one line, with a gap after each.
 const broken = (pieces) => pieces.flatMap((piece) => [...piece, [piece[piece.length - 1][0], null]]);
 
@@ -77,8 +79,9 @@ const KINDS = {
     }
     for (const [{ name, pieces, mark }, color] of windows) {
       const filled = { step: "end", lineStyle: { width: 2.5 }, areaStyle: { opacity: 0.3 } };
-      // The dot keeps a run in sight that is too brief for the axis.
-      const markPoint = { symbol: "circle", symbolSize: 8, silent: true, label: { show: false }, data: [{ coord: mark }] };
+      // A dot keeps a run in sight that is too brief for the axis.
+      const brief = pieces.every((piece) => lengthOf(piece) < 0.02 * lengthOf(chart.curve));
+      const markPoint = { symbol: "circle", symbolSize: 8, silent: true, label: { show: false }, data: brief ? [{ coord: mark }] : [] };
       series.push(line(name, broken(pieces), color, { ...filled, markPoint }));
     }
     return {
@@ -107,8 +110,8 @@ const KINDS = {
     const label = { show: true, position: "top", color: colours.text, formatter: (item) => chart.rows[item.dataIndex].text };
     const series = [
       ...ranges.map((ends) => line("Predicted range", ends, colours.blue, { lineStyle: { width: 12, opacity: 0.3 }, itemStyle: { opacity: 0.3 } })),
-      { type: "scatter", name: "Predicted", color: colours.blue, symbol: "rect", symbolSize: [3, 18], data: chart.rows.map((row) => [100, row.label]) },
-      { type: "scatter", name: "Actual", color: colours.green, symbolSize: 12, itemStyle: { opacity: 1 }, label, data: chart.rows.map((row) => [row.actual, row.label]) },
+      { type: "scatter", name: "Predicted", z: 4, color: colours.blue, symbol: "rect", symbolSize: [3, 18], data: chart.rows.map((row) => [100, row.label]) },
+      { type: "scatter", name: "Actual", z: 5, color: colours.green, symbolSize: 12, itemStyle: { opacity: 1 }, label, data: chart.rows.map((row) => [row.actual, row.label]) },
     ];
     return {
       height: 100 + 42 * chart.rows.length, series, legend: [...new Set(series.map(({ name }) => name))], tooltip: { show: false },
@@ -171,7 +174,7 @@ const KINDS = {
     const [min, max] = chart.span;
     const narrow = width < NARROW;
     const left = narrow ? 84 : 140;
-    const inks = [colours.curve, colours.purple, colours.orange, colours.blue];
+    const inks = [colours.curve, colours.purple, colours.blue, colours.text];
     const now = (show) => ({
       silent: true, symbol: "none", lineStyle: { color: colours.soft }, data: chart.now ? [{ xAxis: chart.now }] : [],
       label: { show, formatter: "now", color: colours.soft },
@@ -179,18 +182,19 @@ const KINDS = {
     const curves = chart.curves.map(({ name, points }, at) =>
       line(name, points, inks[at], { step: "end", areaStyle: { opacity: chart.curves.length > 1 ? 0 : 0.12 }, markLine: at ? undefined : now(true) }));
     const least = (3 * (max - min)) / (width - left); // three pixels, so that a brief job shows
-    const lanes = [["Waiting", "waited", colours.soft, 1], ["Ran", "ran", colours.green, 11], ["Planned", "planned", colours.blue, 11]]
+    const lanes = [["Waiting", "waited", colours.orange, 1], ["Ran", "ran", colours.green, 11], ["Planned", "planned", colours.blue, 11]]
       .flatMap(([name, key, color, thickness]) => chart.lanes.flatMap((lane, at) => lane[key].map(([start, end]) =>
         line(name, [[start, at], [thickness > 1 ? Math.max(end, start + least) : end, at]], color, {
           xAxisIndex: 1, yAxisIndex: 1, lineStyle: { width: thickness, type: thickness > 1 ? "solid" : "dotted" }, tooltip: { show: false },
         }))));
     lanes[0].markLine = now(false);
-    const top = narrow ? 76 : 56;
+    const legend = [...new Set([...curves, ...lanes].map(({ name }) => name))];
+    const top = 20 * rowsFor(legend, width) + 30;
     const rows = 20 * chart.lanes.length;
     return {
-      height: top + 175 + rows, series: [...curves, ...lanes], legend: [...new Set([...curves, ...lanes].map(({ name }) => name))],
+      height: top + 175 + rows, series: [...curves, ...lanes], legend,
       grid: [{ left, right: 16, top, height: 120, outerBoundsMode: "none" }, { left, right: 16, top: top + 130, height: rows, outerBoundsMode: "none" }],
-      xAxis: [timeAxis(colours, chart, width, { min, max, show: false }), timeAxis(colours, chart, width, { min, max, gridIndex: 1, splitLine: { show: true } })],
+      xAxis: [timeAxis(colours, chart, width, { min, max, name: "", axisLabel: { show: false }, splitLine: { show: true } }), timeAxis(colours, chart, width, { min, max, gridIndex: 1, splitLine: { show: true } })],
       yAxis: [
         upward(colours, "g CO2/kWh", { splitNumber: 3 }),
         axis(colours, {

@@ -65,6 +65,11 @@ def _curve(views: list[JobView], start: float, end: float, clock: Clock) -> list
     return points
 
 
+def _curve_name(view: JobView, number: int | None) -> str:
+    """Numbered in the caption's order, where two grids are in one region."""
+    return " ".join(map(str, filter(None, (view.job.source.region, "intensity", number))))
+
+
 def _timeline(book: Ledger, now: float) -> Chart | None:
     views = _in_view(book)
     spans = [_spans(view, now) for view in views]
@@ -78,6 +83,7 @@ def _timeline(book: Ledger, now: float) -> Chart | None:
     for view in views:
         by_grid[sources.grid_line(view.job.source, dated=False)].append(view)
     grids = sorted(by_grid.items(), key=lambda pair: -len(pair[1]))[:_CURVES]
+    regions = {group[0].job.source.region for _, group in grids}
     lanes = [
         {
             "label": _label(f"{view.job.id} {view.job.name}"),
@@ -99,10 +105,10 @@ def _timeline(book: Ledger, now: float) -> Chart | None:
         "now": clock(now) if start < now < end else None,
         "curves": [
             {
-                "name": _label(group[0].job.source.region or "Intensity") + " " * number,
+                "name": _curve_name(group[0], number if len(regions) < len(grids) else None),
                 "points": _curve(group, start, end, clock),
             }
-            for number, (_, group) in enumerate(grids)
+            for number, (_, group) in enumerate(grids, 1)
         ],
         "lanes": lanes,
     }

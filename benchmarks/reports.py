@@ -1,0 +1,124 @@
+"""Reports on 10,000 jobs and on a 30-day run, beside the same on one brief job.
+
+python benchmarks/reports.py
+
+The records are made up, in a scratch folder. Times are the CPU time of the whole command.
+"""
+
+import math
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from ecosched.data import regions
+from ecosched.data.grid import bundled
+from ecosched.home import Home
+from ecosched.scheduler.jobs import Job, Outcome, State
+from ecosched.scheduler.pricing import price_run
+from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.records import Estimate, Prediction, Request
+from ecosched.tracker.rundir import RunSpec
+from ecosched.units import DAY_S, HOUR_S
+
+JOBS, LONG_S = 10_000, 30 * DAY_S
+FORMS = ("text", "json", "csv", "codecarbon", "prometheus", "markdown")
+METERS = '{"methods": {"cpu": "apportioned", "gpu": "measured", "ram": "modelled"}}'
+
+
+def recorded(queue: Queue, seconds: int) -> Job:
+    """A finished job with a sample for each second, and an epoch for each five minutes."""
+    start, kwh = time.time() - seconds - DAY_S, 0.3 * seconds / HOUR_S
+    job = Job(
+        name="long",
+        request=Request(["train"], "/"),
+        source=bundled(regions.find_region("DE"), []).source,
+        state=State.DONE,
+        outcome=Outcome.SUCCEEDED,
+        submitted_at=start - 9 * HOUR_S,
+        queued_at=start - 9 * HOUR_S,
+        started_at=start,
+        finished_at=start + seconds,
+        run_name="run-1",
+        estimate=Estimate(seconds, (0.9 * seconds, 1.1 * seconds), kwh, (0.9 * kwh, 1.1 * kwh), ""),
+        prediction=Prediction(330 * kwh, (300 * kwh, 360 * kwh), 350 * kwh),
+    )
+    folder = queue.folder(job)
+    run = folder.run()
+    run.write_spec(RunSpec(""))
+    run.meters_file.write_text(METERS)
+    with open(run.samples_file, "w") as file:
+        file.write("header\n")
+        for at in range(seconds + 1):
+            gpu_j = 250 * at + 3e5 * math.sin(at / 2e4)
+            file.write(
+                f"{start + at:.6f},{at:.6f},{at:.6f},{45 * at:.6f},{gpu_j:.6f},{5 * at:.6f},0\n"
+            )
+    for epoch in range(1, seconds // 300 + 1):
+        run.append_epoch_end(epoch, 300 * epoch)
+    job.actual, _ = price_run(job, folder, run, 50_000)
+    return queue.store.add(job, "Submitted.")
+
+
+def multiply(queue: Queue, job: Job) -> None:
+    rng = random.Random(0)
+    with queue.store.transaction():
+        for number in range(1, JOBS):
+            back_s, size = number * 365 * DAY_S / JOBS, rng.lognormvariate(0, 1)
+            kwh, grams = job.actual.energy_kwh * size, job.actual.co2_g * size
+            likely = kwh * rng.gauss(1, 0.07)
+            moments = ("submitted_at", "queued_at", "started_at", "finished_at")
+            values = {key: getattr(job, key) - back_s for key in moments} | {
+                "id": None,
+                "key": f"{number:012x}",
+                "name": f"sweep-{number}",
+                "estimate": replace(
+                    job.estimate, energy_kwh=likely, energy_range_kwh=(0.9 * likely, 1.1 * likely)
+                ),
+                "actual": replace(
+                    job.actual,
+                    started_at=job.started_at - back_s,
+                    energy_kwh=kwh,
+                    co2_g=grams,
+                    run_now_co2_g=grams * rng.gauss(1.2, 0.2),
+                ),
+            }
+            queue.store.add(job.with_values(values), "Submitted.")
+
+
+def measure(state: Path, *arguments: str) -> tuple[float, float]:
+    """CPU seconds, and the output's size in MB."""
+    output = state / "output"
+    command = [Path(sys.executable).with_name("ecosched"), "report", *arguments, output]
+    environment = os.environ | {"ECOSCHED_HOME": str(state), "ECOSCHED_OFFLINE": "1"}
+    before = sum(os.times()[2:4])
+    subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+    return sum(os.times()[2:4]) - before, output.stat().st_size / 1e6
+
+
+def main(folder: Path) -> None:
+    homes = {name: folder / name for name in ("one brief job", "a 30-day run", "10,000 jobs")}
+    brief, long, many = (Queue(Home(path, path / "config.toml")) for path in homes.values())
+    recorded(brief, 600)
+    recorded(long, LONG_S)
+    multiply(many, recorded(many, 600))
+    print(f"{'':15}{'form':12}{'CPU s':>7}{'x brief':>9}{'MB':>7}")
+    for form in ("html", *FORMS):
+        arguments = ["--html"] if form == "html" else [f"--format={form}", "--output"]
+        ids = (["1"], ["1"], [])
+        results = {
+            name: measure(path, *job, *arguments)
+            for (name, path), job in zip(homes.items(), ids, strict=True)
+        }
+        for name, (cpu_s, size_mb) in results.items():
+            ratio = cpu_s / results["one brief job"][0]
+            print(f"{name:15}{form:12}{cpu_s:7.1f}{ratio:9.1f}{size_mb:7.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
