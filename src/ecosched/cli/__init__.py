@@ -16,9 +16,11 @@ from ecosched.cli import (
     grid,
     inspect,
     regions,
+    results,
     schedules,
     service,
     setup,
+    site,
     submit,
 )
 from ecosched.errors import EcoschedError
@@ -61,9 +63,10 @@ def cli() -> None:
 
 for _command in (
     *(submit.submit, submit.estimate, submit.run),
-    *(inspect.queue, inspect.show, inspect.logs, inspect.wait, inspect.report),
+    *(inspect.queue, inspect.show, inspect.logs, inspect.wait),
+    *(results.report, results.compare, results.import_history),
     *(control.start, control.pause, control.resume, control.cancel, control.retry),
-    *(schedules.schedules, clean.clean, service.service),
+    *(schedules.schedules, control.move, site.site, clean.clean, service.service),
     *(grid.grid, regions.regions, backtest.backtest, doctor.doctor, setup.config, setup.daemon),
 ):
     cli.add_command(_command)

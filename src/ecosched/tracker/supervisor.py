@@ -65,12 +65,14 @@ class Supervisor:
         with suppress(OSError):
             atomic.write_json(run.supervisor_file, asdict(Identity.of(os.getpid())), durable=False)
 
-    def supervise(self) -> RunResult:
-        result = self._start_and_watch() if self._run.claim() else self._adopt_and_watch()
-        if self._spec.snapshot and not self._spec.pilot:
+    def supervise(self, has_claim: bool = False) -> RunResult:
+        snapshot_folder = None if self._spec.pilot else self._spec.snapshot
+        if snapshot_folder:  # imported now: ecosched may be upgraded while the job runs
             from ecosched.tracker import snapshot
-
-            self._notes += snapshot.bring_back(self._spec.snapshot)
+        starts = has_claim or self._run.claim()
+        result = self._start_and_watch() if starts else self._adopt_and_watch()
+        if snapshot_folder:
+            self._notes += snapshot.bring_back(snapshot_folder)
         return replace(result, detail=self._detail or result.detail, notes=self._notes)
 
     def _start_and_watch(self) -> RunResult:
@@ -139,7 +141,7 @@ class Supervisor:
             over = not leader_alive and self._nothing_is_left()
             if over or now_s >= due_s:
                 sampled_s = now_s
-                self._consider(recorder.sample(pauser.frozen), over)
+                self._consider(recorder.sample(pauser.frozen, final=over), over)
             if over:
                 self._run.paused_file.unlink(missing_ok=True)
                 while self._pilot and self._pilot.read(None):
@@ -245,9 +247,11 @@ class Supervisor:
 def main(path: str, lock: str) -> None:
     os.set_inheritable(int(lock), False)
     run = RunDir(Path(path))
-    if run.result():
-        return
-    result = Supervisor(run).supervise()
+    if not run.result():
+        keep_result(run, Supervisor(run).supervise())
+
+
+def keep_result(run: RunDir, result: RunResult) -> None:
     while run.path.exists():
         try:
             return run.write_result(result)
