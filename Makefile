@@ -5,13 +5,22 @@ TORCH_READY := .venv-torch/.ready
 
 export ECOSCHED_OFFLINE := 1
 
-.PHONY: test test-slow lint demo tables benchmark
+.PHONY: test test-slow test-frameworks test-slurm test-browser lint demo tables benchmark
 
 test: $(READY)
-	$(BIN)/pytest -q -n 3 -m "not frameworks and not packaging"
+	$(BIN)/pytest -q -n 3 -m "not (slow or packaging or frameworks or slurm or browser)"
 
-test-slow: $(READY) $(TORCH_READY)
-	$(BIN)/pytest -q -m "frameworks or packaging"
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 2 -m "(slow or packaging) and not (frameworks or slurm or browser)"
+
+test-frameworks: $(READY) $(TORCH_READY)
+	$(BIN)/pytest -q -m frameworks
+
+test-slurm: $(READY) $(TORCH_READY)
+	$(BIN)/pytest -q -m slurm
+
+test-browser: $(READY)
+	$(BIN)/pytest -q -m browser
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,9 +35,19 @@ DATA ?= ../shared/data
 
 tables: $(READY)
 	$(BIN)/python scripts/build_tables.py $(DATA)
+	$(BIN)/python scripts/build_hardware_tables.py $(DATA)
+	$(BIN)/python scripts/fit_forecast.py $(DATA)
 
-benchmark: $(READY)
-	$(BIN)/python benchmarks/estimates.py $(DATA)
+# About an hour, on a quiet machine. Each can also be run alone.
+benchmark: $(READY) $(TORCH_READY)
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	.venv-torch/bin/pip install --quiet pykeen==1.11.1
+	for name in estimates power_models intensity_files forecast planning backtest; do \
+	  $(BIN)/python benchmarks/$$name.py $(DATA) || exit; done
+	for name in attribution overhead responsiveness reports faults; do \
+	  $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/hook.py .venv-torch/bin/python
+	$(BIN)/python benchmarks/live.py .venv-torch
 
 $(READY): pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'

@@ -21,7 +21,7 @@ TWO_RANKS = ["torchrun", "--nproc-per-node=2", "--standalone", "--local-addr=127
 @pytest.fixture
 def researcher(user):
     if not (TORCH_BIN / "torchrun").exists():
-        skip_outside_ci("no PyTorch environment; `make test-slow` builds it")
+        skip_outside_ci("no PyTorch environment; `make test-frameworks` builds it")
     user.env |= {"PATH": f"{TORCH_BIN}:/usr/bin:/bin", "OMP_NUM_THREADS": "1"}
     user.env |= {"GLOO_SOCKET_IFNAME": "lo", "KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1"}
     return user

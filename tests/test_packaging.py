@@ -31,8 +31,11 @@ def test_installed_package(user, source):
 
     options = ["--region=DE", "--not-before=10s", "--deadline=2m", "--min-saving=100"]
     job = user.finish(user.json("submit", *options, "train.py", "--epochs=60"))
+    assert (next(venv.glob("lib/*/*/ecosched")) / "tracker/hook/site/sitecustomize.py").exists()
     assert job["pilot"]["co2_g"] > 0
     assert job["actual"]["co2_g"] > 0
     assert "Predicted" in user("report", 1).stdout
+    user("report", 1, "--html", "report.html")
+    assert (user.project / "report.html").stat().st_size > 100_000  # with its chart library
     assert (user.project / "model.json").exists()
     assert "Electricity Maps" in next(venv.glob("lib/*/*/ecosched-*/licenses/NOTICE")).read_text()
