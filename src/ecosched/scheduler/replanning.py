@@ -22,6 +22,7 @@ from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.placement import Columns, SeriesOf
 from ecosched.scheduler.records import Machine
 from ecosched.scheduler.sites import choosing, moves
+from ecosched.scheduler.sites.records import LOCAL
 from ecosched.scheduler.sites.registry import Sites
 from ecosched.scheduler.store import Store
 
@@ -136,7 +137,7 @@ class Replanner:
         awaited = dependencies.awaited(jobs)
         for job in jobs:
             if (
-                job.slot
+                job.site == LOCAL  # a site keeps its own capacity
                 and job.state == State.RUNNING
                 and job.plan
                 and job.plan.reserved[-1][1] <= now
