@@ -50,6 +50,7 @@ def reversed_columns(text):
     ("text", "encoding"),
     [
         (CODECARBON, "utf-8"),
+        (CODECARBON.replace("2025-03-13T12:00:00", "45729.5"), "utf-8"),
         (semicolons(CODECARBON).replace("\n", "\r\n"), "utf-8-sig"),
         (CODECARBON.replace(",", "\t"), "utf-16"),
         ("My runs\n\n" + reversed_columns(CODECARBON) + "\n,,,\n", "cp1252"),

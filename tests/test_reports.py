@@ -44,6 +44,7 @@ def test_one_job_has_its_figures_and_their_sources(lab):
         "6.00 km by car, or 1.15 tree-months",
         "your file grid.csv, life-cycle; PUE 1.5",
         "A wall meter reads more",
+        "Started at once 2.55 kg The run -1.05 kg Pilot -50.0 g Saved 1.45 kg",
     ):
         assert words in text
     assert "SCI" not in text

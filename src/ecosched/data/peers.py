@@ -8,6 +8,8 @@ from pathlib import Path
 
 from ecosched.data import numbers, sheets, stamps
 from ecosched.errors import InputError
+from ecosched.times import iso
+from ecosched.units import DAY_S
 
 CODECARBON, ECO2AI = "CodeCarbon", "eco2AI"
 # By tool, our word for each of its columns. Figures are in s, kWh and kg in both.
@@ -44,6 +46,7 @@ _NEEDED = ("time", "duration_s", "energy_kwh", "co2_kg")
 _PARTS = ("cpu", "gpu", "ram")
 _NUMERIC = (*_NEEDED[1:], *_PARTS, "pue", "gpus")
 _LARGEST = 1e9
+_DAYS_BEFORE_1970 = 25569
 _EITHER_MARK = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 _Row = tuple[int, str, dict[str, str]]
@@ -172,6 +175,14 @@ def _run(row: _Row, moment: float, mark: str | None, path: Path) -> PeerRun:
     )
 
 
+def _time_text(text: str) -> str:
+    """A spreadsheet may have left its count of days since 1899 in place of a time."""
+    if not re.fullmatch(r"[45]\d{4}([.,]\d+)?", text):
+        return text
+    seconds = round((float(text.replace(",", ".")) - _DAYS_BEFORE_1970) * DAY_S)
+    return iso(seconds).removesuffix("+00:00")
+
+
 def _whole(pieces: list[PeerRun]) -> PeerRun:
     """CodeCarbon writes running totals at each flush, and eco2AI a row for each epoch."""
     if pieces[0].tool == CODECARBON:
@@ -191,7 +202,7 @@ def read_history(
 ) -> tuple[list[PeerRun], list[str]]:
     """The runs, and notes on what had to be assumed. Both tools write local times."""
     rows, skipped = _rows(path)
-    times = [(line, cells["time"]) for line, _, cells in rows]
+    times = [(line, _time_text(cells["time"])) for line, _, cells in rows]
     moments, notes = stamps.parse_times(times, str(path), zone, dates, "-") if rows else ([], [])
     mark = {"point": ".", "comma": ","}[decimal] if decimal else _decimal_mark(rows, path)
     pieces: dict[str, dict[object, PeerRun]] = defaultdict(dict)

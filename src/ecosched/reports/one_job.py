@@ -1,5 +1,6 @@
 """What the report on one job says."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -43,6 +44,10 @@ class Figure:
         return self.bounds[0] <= self.actual <= self.bounds[1]
 
 
+def _as_range(ends: tuple[float, float] | None) -> tuple[float, float] | None:
+    return ends if ends and not math.isclose(*ends) else None
+
+
 def figures(view: JobView) -> list[Figure]:
     estimate, prediction, actual = view.job.estimate, view.job.prediction, view.actual
     unknown = None, None
@@ -55,7 +60,7 @@ def figures(view: JobView) -> list[Figure]:
         ("co2", "CO2", units.mass, co2, actual.co2_g if actual else None),
     )
     return [
-        Figure(key, label, as_text, likely, ends if ends and ends[0] < ends[1] else None, used)
+        Figure(key, label, as_text, likely, _as_range(ends), used)
         for key, label, as_text, (likely, ends), used in rows
     ]
 
@@ -134,7 +139,7 @@ def _run(account: Account) -> Section:
         facts.append(("SCI", account.rates.sci_text(sci)))
     if actual and actual.co2_g:
         facts.append(("Equal to", rates.equivalents_text(actual.co2_g)))
-    return Section("run", "The run", facts=facts)
+    return Section("run", "The run" if actual else "The job", facts=facts)
 
 
 def ranged(value: float, bounds: tuple[float, float], as_text: Callable[[float], str]) -> str:
@@ -205,13 +210,19 @@ def _saving(account: Account, brief: bool) -> Section:
     if not (saving and line):
         return Section("saving", "")
     noise_g, table, remarks = 1e-9 * (view.run_now_co2_g or 0), None, []
-    costs = {"Pilot": saving.pilot, "Pauses": saving.pauses, "Transfer": saving.transfer}
-    if any(costs.values()) and not brief:
-        choice = "Choice of time" + " and site" * bool(sites.baseline(view.job))
-        choice += ", less pauses" * (saving.pauses is None)
-        steps = {choice: saving.shifted} | {k: -g for k, g in costs.items() if g}
-        rows = [[k, _signed_mass(g, noise_g)] for k, g in (steps | {"Net": saving.net}).items()]
-        table = Table(["Part", "CO2 saved"], rows)
+    costs: dict[str, float | None] = {
+        "Pilot": saving.pilot,
+        "Pauses": saving.pauses,
+        "Transfer": saving.transfer,
+    }
+    if not brief:
+        at_once_g = view.run_now_co2_g or 0
+        run = "The run" + " and its pauses" * (saving.pauses is None)
+        rows = [[f"Started at once{sites.baseline(view.job)}", units.mass(at_once_g)]]
+        costs = {run: at_once_g - saving.shifted, **costs}
+        rows += [[name, units.mass(-grams)] for name, grams in costs.items() if grams]
+        rows.append(["Saved", units.mass(saving.net if abs(saving.net) > noise_g else 0)])
+        table = Table(["", "CO2"], rows)
     if saving.net < -noise_g:
         emits = "emitted" if view.actual else "is predicted to emit"
         remarks.append(f"It {emits} {units.mass(-saving.net)} more than starting at once would.")

@@ -15,7 +15,7 @@ from ecosched.scheduler.records import Component, Request, Usage
 from ecosched.scheduler.work import Work
 
 _AT_A_TIME = 500  # so that the daemon never waits long for the store
-_LONGER = 1.01  # than a spreadsheet's rounding could make it
+_ROUNDING_S = 1.0  # that a spreadsheet may have done
 
 
 @dataclass
@@ -84,8 +84,8 @@ def _replaces(new: Job, old: Job, correct_times: bool) -> bool:
     if not (old.kind == Kind.IMPORTED and old.actual and new.actual):
         return False
     moved = abs(new.submitted_at - old.submitted_at) > 60
-    as_long = new.actual.duration_s * _LONGER >= old.actual.duration_s
-    went_on = new.actual.duration_s > old.actual.duration_s * _LONGER
+    as_long = new.actual.duration_s + _ROUNDING_S >= old.actual.duration_s
+    went_on = new.actual.duration_s > old.actual.duration_s + _ROUNDING_S
     return went_on or (correct_times and moved and as_long)
 
 

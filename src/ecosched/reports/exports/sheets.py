@@ -133,7 +133,6 @@ def _codecarbon_row(view: JobView) -> dict[str, Any]:
         "cpu_count": job.cpus,
         "gpu_count": view.gpus,
         "tracking_mode": "process",
-        "ram_used_gb": usage.peak_memory_bytes and usage.peak_memory_bytes / 2**30,
         "pue": job.request.pue,
     }
     for name in _PARTS if usage.components else ():

@@ -101,7 +101,7 @@ def of_job(account: Account) -> str:
 
 def of_many(book: Ledger, now: float) -> str:
     total = book.totals
-    by_car = rates.equivalents_text(total["co2_g"]).partition(",")[0] if total["co2_g"] else ""
+    by_car = rates.equivalents_text(total["co2_g"]).partition(", or")[0] if total["co2_g"] else ""
     gpus = f"{units.number(total['gpu_hours'])} GPU-hours" if total["gpu_hours"] else ""
     headlines = [
         Headline("CO2", shown(total["co2_g"], units.mass), by_car),

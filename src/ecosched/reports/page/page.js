@@ -177,7 +177,7 @@ const KINDS = {
     const inks = [colours.curve, colours.purple, colours.blue, colours.text];
     const now = (show) => ({
       silent: true, symbol: "none", lineStyle: { color: colours.soft }, data: chart.now ? [{ xAxis: chart.now }] : [],
-      label: { show, formatter: "now", color: colours.soft },
+      label: { show, position: "start", distance: 3, formatter: "now", color: colours.soft },
     });
     const curves = chart.curves.map(({ name, points }, at) =>
       line(name, points, inks[at], { step: "end", areaStyle: { opacity: chart.curves.length > 1 ? 0 : 0.12 }, markLine: at ? undefined : now(true) }));
@@ -192,8 +192,8 @@ const KINDS = {
     const top = 20 * rowsFor(legend, width) + 30;
     const rows = 20 * chart.lanes.length;
     return {
-      height: top + 175 + rows, series: [...curves, ...lanes], legend,
-      grid: [{ left, right: 16, top, height: 120, outerBoundsMode: "none" }, { left, right: 16, top: top + 130, height: rows, outerBoundsMode: "none" }],
+      height: top + 183 + rows, series: [...curves, ...lanes], legend,
+      grid: [{ left, right: 16, top, height: 120, outerBoundsMode: "none" }, { left, right: 16, top: top + 138, height: rows, outerBoundsMode: "none" }],
       xAxis: [timeAxis(colours, chart, width, { min, max, name: "", axisLabel: { show: false }, splitLine: { show: true } }), timeAxis(colours, chart, width, { min, max, gridIndex: 1, splitLine: { show: true } })],
       yAxis: [
         upward(colours, "g CO2/kWh", { splitNumber: 3 }),
