@@ -15,6 +15,7 @@ from ecosched.data.grid import Settlement, Source
 from ecosched.data.series import Series
 from ecosched.scheduler import pricing, thinning
 from ecosched.scheduler.jobs import Outcome
+from ecosched.scheduler.sites.records import Option, Siting, Transfer
 from ecosched.tracker.rundir import RunDir
 
 pytest_plugins = ["report_lab"]
@@ -92,6 +93,18 @@ def test_pauses_count_against_the_saving_and_belong_to_no_epoch(lab):
     expected = {"shifted": 1275, "pilot": 50, "pauses": 30, "transfer": 0, "net": 1195}
     assert job["saving_g"] == pytest.approx(expected)
     assert [e["energy_kwh"] for e in job["epochs"]] == pytest.approx([0.75, 0.75, 2.25, 2.25])
+
+
+def test_a_transfer_counts_against_the_saving_and_waits_are_told_apart(lab):
+    sent = Transfer(2 * 10**9, 40)
+    siting = Siting([Option("berlin", FILE, 1.5)], slurm_id="7", queue_wait_s=HOUR, transfer=sent)
+    lab.job(site="berlin", siting=siting, planned_start=SUBMITTED + 2 * HOUR)
+    lab.job()
+    saving = lab.json("report", 1)["saving_g"]
+    assert (saving["transfer"], saving["net"]) == pytest.approx((40, 1410))
+    text = lab.words("report", "--site=berlin")
+    assert "2 h by plan, then 1 h in Slurm's queue" in text
+    assert "Transfer -40.0 g Saved 1.41 kg" in text
 
 
 def test_a_loss_is_called_a_loss(lab):

@@ -37,8 +37,8 @@ def _saving(saved_g: float | None, run_now_g: float | None, label: str) -> list[
     if saved_g is None or not run_now_g:
         return []
     saved_g = 0.0 if abs(saved_g) < 1e-9 * run_now_g else saved_g
-    words, tone = ("below", "good") if saved_g > 0 else ("above", "bad")
-    remark = f"{abs(saved_g) / run_now_g:.1%} {words} starting at once"
+    tone = "good" if saved_g > 0 else "bad"
+    remark = f"{saved_g / run_now_g:.1%} net, against starting at once"
     if not saved_g:
         remark, tone = "the same as starting at once", ""
     return [Headline(label, units.mass(saved_g), remark, tone)]
