@@ -80,12 +80,12 @@ def _job(run: PeerRun) -> Job:
     )
 
 
-def _replaces(new: Job, old: Job, correct_times: bool) -> bool:
-    if not (old.kind == Kind.IMPORTED and old.actual and new.actual):
+def _replaces(new: PeerRun, old: Job, correct_times: bool) -> bool:
+    if not (old.kind == Kind.IMPORTED and old.actual):
         return False
-    moved = abs(new.submitted_at - old.submitted_at) > 60
-    as_long = new.actual.duration_s + _ROUNDING_S >= old.actual.duration_s
-    went_on = new.actual.duration_s > old.actual.duration_s + _ROUNDING_S
+    moved = abs(new.started_at - old.submitted_at) > 60
+    as_long = new.duration_s + _ROUNDING_S >= old.actual.duration_s
+    went_on = new.duration_s > old.actual.duration_s + _ROUNDING_S
     return went_on or (correct_times and moved and as_long)
 
 
@@ -96,11 +96,13 @@ def bring_in(queue: Queue, runs: Sequence[PeerRun], correct_times: bool = False)
         stored = {run_id(job): job for job in store.jobs(finished_too=True)}
         for at in range(0, len(runs), _AT_A_TIME):
             with store.transaction():
-                for job in map(_job, runs[at : at + _AT_A_TIME]):
-                    if (old := stored.get(run_id(job))) is None:
+                for run in runs[at : at + _AT_A_TIME]:
+                    if (old := stored.get(_as_uuid(run.identity))) is None:
+                        job = _job(run)
                         stored[run_id(job)] = store.add(job, job.reason)
                         counts.added += 1
-                    elif _replaces(job, old, correct_times):
+                    elif _replaces(run, old, correct_times):
+                        job = _job(run)
                         moments = ("submitted_at", "queued_at", "started_at", "finished_at")
                         values = {key: getattr(job, key) for key in ("actual", "source", *moments)}
                         stored[run_id(job)] = store.change(old, "Imported again.", **values)
