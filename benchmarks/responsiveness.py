@@ -6,11 +6,13 @@ Needs Linux and `.[bench]`. Like overhead.py, it runs with nothing but loopback.
 """
 
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -50,16 +52,20 @@ class Desk:
         return Queue(Home(self.state, self.state / "config.toml"))
 
     def fill(self, finished: int, waiting: int) -> None:
-        """With copies of one job that really ran, and of one really submitted."""
+        """With copies of a job that really ran, and of one really submitted, in varied lengths."""
         self.seconds(ECOSCHED, "run", "--region=DE", "true")
         self.seconds(ECOSCHED, "submit", *WAITING)
         self.seconds(ECOSCHED, "daemon", "stop")
-        store = self.queue().store
+        store, rng = self.queue().store, random.Random(0)
         with store.transaction():
             for job, count in ((store.get(1), finished), (store.get(2), waiting)):
                 for _ in range(count - 1):
                     fresh = {"id": None, "key": Job.model_fields["key"].default_factory()}
-                    store.add(job.with_values(fresh | {"plan": None}), "Submitted.")
+                    if job.estimate:
+                        length_s = rng.uniform(60, 900)
+                        lengths = {"duration_s": length_s, "duration_range_s": (length_s,) * 2}
+                        fresh |= {"estimate": replace(job.estimate, **lengths), "plan": None}
+                    store.add(job.with_values(fresh), "Submitted.")
         self.seconds(ECOSCHED, "queue")
 
 

@@ -142,6 +142,12 @@ def test_a_quiet_tick_neither_plans_nor_writes_and_an_arrival_writes_few_rows(de
     desk.submit(duration_s=100, not_before=MONDAY + HOUR)
     assert sum(job.revision != revisions.get(job.id) for job in desk.store.live()) < 30
 
+    # The full trough is wanted by a job that can run nowhere else, so others must give way.
+    busiest = sorted(job.planned_start for job in desk.store.live())[75]
+    urgent = desk.submit(duration_s=100, not_before=busiest, deadline=busiest + 120)
+    assert busiest <= urgent.planned_start <= busiest + 20
+    assert not any(job.plan.late for job in desk.store.live())
+
 
 def test_a_refused_job_leaves_the_others_where_they_were(desk):
     desk.submit()

@@ -196,7 +196,8 @@ class Submission:
             if job.outcome not in (None, Outcome.SUCCEEDED) and not job.actual:
                 return 1
         if not options.wait:
-            if job.state == State.WAITING and (notice := service.reboot_notice(self._queue.home)):
+            waits_here = job.state == State.WAITING and job.site == LOCAL
+            if waits_here and (notice := service.reboot_notice(self._queue.home)):
                 click.echo(paragraph(notice, "Note: ", 2), err=True)
             if not options.as_json and job.kind == Kind.SCHEDULE:
                 click.echo(f"Scheduled. `ecosched schedules remove {job.id}` ends it.")

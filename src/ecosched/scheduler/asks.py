@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from ecosched.data.series import Series
 from ecosched.scheduler import parts
+from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, State
 from ecosched.scheduler.outlook import outlook
 from ecosched.scheduler.planning import Ask, Hurry, Needs, Pausing, Span, Stage, plan_queue
 from ecosched.scheduler.records import Machine
 from ecosched.tracker.hardware import RAM_W_PER_GB
-from ecosched.tracker.rundir import RunDir
 from ecosched.units import DAY_S, JOULES_PER_KWH
 
 DEFAULT_SLACK_S = DAY_S
@@ -44,13 +44,13 @@ def _pausing(job: Job, worked_s: float) -> Pausing | None:
 
 
 def _work_left_s(
-    job: Job, run: RunDir, worked_s: float, restart_s: float, now: float
+    job: Job, folder: JobFolder, worked_s: float, restart_s: float, now: float
 ) -> tuple[float, float]:
     """The likely time, and the time to reserve."""
     assert job.estimate
     likely_s, longest_s = job.estimate.duration_s, job.longest_s
     needed_s = longest_s - worked_s
-    if job.state != State.WAITING and (live := outlook(job, run).estimate):
+    if job.state != State.WAITING and (live := outlook(job, folder.run()).estimate):
         likely_s, needed_s = live.duration_s, max(longest_s, live.duration_s) - worked_s
         longest_s = live.duration_range_s[1] if likely_s > longest_s else longest_s
     reserve_s = longest_s - worked_s + LAUNCH_S
@@ -64,15 +64,15 @@ def _work_left_s(
 
 
 def ask_for(
-    job: Job, run: RunDir, series: Series, after: Sequence[Job], machine: Machine, now: float
+    job: Job, folder: JobFolder, series: Series, after: Sequence[Job], machine: Machine, now: float
 ) -> Ask:
     request, estimate = job.request, job.estimate
     assert estimate
     assert job.deadline
-    worked_s = 0.0 if job.state == State.WAITING else parts.worked_s(run)
+    worked_s = 0.0 if job.state == State.WAITING else parts.worked_s(folder.run())
     pausing = _pausing(job, worked_s)
     restart_s = pausing.restart_s if pausing else 0.0
-    likely_s, reserve_s = _work_left_s(job, run, worked_s, restart_s, now)
+    likely_s, reserve_s = _work_left_s(job, folder, worked_s, restart_s, now)
     hurry = Hurry.FIRST if job.forced else Hurry.POLITE if request.now else Hurry.NONE
     confined = job.gpus and set(request.visible_gpus) < set(machine.gpus)
     return Ask(

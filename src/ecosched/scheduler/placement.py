@@ -16,6 +16,7 @@ Columns = dict[str, Any]
 SeriesOf = Callable[[Job, float, float], Series]
 HELD_BACK = "It starts as early as --not-before allows. "
 _SAME_S = 1e-3
+_LONG_QUEUE = 100
 _UNCOVERED = "The intensity file does not cover the whole window; its nearest value is held."
 
 
@@ -44,8 +45,12 @@ def place_all(
     machine: Machine,
     now: float,
     site: str = LOCAL,
+    only_arrivals: bool = False,
 ) -> dict[str, Columns]:
-    """By key, the columns that change. `jobs` are the unfinished ones, in order of arrival."""
+    """By key, the columns that change. `jobs` are the unfinished ones, in order of arrival.
+
+    After `only_arrivals`, a long queue's waiting jobs move to make room, but seek no better place.
+    """
     columns: dict[str, Columns] = {}
     planned: dict[str, Job] = {}
     awaited = dependencies.awaited(jobs)
@@ -65,11 +70,19 @@ def place_all(
 
     figures, missing = _figures(list(planned.values()), series_of, now)
     asked = [
-        asks.ask_for(job, folder_of(job).run(), figures[key], awaited.get(key, ()), machine, now)
+        asks.ask_for(job, folder_of(job), figures[key], awaited.get(key, ()), machine, now)
         for key, job in planned.items()
     ]
+    stands = only_arrivals and len(planned) > _LONG_QUEUE
     previous: dict[Hashable, Placement] = {
-        key: Placement(plan.segments, plan.reserved, job.reason, plan.late, plan.crowded)
+        key: Placement(
+            plan.segments,
+            plan.reserved,
+            job.reason,
+            plan.late,
+            plan.crowded,
+            stands=stands and job.state == State.WAITING,
+        )
         for key, job in planned.items()
         if (plan := job.plan)
     }

@@ -41,10 +41,18 @@ class Replanner:
         return self._folder(job).grid().series(start, end)
 
     def _place(
-        self, jobs: Sequence[Job], series_of: SeriesOf, machine: Machine, now: float, anew: bool
+        self,
+        jobs: Sequence[Job],
+        series_of: SeriesOf,
+        machine: Machine,
+        now: float,
+        anew: bool,
+        only_arrivals: bool = False,
     ) -> dict[str, Columns]:
         if not any(job.siting for job in jobs):
-            return placement.place_all(jobs, self._folder, series_of, machine, now)
+            return placement.place_all(
+                jobs, self._folder, series_of, machine, now, only_arrivals=only_arrivals
+            )
         chooser = choosing.Chooser(Sites(self._home), self._folder, series_of, machine, now)
         return chooser.place_all(jobs, reconsider=anew)
 
@@ -73,11 +81,14 @@ class Replanner:
                 return
             anew = bool(missed) or before.get("sites", []) != facts["sites"]
             anew = anew or _has_new_forecast(before, facts)
+            kept = all(facts["jobs"].get(key) == was for key, was in before.get("jobs", {}).items())
+            only_arrivals = kept and not anew and before.get("machine") == facts["machine"]
+            only_arrivals = only_arrivals and len(facts["jobs"]) > len(before["jobs"])
             if missed:
                 cause = f"job {missed.id} missed its window"
             # Read before planning: a forecast that arrives meanwhile must count as a change.
             facts = self._facts(jobs, machine, now)
-            columns = self._place(jobs, self._series, machine, now, anew)
+            columns = self._place(jobs, self._series, machine, now, anew, only_arrivals)
             changes = [(job, columns[job.key]) for job in jobs if job.key in columns]
             if self._refuse_over_budget(changes, now):
                 return self.replan(machine, now, missed)

@@ -167,3 +167,5 @@ def _recall(task: Task, previous: Placement) -> None:
     )
     if task.settled:
         task.ideal = task.former
+    elif previous.stands and task.former and task.former.start == previous.start:
+        task.settled = True

@@ -72,6 +72,7 @@ class Placement:
     warning: str | None = None
     co2_g: float = 0.0  # of the work that is left, pauses included
     ask: Ask | None = field(default=None, repr=False, compare=False)  # that it answers
+    stands: bool = False  # the caller knows that nothing better has opened up since
 
     @property
     def start(self) -> float:
