@@ -109,6 +109,7 @@ def test_gpt3_as_carbontracker_works_it_out(user):
     assert "go together" in user.error("estimate", "--flops=1e20")
 
 
+@pytest.mark.slow
 def test_an_estimate_over_budget_is_refused(user):
     figures = ["--duration=1h", "--power=1000", "--intensity=500", "--not-before=1h"]
     assert "over the budget of 499 g" in user.error("submit", "--max-co2=499g", *figures, "true")

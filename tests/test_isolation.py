@@ -77,6 +77,7 @@ def test_the_real_run_starts_as_if_no_pilot_had_happened(user, who):
 
 
 @pytest.mark.parametrize("who", ["self", "ordinary"])
+@pytest.mark.slow
 def test_an_overlay_covers_hard_coded_paths_but_keeps_downloads(user, who):
     become(user, who)
     (user.home / "log").write_text("mine")
@@ -143,6 +144,7 @@ def test_a_copy_reports_a_write_that_it_could_not_cover(user):
     assert f"{log} changed during the pilot" in user.json("estimate", "train.py")["warnings"][0]
 
 
+@pytest.mark.slow
 def test_too_much_to_copy_is_refused_but_environments_do_not_count(user):
     user.configure('pilot_isolation = "copy"\npilot_copy_limit_mb = 1')
     user.write("venv/pyvenv.cfg", "")

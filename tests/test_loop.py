@@ -117,6 +117,7 @@ def test_a_crashing_pilot_shows_its_error_at_once(user):
     assert user.all_jobs() == []
 
 
+@pytest.mark.slow
 def test_without_a_total_it_shows_the_measurement_and_epochs_supplies_one(user):
     user.write("train.py", "import time\nfor n in range(999): time.sleep(.05); print('epoch', n)")
     message = user.error("submit", "train.py")
@@ -155,6 +156,7 @@ def test_real_nested_tqdm_bars(user):
     assert predicted["duration_s"] > 150
 
 
+@pytest.mark.slow
 def test_a_pilot_without_a_free_slot_is_queued(user):
     user.configure("max_cpus = 1")
     user.write("train.py", epochs_script())
@@ -166,6 +168,7 @@ def test_a_pilot_without_a_free_slot_is_queued(user):
     assert user.finish({"id": 2})["pilot"]["duration_s"] > 0
 
 
+@pytest.mark.slow
 def test_detach_returns_before_the_pilot_and_a_failed_one_can_be_retried(user):
     user.write("train.py", "import no_such_module")
     job = user.json("submit", "--detach", "train.py")
@@ -178,6 +181,7 @@ def test_detach_returns_before_the_pilot_and_a_failed_one_can_be_retried(user):
     assert user.json("logs", 1)["output"] == "mended\n"
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_a_pilot_leaves_nothing(user):
     submit = user.start("submit", "sleep", "100")
     eventually((user.run_folder("pilot-1") / "samples.csv").exists)
@@ -197,6 +201,7 @@ def test_the_job_runs_although_the_terminal_hangs_up_during_its_pilot(user):
     assert user.finish({"id": 1})["outcome"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_job_gets_its_submitters_surroundings_not_the_daemons(user):
     user("submit", "--duration=1s", "--not-before=1h", "true", env={"DAEMON_ONLY": "1"})
     venv = user.root / "venv"
@@ -226,6 +231,7 @@ def test_job_gets_its_submitters_surroundings_not_the_daemons(user):
     assert all(path.stat().st_mode & 0o077 == 0 for path in user.state.rglob("*"))
 
 
+@pytest.mark.slow
 def test_simultaneous_submits_each_run_once_within_the_cpus(user):
     user.configure("max_cpus = 1")
     command = ["sh", "-c", "echo in >> log; sleep 0.3; echo out >> log"]
@@ -240,6 +246,7 @@ def test_simultaneous_submits_each_run_once_within_the_cpus(user):
     assert "Total" in user("report").stdout
 
 
+@pytest.mark.slow
 def test_a_job_moves_up_when_the_one_before_it_ends_early(user):
     user.configure("max_cpus = 1")
     user("submit", "--duration=5h", "sh", "-c", "until [ -e go ]; do sleep 0.1; done")
@@ -249,6 +256,7 @@ def test_a_job_moves_up_when_the_one_before_it_ends_early(user):
     assert user.finish(second)["outcome"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_cancel_ends_a_grandchild_in_its_own_session(user):
     script = """
         import subprocess, time
@@ -266,6 +274,7 @@ def test_cancel_ends_a_grandchild_in_its_own_session(user):
     user("wait", 1, status=1)
 
 
+@pytest.mark.slow
 def test_a_cancelled_waiting_job_never_runs_and_retry_keeps_earlier_energy(user):
     user("submit", "--duration=1s", "--not-before=1h", "sh", "-c", "echo x >> runs; [ -e ok ]")
     assert "still waiting" in user.error("retry", 1)
@@ -318,6 +327,7 @@ def test_ctrl_c_reaches_a_foreground_job(user):
     assert user.all_jobs()[0]["outcome"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_an_edit_is_flagged_and_a_snapshot_is_immune_to_it(user):
     script = "import helper, sys\nopen(sys.argv[1], 'w').write(helper.WORD + open('note').read())"
     user.write("job.py", script)

@@ -30,6 +30,7 @@ def cpu_kwh(job):
     return job["actual"]["components"]["cpu"]["energy_kwh"]
 
 
+@pytest.mark.slow
 def test_a_job_pays_for_its_whole_tree_and_not_for_its_neighbour(user):
     user.write("job.py", BRIEF_CHILDREN_AND_AN_ORPHAN)
     busy = user.json("run", "job.py")
@@ -84,6 +85,7 @@ def test_gpus_add_up_with_and_without_an_energy_counter(user, driver):
     assert actual["components"]["gpu"]["method"] == "measured"
 
 
+@pytest.mark.slow
 def test_a_job_gets_and_pays_for_only_the_gpus_that_its_pilot_used(user, driver):
     claim = """
         print("sees", os.environ["CUDA_VISIBLE_DEVICES"])
@@ -98,6 +100,7 @@ def test_a_job_gets_and_pays_for_only_the_gpus_that_its_pilot_used(user, driver)
     assert "sees GPU-0\n" in user("logs", 1).stdout
 
 
+@pytest.mark.slow
 def test_a_shared_gpu_is_apportioned_and_a_neighbours_is_not_charged(user, driver):
     for index in (0, 1):
         (driver / f"pids-{index}").write_text(f"{os.getpid()}\n")
@@ -109,6 +112,7 @@ def test_a_shared_gpu_is_apportioned_and_a_neighbours_is_not_charged(user, drive
     assert state.details["gpu"] == "NVIDIA GeForce RTX 3090, NVML energy counter"
 
 
+@pytest.mark.slow
 def test_a_gpu_that_stops_answering_leaves_a_reported_gap(user, driver):
     command = f"until [ -e {driver}/lost ]; do sleep 0.1; done; sleep 1"
     job = user.json("submit", "--duration=1h", "--gpus=1", "sh", "-c", command)
@@ -119,6 +123,7 @@ def test_a_gpu_that_stops_answering_leaves_a_reported_gap(user, driver):
     assert "gave no readings" in " ".join(job["notes"])
 
 
+@pytest.mark.slow
 def test_a_job_whose_gpu_has_gone_says_why_it_waits(user, driver):
     user("submit", "--duration=1h", "--not-before=1h", "true")
     assert user.json("show", 1)["warnings"] == []

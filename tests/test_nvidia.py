@@ -74,6 +74,7 @@ def test_a_made_trace_is_integrated(driver):
     check_replay(driver, [(t, 180 + 100 * math.sin(t / 7), 90) for t in range(300)])
 
 
+@pytest.mark.slow
 def test_real_trainings_are_integrated(driver, shared_data):
     traces = defaultdict(list)
     with gzip.open(shared_data / "runs/gpu_traces.csv.gz", "rt") as file:

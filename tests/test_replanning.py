@@ -144,7 +144,7 @@ def test_a_quiet_tick_neither_plans_nor_writes_and_an_arrival_writes_few_rows(de
 
     # The full trough is wanted by a job that can run nowhere else, so others must give way.
     busiest = sorted(job.planned_start for job in desk.store.live())[75]
-    urgent = desk.submit(duration_s=100, not_before=busiest, deadline=busiest + 120)
+    urgent = desk.store.get(desk.submit(duration_s=100, not_before=busiest, deadline=busiest + 120))
     assert busiest <= urgent.planned_start <= busiest + 20
     assert not any(job.plan.late for job in desk.store.live())
 

@@ -63,6 +63,7 @@ def test_a_pausable_job_rests_through_the_peak_and_a_dead_daemon_does_not_strand
     assert events.index("Paused, as planned.") < events.index("Resumed.")
 
 
+@pytest.mark.slow
 def test_a_job_that_checkpoints_is_restarted_and_its_parts_add_up(user):
     options, peak, after = with_a_peak(user)
     checkpoints = ["--checkpoint-signal=usr1", "--max-energy=1kWh"]
@@ -80,6 +81,7 @@ def test_a_job_that_checkpoints_is_restarted_and_its_parts_add_up(user):
     assert (done["outcome"], done["warnings"], done["earlier_runs"]) == ("succeeded", [], [])
 
 
+@pytest.mark.slow
 def test_pausing_by_hand_frees_the_cpu_and_a_dependant_waits_on(user):
     user.configure("max_cpus = 1")
     user.write("job.py", BEATS)
@@ -110,6 +112,7 @@ def test_a_dependants_pilot_waits_for_its_input(user):
     assert (user.project / "out").read_text() == "x\n"
 
 
+@pytest.mark.slow
 def test_a_schedule_runs_once_a_tick_until_it_is_removed(user):
     command = ["sh", "-c", "echo x >> runs"]
     schedule = user.json("submit", "--cron=* * * * * */3", "--duration=1s", *command)

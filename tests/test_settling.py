@@ -170,6 +170,7 @@ def test_upkeep_returns_a_waiting_job_to_its_service_and_refreshes_it(lab, servi
     assert lab.queue.store.get(job.id).source.settlement.final
 
 
+@pytest.mark.slow
 def test_the_whole_loop_with_a_key_that_only_the_submitter_has(user, services):
     online = services.environment("electricitymaps")
     user("submit", "--region=FR", "--duration=1s", "--not-before=1h", "true")  # an offline daemon
@@ -198,6 +199,7 @@ def test_submit_answers_while_the_service_hangs(user, services):
     )
 
 
+@pytest.mark.slow
 def test_keys_in_the_config_work_and_are_never_shown(user, services):
     typed = user.start("config", "set", "electricitymaps_key", stdin=-1)
     shown = typed.communicate(KEY + "\n")[0] + user("config", "--json").stdout
@@ -219,6 +221,7 @@ def test_a_chart_of_the_past_asks_for_what_was_observed(user, services):
     assert [(slot["g_per_kwh"], slot["origin"]) for slot in slots] == wanted
 
 
+@pytest.mark.slow
 def test_estimate_compares_regions_each_with_its_own_pue(user):
     arguments = ["--duration=2h", "--power=1000", "--region=PL", "--region=texas"]
     arguments += ["--region=aws:eu-north-1"]

@@ -63,6 +63,7 @@ def test_a_block_has_epochs_a_prediction_and_a_report(user):
             assert job[side][key] == pytest.approx(figures[key], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_decorator_makes_a_run_of_each_call_and_counts_children(user):
     source = """
         @ecosched.track
@@ -83,6 +84,7 @@ def test_a_decorator_makes_a_run_of_each_call_and_counts_children(user):
     assert 0.28 < trained["actual"]["cpu_s"] < 0.4
 
 
+@pytest.mark.slow
 def test_epochs_of_ten_milliseconds_by_hand_and_no_stop(user):
     source = """
         run = ecosched.track(epochs=3).start()
@@ -94,6 +96,7 @@ def test_epochs_of_ten_milliseconds_by_hand_and_no_stop(user):
     assert user.json("show", 1)["outcome"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_budget_stops_a_block_that_is_predicted_to_pass_it(user):
     source = """
         try:
@@ -108,6 +111,7 @@ def test_a_budget_stops_a_block_that_is_predicted_to_pass_it(user):
     assert user.json("show", 1)["outcome"] == "over_budget"
 
 
+@pytest.mark.slow
 def test_a_killed_program_leaves_a_partial_record_and_cannot_be_cancelled_before(user):
     process = start(user, "with ecosched.track(): burn(0.2); show(); time.sleep(100)")
     process.stdout.readline()
@@ -130,6 +134,7 @@ def test_the_training_outlives_its_meter(user):
     assert shown(user, source) == [[0, 1, 2], None]
 
 
+@pytest.mark.slow
 def test_inside_a_job_it_gives_the_pilot_a_total_and_is_not_recorded_twice(user):
     source = """
         with ecosched.track(epochs=400) as run:

@@ -63,5 +63,7 @@ def mass(grams: float) -> str:
 
 
 def size(size_bytes: float) -> str:
-    unit_bytes, unit = unit_for(size_bytes, ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")))
+    unit_bytes, unit = unit_for(
+        size_bytes, ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B"))
+    )
     return f"{size_bytes / unit_bytes:.3g} {unit}"
