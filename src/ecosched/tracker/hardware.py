@@ -93,11 +93,6 @@ def processor() -> Processor:
     return read_processor(_cpu_info(), os.cpu_count() or 1)
 
 
-def cpu_w_per_thread() -> float:
-    """A hardware thread's share of its chip's TDP: its power when all of them are busy."""
-    return processor().w_per_thread
-
-
 def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

@@ -1,9 +1,8 @@
 """Python imports this at start-up, from the PYTHONPATH that the supervisor gives a job.
 
 It only waits for a training library to be imported, so other Python processes pay nothing.
+It must at least load on a Python too old for the rest.
 """
-
-from __future__ import annotations
 
 import os
 import sys
@@ -27,27 +26,27 @@ _WATCHED = {
 }
 
 
-def _attach(name: str, module: Any) -> None:
+def _attach(name: str, module: "Any") -> None:
     import importlib.util
 
     if _PACKAGE not in sys.modules:
         path = os.path.join(os.path.dirname(_SITE), "__init__.py")
-        spec: Any = importlib.util.spec_from_file_location(_PACKAGE, path)
+        spec: "Any" = importlib.util.spec_from_file_location(_PACKAGE, path)
         sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
     getattr(importlib.import_module(_PACKAGE + ".frameworks"), _WATCHED[name])(module)
 
 
 class _Watcher:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name not in _WATCHED:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
-        spec: Any = next(filter(None, specs), None)
+        spec: "Any" = next(filter(None, specs), None)
         if spec and getattr(spec.loader, "name", None) == name:  # a loader of this module alone
             load = spec.loader.exec_module
 
-            def load_and_attach(module: Any) -> None:
+            def load_and_attach(module: "Any") -> None:
                 load(module)
                 try:
                     _attach(name, module)
