@@ -174,7 +174,7 @@ def test_the_hour_that_comes_twice_in_local_time(read, order):
         ("", "not a time series"),
         ("Entity,Year,Intensity\nChad,2000,572.5\nChad,2001,570", "not a time series"),
         (b"PK\x03\x04", "not a text file"),
-        (gzip.compress(CLEAN.encode())[:-9], "Cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "Cannot read"),
         (CLEAN + "noon,5", "line 5: 'noon' is not a time"),
         (CLEAN.replace("2030-01-13T10:00:00Z", "2030-13-13T10:00:00Z"), "line 2"),
         (CLEAN + "2030-01-13T13:00Z,-5", "line 5: '-5' is not an intensity"),

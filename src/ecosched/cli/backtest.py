@@ -107,7 +107,7 @@ def backtest(
     as_json: bool,
     **typed: Any,
 ) -> None:
-    """Replay the planner over a grid's history, and show what it would have saved.
+    """Replay the planner over history, and show what it saves.
 
     \b
     Example:

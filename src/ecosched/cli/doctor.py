@@ -10,7 +10,7 @@ from ecosched.cli.setup import revive_quietly
 @click.command()
 @options.as_json
 def doctor(as_json: bool) -> None:
-    """Show what this machine can meter, and how to get better readings.
+    """Show what this machine can meter, and how to do better.
 
     \b
     Example:

@@ -83,7 +83,7 @@ def _chart_lines(
 def grid(
     start_text: str | None, hours_text: str, duration: str | None, as_json: bool, **typed: Any
 ) -> None:
-    """Chart the grid's carbon intensity over the coming hours, and mark the best window.
+    """Chart the coming hours' intensity, and the best window.
 
     \b
     Example:

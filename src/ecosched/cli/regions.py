@@ -43,7 +43,7 @@ def _table(ranked: "list[Region]") -> str:
 @click.option("--top", type=click.IntRange(1), metavar="N", help="The N cleanest of each basis.")
 @options.as_json
 def regions(query: tuple[str, ...], hourly: bool, top: int | None, as_json: bool) -> None:
-    """Search the regions, and rank them by annual intensity within each basis.
+    """Search the regions, and rank them within each basis.
 
     \b
     Examples:

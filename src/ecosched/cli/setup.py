@@ -24,7 +24,7 @@ def revive_quietly() -> None:
             session.open_queue()
 
 
-def _print_config(as_json: bool, only: str | None = None) -> None:
+def _print_config(as_json: bool, only: str | None = None, changed: str | None = None) -> None:
     from ecosched import config as settings
     from ecosched.reports.layout import harmless
 
@@ -40,7 +40,8 @@ def _print_config(as_json: bool, only: str | None = None) -> None:
     else:
         click.echo(f"# {harmless(str(path))}")
         for key, value in values.items():
-            click.echo(harmless(f"{key} = {'(not set)' if value is None else value}"))
+            if changed in (None, key):
+                click.echo(harmless(f"{key} = {'(not set)' if value is None else value}"))
         if region := os.environ.get("ECOSCHED_REGION"):
             click.echo(harmless(f"# ECOSCHED_REGION={region} overrides region and intensity"))
 
@@ -132,7 +133,7 @@ def set_setting(json_first: bool, key: str, value: str | None, as_json: bool) ->
         raise click.UsageError("Missing argument 'VALUE'.")
     value, notes = _checked(key, _ask_for(key) if value is None else value)
     settings.save(Home.find().config, key, value)
-    _print_config(as_json or json_first)
+    _print_config(as_json or json_first, changed=key)
     for note in notes:
         click.echo(paragraph(note, "Note: ", 2), err=True)
 
@@ -151,7 +152,7 @@ def unset_setting(json_first: bool, key: str, as_json: bool) -> None:
     from ecosched import config as settings
 
     settings.save(Home.find().config, key, None)
-    _print_config(as_json or json_first)
+    _print_config(as_json or json_first, changed=key)
 
 
 def _print_status(as_json: bool) -> None:

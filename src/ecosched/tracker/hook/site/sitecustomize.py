@@ -31,7 +31,7 @@ def _attach(name: str, module: "Any") -> None:
 
     if _PACKAGE not in sys.modules:
         path = os.path.join(os.path.dirname(_SITE), "__init__.py")
-        spec: "Any" = importlib.util.spec_from_file_location(_PACKAGE, path)
+        spec: Any = importlib.util.spec_from_file_location(_PACKAGE, path)
         sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
     getattr(importlib.import_module(_PACKAGE + ".frameworks"), _WATCHED[name])(module)
 
@@ -42,7 +42,7 @@ class _Watcher:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
-        spec: "Any" = next(filter(None, specs), None)
+        spec: Any = next(filter(None, specs), None)
         if spec and getattr(spec.loader, "name", None) == name:  # a loader of this module alone
             load = spec.loader.exec_module
 
