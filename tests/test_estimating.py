@@ -109,6 +109,12 @@ def test_gpt3_as_carbontracker_works_it_out(user):
     assert "go together" in user.error("estimate", "--flops=1e20")
 
 
+def test_a_job_too_long_to_plan_is_still_compared_between_regions(user):
+    figures = ["--flops=3.14e23", "--tflops=130", "--power=250", "--region=PL", "--region=FR"]
+    shown = user("estimate", *figures).stdout
+    assert shown.index("FR (") < shown.index("PL (")
+
+
 @pytest.mark.slow
 def test_an_estimate_over_budget_is_refused(user):
     figures = ["--duration=1h", "--power=1000", "--intensity=500", "--not-before=1h"]

@@ -201,6 +201,18 @@ def test_no_hook_leaves_the_environment_alone(user):
     assert not {"PYTHONPATH", "ECOSCHED_HOOK"} & set(seen)
 
 
+def test_of_two_ranks_outside_the_tree_one_is_followed_until_it_falls_silent():
+    hook = HookProgress(None, None)
+    record = {"stage": "a", "unit": "step", "total": 900, "steps_per_epoch": None}
+    record |= {"source": "x", "ranks": 2, "doubt": ""}
+    for second in range(1, 11):
+        for pid in (7, 8):
+            hook.feed(pid, record | {"done": second, "steps": second}, second, living=set())
+    assert (len(hook.marks), hook.progress(None).doubt) == (10, "")
+    hook.feed(8, record | {"done": 100, "steps": 100}, 100, living=set())
+    assert hook.marks[-1] == (100, 100)
+
+
 def simulate(epochs, steps, step_s, validation_s, start_up_s=20.0):
     """(the truth, the pilot's length, its estimate) for a job whose first steps are slow."""
     hook, rule, now_s = HookProgress(None, None), StopRule(None, False, True), start_up_s

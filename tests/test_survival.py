@@ -183,6 +183,7 @@ def test_clean_removes_logs_and_secrets_but_no_figure_and_nothing_live(user):
     after = user.json("report", 1)
     assert [after[key] for key in ("actual", "outcome")] == [before["actual"], "failed"]
     assert "Submit it again" in user.error("retry", 1)
+    assert "No output is kept" in user("logs", 1).stderr
 
 
 @pytest.mark.slow

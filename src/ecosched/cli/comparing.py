@@ -44,12 +44,11 @@ def _co2_g(job: Job) -> float:
 def _row(job: Job) -> list[str]:
     assert job.estimate
     assert job.prediction
-    assert job.planned_start
     return [
         f"{job.source.region} ({job.source.region_name})",
         f"{job.request.pue:g}",
         units.number(job.estimate.energy_kwh),
-        layout.clock(job.planned_start, "%a %H:%M"),
+        layout.clock(job.planned_start, "%a %H:%M") if job.planned_start else "-",
         units.mass(job.prediction.co2_g),
         units.mass(job.prediction.run_now_co2_g),
     ]

@@ -97,8 +97,11 @@ def logs(job_id: int, follow: bool, pilot: bool, as_json: bool) -> None:
         if latest:
             session.Tail(jobs.folder(job).run(latest.name).output, sink).copy()
     else:
+        last_run = jobs.folder(job).run(f"run-{job.attempt}")
         if job.started_at is None:
             click.echo(f"Job {job_id} has not started.", err=True)
+        elif job.state == State.DONE and not last_run.output.exists():
+            click.echo(f"No output is kept for job {job_id}.", err=True)
         tails = session.output_tails(jobs, job, sink, sink)
         if follow:
             session.follow(jobs, job, tails)

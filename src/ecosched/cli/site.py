@@ -31,6 +31,9 @@ def site() -> None:
     Example:
       ecosched site add berlin --region DE --ssh login.example.org --slurm --install
     """
+    from ecosched.cli.setup import revive_quietly
+
+    revive_quietly()
 
 
 def _checked(name: str, typed: dict[str, Any], home: Home) -> "Site":

@@ -7,6 +7,7 @@ from ecosched.tracker.progress import Mark, Progress, Track, interpolate
 
 WARM_UP_EPOCHS = 0.25
 _MOST_MARKS = 200
+_SILENT_RANK_S = 60.0
 _SEVERAL = "It trains in one process after another, and this is for the latest alone."
 
 
@@ -14,6 +15,7 @@ class HookProgress:
     def __init__(self, epochs: int | None, steps: int | None) -> None:
         self._given_epochs, self._given_steps = epochs, steps
         self._pid: int | None = None
+        self._presumed_alive_until_s = 0.0
         self._followed_several = False
         self._latest: dict[str, Any] = {}
         self._units, self._steps = Track(None), Track(None)
@@ -24,10 +26,13 @@ class HookProgress:
 
     def feed(self, pid: int, record: dict[str, Any], elapsed_s: float, living: set[int]) -> None:
         if pid != self._pid:
-            if self._pid in living:
+            if self._pid in living or elapsed_s < self._presumed_alive_until_s:
                 return
             self._followed_several = self._pid is not None
             self._pid, self._latest, self._steps = pid, {}, Track(None)
+        # A rank that srun started is outside our tree, so only its reports show that it lives.
+        outside = record["ranks"] > 1 and pid not in living
+        self._presumed_alive_until_s = elapsed_s + _SILENT_RANK_S * outside
         stage = [self._latest.get(key) for key in ("stage", "unit")]
         # More than a whole epoch back is a new training; less may be another phase of this one.
         if stage != [record["stage"], record["unit"]] or record["done"] < self._units.done - 1:
