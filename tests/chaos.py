@@ -18,6 +18,7 @@ from ecosched.tracker.rundir import RunDir
 
 JOB = 'echo x >> "starts/$0"; i=0; while [ $i -lt $1 ]; do sleep 0.2; i=$((i+1)); done'
 COMMANDS_AT_ONCE = 2
+SHARES = {"command": 3, "daemon": 2, "supervisor": 1}
 
 
 @dataclass
@@ -63,8 +64,12 @@ def _kill_one(user, rng, trial, commands, start_up_cpu_s):
             "daemon": user.processes("scheduler.daemon"),
             "supervisor": user.processes("tracker.supervisor"),
         }
-        kind = rng.choices(list(choices), weights=[5, 2, 1])[0]
-        if choices[kind]:
+        kind = rng.choice(list(SHARES))
+        # Commands are always at hand, and killing them all would leave nothing else to kill.
+        in_turn = trial.kills[kind] // SHARES[kind] <= min(
+            trial.kills[other] // share for other, share in SHARES.items()
+        )
+        if in_turn and choices[kind]:
             victim = rng.choice(choices[kind])
             if kind == "supervisor" and len(words := victim.cmdline()) > 4:
                 run = RunDir(Path(words[4]))
