@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -23,6 +24,14 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         loopback_guard.PROXIES[name] = os.environ.pop(name)
     loopback_guard.install(config)
+    _hear_terminal_signals()
+
+
+def _hear_terminal_signals():
+    """`nohup` and `&` ignore them for every descendant, unless one on the way has a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
