@@ -1,5 +1,6 @@
 """A command's hold on the queue: keeping it moving, following a job, printing it."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.sites import couriers
 from ecosched.scheduler.store import StoreError
 
-_POLL_S = 0.05
+_POLL_S = 0.02
 _SLOWEST_POLL_S = 0.5
 _CHUNK_BYTES = 1 << 20
 _KEPT_BY_THE_DAEMON = (Kind.QUEUED, Kind.SCHEDULE)
@@ -44,6 +45,7 @@ def revive(queue: Queue) -> None:
 
 def open_queue() -> Queue:
     queue = Queue(Home.find())
+    gc.freeze()  # or loading a long queue sets off a search through all that was imported
     try:
         revive(queue)
     except (OSError, StoreError) as error:  # a full or read-only disk must not withhold reports

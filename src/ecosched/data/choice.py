@@ -14,7 +14,6 @@ from ecosched.data import live, regions, slots
 from ecosched.data.feed import Feed
 from ecosched.data.grid import Grid, bundled
 from ecosched.data.hints import FileHints
-from ecosched.data.own_figures import own_figures
 from ecosched.data.services import SERVICES
 from ecosched.data.services.access import Access
 from ecosched.data.services.locate import BY_IP, locate
@@ -94,6 +93,8 @@ def pick_grid(wishes: Wishes, config: Config, home: Home) -> Grid:
     if at_home and region and region.pue and config.pue != 1:  # both describe the same building
         region = replace(region, pue=config.pue)
     if intensity is not None:
+        from ecosched.data.own_figures import own_figures  # the file readers are slow to load
+
         return own_figures(intensity, region, hints, notes, time.time())
     if region is None:
         region, notes = guessed_region(str(times.local_zone()))

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from ecosched import atomic
@@ -33,15 +33,37 @@ def _stored(path: Path, stamp: cache.Stamp | None) -> Series | None:
 
 class JobFolder:
     def __init__(self, home: Home, job: Job) -> None:
+        # Planning makes one for every job and opens few, so paths are built on demand.
         self._home = home
         self._job = job
-        self.path = home.jobs / job.key
-        self.launch_file = self.path / "launch.json"  # holds the environment, so may hold secrets
-        of_site = "" if job.site == LOCAL else f"@{job.site}"
-        self.intensity_file = self.path / f"intensity{of_site}.json"
-        self.forecast_file = self.path / f"forecast{of_site}.json"  # as it stood when predicted
-        self.snapshot = self.path / "snapshot"
-        self.owner_lock = self.path / "owner.lock"  # held by the command that waits on an estimate
+        self._of_site = "" if job.site == LOCAL else f"@{job.site}"
+
+    @cached_property
+    def path(self) -> Path:
+        return self._home.jobs / self._job.key
+
+    @property
+    def launch_file(self) -> Path:
+        """Holds the environment, so may hold secrets."""
+        return self.path / "launch.json"
+
+    @property
+    def intensity_file(self) -> Path:
+        return self.path / f"intensity{self._of_site}.json"
+
+    @property
+    def forecast_file(self) -> Path:
+        """As it stood when predicted."""
+        return self.path / f"forecast{self._of_site}.json"
+
+    @property
+    def snapshot(self) -> Path:
+        return self.path / "snapshot"
+
+    @property
+    def owner_lock(self) -> Path:
+        """Held by the command that waits on an estimate."""
+        return self.path / "owner.lock"
 
     def of(self, job: Job) -> "JobFolder":
         """For the same job on another site."""

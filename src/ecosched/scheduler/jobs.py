@@ -3,6 +3,7 @@
 import json
 import secrets
 from enum import StrEnum
+from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -39,6 +40,12 @@ class Outcome(StrEnum):
     LOST = "lost"
 
 
+@cache
+def _adapter(shape: Any) -> TypeAdapter[Any]:
+    """Slow to build, and most commands need few of them."""
+    return TypeAdapter(shape)
+
+
 class _Json(TypeDecorator[Any]):
     impl = Text
     cache_ok = True
@@ -46,14 +53,13 @@ class _Json(TypeDecorator[Any]):
     def __init__(self, shape: Any) -> None:
         super().__init__()
         self.shape = shape
-        self._adapter: TypeAdapter[Any] = TypeAdapter(shape)
 
     def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
         # The json module, unlike pydantic's, keeps arguments that are not valid UTF-8.
-        return None if value is None else json.dumps(self._adapter.dump_python(value))
+        return None if value is None else json.dumps(_adapter(self.shape).dump_python(value))
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
-        return None if value is None else self._adapter.validate_python(json.loads(value))
+        return None if value is None else _adapter(self.shape).validate_python(json.loads(value))
 
 
 def _json(shape: Any, **default: Any) -> Any:
