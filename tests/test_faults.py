@@ -87,14 +87,15 @@ def test_a_second_supervisor_cannot_start_a_claimed_run(user):
     assert (user.project / "starts").read_text() == "x\n"
 
 
-def test_daemon_stop_stays_stopped_until_another_command(user):
+@pytest.mark.parametrize("command", [["grid"], ["site", "list"]], ids=" ".join)
+def test_daemon_stop_stays_stopped_until_another_command(user, command):
     user("submit", "--duration=1s", "--not-before=1h", "true")
     assert "scheduler.daemon" in " ".join(
         psutil.Process(user.json("daemon status")["pid"]).cmdline()
     )
     user("daemon", "stop")
     assert "not running" in user("daemon", "status").stdout
-    user("grid")
+    user(*command)
     assert user.json("daemon status")["running"]
 
 
