@@ -10,7 +10,7 @@ from ecosched.reports.layout import clock
 from ecosched.reports.ledger import LABELS, Ledger
 from ecosched.reports.one_job import WALL_NOTE
 from ecosched.reports.sections import Section, Table, counted, percent, shown
-from ecosched.reports.view import JobView, moment_of
+from ecosched.reports.view import JobView, moment_of, without_rounding
 from ecosched.scheduler.jobs import Kind
 
 _MOST_GRIDS = 6
@@ -30,7 +30,7 @@ def saving_line(book: Ledger) -> str | None:
     saved_g, run_now_g = book.totals["saved_co2_g"], book.totals["run_now_co2_g"]
     if saved_g is None or not run_now_g:
         return None
-    saved_g = 0.0 if abs(saved_g) < 1e-9 * run_now_g else saved_g
+    saved_g = without_rounding(saved_g, run_now_g)
     return (
         f"{units.mass(saved_g)} ({saved_g / run_now_g:.1%}) against starting each at submission "
         f"({units.mass(run_now_g)}), net of pilots, pauses and transfers"

@@ -10,7 +10,7 @@ from ecosched.reports.account import Account
 from ecosched.reports.layout import clock
 from ecosched.reports.sections import Section, Table, percent, shown, signed
 from ecosched.reports.sources import caveats, grid_line
-from ecosched.reports.view import JobView
+from ecosched.reports.view import ROUNDING, JobView, without_rounding
 from ecosched.scheduler.breakdown import Epochs
 from ecosched.scheduler.jobs import Kind, State
 from ecosched.scheduler.records import Usage
@@ -170,7 +170,7 @@ def saving_line(view: JobView) -> str | None:
     saved_g, run_now_g = view.saved_co2_g, view.run_now_co2_g
     if saved_g is None or run_now_g is None or view.job.kind in (Kind.FOREGROUND, Kind.TRACKED):
         return None
-    saved_g = 0.0 if abs(saved_g) < 1e-9 * run_now_g else saved_g
+    saved_g = without_rounding(saved_g, run_now_g)
     share = f" ({saved_g / run_now_g:.1%})" if run_now_g else ""
     costs = {
         "the pilot": view.job.pilot,
@@ -189,7 +189,7 @@ def _saving(account: Account, brief: bool) -> Section:
     view, saving, line = account.view, account.saving, saving_line(account.view)
     if not (saving and line):
         return Section("saving", "")
-    noise_g, table, remarks = 1e-9 * (view.run_now_co2_g or 0), None, []
+    noise_g, table, remarks = ROUNDING * (view.run_now_co2_g or 0), None, []
     costs: dict[str, float | None] = {
         "Pilot": saving.pilot,
         "Pauses": saving.pauses,

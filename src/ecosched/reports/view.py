@@ -15,6 +15,13 @@ from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Usage
 from ecosched.scheduler.sites.records import LOCAL
 
+ROUNDING = 1e-9  # of a run's CO2: two sums of the same figures can differ by this much
+
+
+def without_rounding(difference_g: float, of_g: float) -> float:
+    """Or a flat grid would show a tiny saving or loss."""
+    return 0.0 if abs(difference_g) < ROUNDING * of_g else difference_g
+
 
 def moment_of(job: Job) -> float:
     """The moment by which filters and trends place a job."""

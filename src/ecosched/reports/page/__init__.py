@@ -18,7 +18,7 @@ from ecosched.reports.ledger import Ledger
 from ecosched.reports.page import job_charts, queue_charts
 from ecosched.reports.page.axes import Chart
 from ecosched.reports.sections import Section, counted, shown
-from ecosched.reports.view import moment_of
+from ecosched.reports.view import moment_of, without_rounding
 
 _LISTED = 25
 _JOB_ORDER = "grid figures error saving run components epochs sources warnings"
@@ -36,7 +36,7 @@ class Headline:
 def _saving(saved_g: float | None, run_now_g: float | None, label: str) -> list[Headline]:
     if saved_g is None or not run_now_g:
         return []
-    saved_g = 0.0 if abs(saved_g) < 1e-9 * run_now_g else saved_g
+    saved_g = without_rounding(saved_g, run_now_g)
     tone = "good" if saved_g > 0 else "bad"
     remark = f"{saved_g / run_now_g:.1%} net, against starting at once"
     if not saved_g:
