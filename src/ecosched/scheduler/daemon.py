@@ -19,6 +19,7 @@ from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.sites import couriers
 
 _POLL_S = 0.2
+_IDLE_POLL_S = 0.5  # with nothing running, waking up is much of what we cost
 _TICK_AT_LEAST_EVERY_S = 60.0
 _AFTER_ERROR_S = 5.0
 _INSTALLING_S = 3.0
@@ -85,8 +86,9 @@ class Daemon:
         moments = (moment for job in jobs for moment in _moments(job) if moment > began)
         wake_at = min(began + _TICK_AT_LEAST_EVERY_S, min(moments, default=math.inf))
         active = [job for job in jobs if job.slot]
+        poll_s = _POLL_S if active else _IDLE_POLL_S
         while not self._stopping and began <= (now := time.time()) < wake_at:
-            time.sleep(min(_POLL_S, wake_at - now))
+            time.sleep(min(poll_s, wake_at - now))
             detached.reap()
             if not self._home.database.exists() or self._changes() != seen:
                 return
