@@ -7,7 +7,7 @@ from ecosched.data.series import Series
 from ecosched.errors import EcoschedError
 from ecosched.reports.rates import Cost, Rates
 from ecosched.reports.sources import is_observed
-from ecosched.reports.view import ROUNDING, JobView
+from ecosched.reports.view import JobView, without_rounding
 from ecosched.scheduler.breakdown import Epochs, Record
 from ecosched.scheduler.jobs import Job, Kind
 
@@ -83,7 +83,7 @@ class Account:
         if not (self.forecast and self.priced_with):
             return ErrorSplit(total, energy, rest, None, None)
         grid = self.record.priced(self.forecast) - self.record.priced(self.priced_with)
-        moved = abs(grid) > ROUNDING * actual.co2_g
+        moved = without_rounding(grid, actual.co2_g) != 0
         known = moved or is_observed(job.source)
         return ErrorSplit(total, energy, rest, rest - grid, grid if known else None)
 

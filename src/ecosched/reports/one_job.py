@@ -10,7 +10,7 @@ from ecosched.reports.account import Account
 from ecosched.reports.layout import clock
 from ecosched.reports.sections import Section, Table, percent, shown, signed
 from ecosched.reports.sources import caveats, grid_line
-from ecosched.reports.view import ROUNDING, JobView, without_rounding
+from ecosched.reports.view import JobView, without_rounding
 from ecosched.scheduler.breakdown import Epochs
 from ecosched.scheduler.jobs import Kind, State
 from ecosched.scheduler.records import Usage
@@ -189,23 +189,23 @@ def _saving(account: Account, brief: bool) -> Section:
     view, saving, line = account.view, account.saving, saving_line(account.view)
     if not (saving and line):
         return Section("saving", "")
-    noise_g, table, remarks = ROUNDING * (view.run_now_co2_g or 0), None, []
+    at_once_g, table, remarks = view.run_now_co2_g or 0, None, []
+    net_g = without_rounding(saving.net, at_once_g)
     costs: dict[str, float | None] = {
         "Pilot": saving.pilot,
         "Pauses": saving.pauses,
         "Transfer": saving.transfer,
     }
     if not brief:
-        at_once_g = view.run_now_co2_g or 0
         run = "The run" + " and its pauses" * (saving.pauses is None)
         rows = [[f"Started at once{sites.baseline(view.job)}", units.mass(at_once_g)]]
         costs = {run: at_once_g - saving.shifted, **costs}
         rows += [[name, units.mass(-grams)] for name, grams in costs.items() if grams]
-        rows.append(["Saved", units.mass(saving.net if abs(saving.net) > noise_g else 0)])
+        rows.append(["Saved", units.mass(net_g)])
         table = Table(["", "CO2"], rows)
-    if saving.net < -noise_g:
+    if net_g < 0:
         emits = "emitted" if view.actual else "is predicted to emit"
-        remarks.append(f"It {emits} {units.mass(-saving.net)} more than starting at once would.")
+        remarks.append(f"It {emits} {units.mass(-net_g)} more than starting at once would.")
     label = "CO2 saved" if view.actual else "Predicted"
     return Section("saving", "The saving", table, [(label, line)], remarks)
 

@@ -10,17 +10,16 @@ from ecosched.scheduler.breakdown import MOST_SAMPLES
 from ecosched.scheduler.folder import JobFolder
 from ecosched.scheduler.jobs import Job, Kind, Outcome, State
 from ecosched.scheduler.outlook import Outlook, outlook
+from ecosched.scheduler.planning.curve import ROUNDING
 from ecosched.scheduler.pricing import price_run
 from ecosched.scheduler.queue import Queue
 from ecosched.scheduler.records import Usage
 from ecosched.scheduler.sites.records import LOCAL
 
-ROUNDING = 1e-9  # of a run's CO2: two sums of the same figures can differ by this much
-
 
 def without_rounding(difference_g: float, of_g: float) -> float:
     """Or a flat grid would show a tiny saving or loss."""
-    return 0.0 if abs(difference_g) < ROUNDING * of_g else difference_g
+    return 0.0 if abs(difference_g) <= ROUNDING * of_g else difference_g
 
 
 def moment_of(job: Job) -> float:
