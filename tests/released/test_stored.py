@@ -1,8 +1,9 @@
-"""What every released version stored still opens whole. formats/record.py made the folders."""
+"""What every released version stored still opens whole. record.py made the folders."""
 
 import json
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from ecosched.scheduler import store
 from ecosched.tracker import rundir
 
-KEPT = sorted(path.parent for path in Path(__file__).parent.glob("formats/*/queue.sql"))
+KEPT = sorted(path.parent for path in Path(__file__).parent.glob("*/queue.sql"))
 # These follow the plan, the wording or the machine of the day.
 MAY_DIFFER = {"reason", "warnings", "notes", "events", "segments", "planned_start", "planned_co2_g"}
 
@@ -20,7 +21,8 @@ def restore(user, kept):
     shutil.copytree(kept, user.state)
     for path in user.state.rglob("*"):
         if path.is_file():
-            path.write_bytes(path.read_bytes().replace(b"@ROOT@", bytes(user.root)))
+            text = path.read_bytes().replace(b"@ROOT@", bytes(user.root))
+            path.write_bytes(text.replace(b"@PYTHON@", sys.executable.encode()))
     with closing(sqlite3.connect(user.state / "queue.db")) as database:
         database.executescript((user.state / "queue.sql").read_text())
     return json.loads((user.state / "shown.json").read_text())
@@ -55,6 +57,18 @@ def test_a_stored_queue_opens_whole_and_its_waiting_job_still_runs(user, kept):
 
     assert user.finish(user.json("start", 3))["outcome"] == "succeeded"
     assert user("logs", 3).stdout == "resumed\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept", [path for path in KEPT if path.name != "v1"], ids=lambda p: p.name)
+def test_stored_jobs_that_are_paused_on_a_site_or_unpiloted_each_finish_once(user, kept):
+    restore(user, kept)
+    user.write("restored", "")
+    for command, job_id in (("resume", 7), ("start", 9), ("start", 3)):
+        user(command, job_id)
+    user("wait", 7, 9, 11)
+    assert [user("logs", job_id).stdout for job_id in (7, 9)] == ["first\nsecond\n", "b\n"]
+    assert user.json("show", 11)["pilot"]["work"]["total_epochs"] == 6
 
 
 def test_the_present_versions_are_among_those_kept():
