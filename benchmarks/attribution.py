@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from ecosched.tracker.task_clock import TaskClock
+from ecosched.tracker.readings import TaskClock
 
 PRELUDE = """
 import os, signal, time

@@ -11,8 +11,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from ecosched.tracker import estimate_run
-from ecosched.tracker.hook_progress import HookProgress
-from ecosched.tracker.pilot import StopRule, extrapolate
+from ecosched.tracker.progress.hook_progress import HookProgress
+from ecosched.tracker.progress.pilot import StopRule, extrapolate
 
 Epochs = list[tuple[float, float]]
 STEP_S = 0.5

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from zones import STANDARD, TEST_START, Zone, averages_before, fit, load_zone, read, training_zones
 
-from ecosched.data.averages import ended_by
-from ecosched.data.forecast import HISTORY_S, HORIZON_S, forecast
+from ecosched.data.forecast.forecaster import HISTORY_S, HORIZON_S, forecast
+from ecosched.data.regions.averages import ended_by
 from ecosched.data.series import Series
-from ecosched.units import DAY_S, HOUR_S
+from ecosched.formats.units import DAY_S, HOUR_S
 
 CARBONCAST_START = datetime(2022, 7, 1, tzinfo=UTC).timestamp()
 TARGET = 0.20

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from zones import STANDARD, Zone, averages_before, fit, new_year, training_zones
 
-from ecosched.data import forecast_model as model
-from ecosched.data.forecast import hourly_means
-from ecosched.data.forecast_model import FEATURES, HISTORY_H, Floats
-from ecosched.units import HOUR_S
+from ecosched.data.forecast import model as model
+from ecosched.data.forecast.forecaster import hourly_means
+from ecosched.data.forecast.model import FEATURES, HISTORY_H, Floats
+from ecosched.formats.units import HOUR_S
 
 JOB_H, SLACK_H = 4, 20
 NEIGHBOURS = 3

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ecosched.tracker.hook_folder import HookFolder
+from ecosched.tracker.progress.hook_folder import HookFolder
 
 TRAINING = """
 import statistics, time, torch

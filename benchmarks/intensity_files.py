@@ -15,7 +15,7 @@ import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ecosched.data.sheets import SIZE_LIMIT_BYTES
+from ecosched.formats.tables.sheets import SIZE_LIMIT_BYTES
 
 MOST_GROWTH = 13  # for ten times the rows
 READER = """

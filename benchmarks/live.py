@@ -16,8 +16,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ecosched.tracker.progress import interpolate
-from ecosched.tracker.rundir import RunDir
+from ecosched.tracker.progress.reader import interpolate
+from ecosched.tracker.run.folder import RunDir
 
 HERE = Path(__file__).resolve().parent
 TWO_RANKS = ["torchrun", "--standalone", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

@@ -15,7 +15,8 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from ecosched.data.files import read_intensity_file
 from ecosched.data.series import Series
-from ecosched.scheduler.planning import Ask, Needs, plan_queue
+from ecosched.scheduler.planning.model import Ask, Needs
+from ecosched.scheduler.planning.planner import plan_queue
 
 HOUR = 3600
 HORIZON_H = 36

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ecosched.tracker import find_cpu
-from ecosched.tracker.hardware import cpu_share_of_tdp, gpu_share_of_tdp
+from ecosched.tracker.meters.hardware import cpu_share_of_tdp, gpu_share_of_tdp
 
 
 def read(path: Path) -> list[dict[str, str]]:

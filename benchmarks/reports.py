@@ -17,13 +17,13 @@ from pathlib import Path
 
 from ecosched.data import regions
 from ecosched.data.grid import bundled
-from ecosched.home import Home
-from ecosched.scheduler.jobs import Job, Outcome, State
-from ecosched.scheduler.pricing import price_run
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.records import Estimate, Prediction, Request
-from ecosched.tracker.rundir import RunSpec
-from ecosched.units import DAY_S, HOUR_S
+from ecosched.formats.units import DAY_S, HOUR_S
+from ecosched.scheduler.accounting.pricing import price_run
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job, Outcome, State
+from ecosched.scheduler.jobs.records import Estimate, Prediction, Request
+from ecosched.system.home import Home
+from ecosched.tracker.records import RunSpec
 
 JOBS, LONG_S = 10_000, 30 * DAY_S
 FORMS = ("text", "json", "csv", "codecarbon", "prometheus", "markdown")

@@ -18,11 +18,11 @@ from pathlib import Path
 import psutil
 from overhead import background, enter_empty_network
 
-from ecosched.home import Home
-from ecosched.scheduler.jobs import Job
-from ecosched.scheduler.queue import Queue
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job
+from ecosched.system.home import Home
 from ecosched.tracker.readings import cpu_clock_s
-from ecosched.tracker.rundir import Sample
+from ecosched.tracker.records import Sample
 
 ECOSCHED = str(Path(sys.executable).with_name("ecosched"))
 WAITING = ["--region=DE", "--duration=10m", "--not-before=2h", "--deadline=7d", "true"]

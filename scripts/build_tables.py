@@ -16,8 +16,8 @@ from importlib.resources import files
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from ecosched.data.averages import build_profile
 from ecosched.data.regions import COUNTRIES_OF_MANY_GRIDS
+from ecosched.data.regions.averages import build_profile
 
 PACKAGE = Path(__file__).resolve().parents[1] / "src" / "ecosched"
 BASES = {

@@ -16,12 +16,12 @@ import numpy as np
 from build_tables import read, write
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ecosched.data import forecast_model as model
-from ecosched.data.averages import ended_by, profile_of, typical_series
-from ecosched.data.forecast import hourly_means
-from ecosched.data.forecast_model import FEATURES, HISTORY_DAYS, HISTORY_H, HORIZON_H, Floats
+from ecosched.data.forecast import model as model
+from ecosched.data.forecast.forecaster import hourly_means
+from ecosched.data.forecast.model import FEATURES, HISTORY_DAYS, HISTORY_H, HORIZON_H, Floats
+from ecosched.data.regions.averages import ended_by, profile_of, typical_series
 from ecosched.data.series import Series
-from ecosched.units import HOUR_S
+from ecosched.formats.units import HOUR_S
 
 TEST_YEAR = 2024  # left out, so that a back-test on it is fair
 ISSUE_EVERY_H = 31  # shares no factor with a day or a week

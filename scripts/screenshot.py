@@ -13,8 +13,8 @@ from datetime import datetime
 from pathlib import Path
 
 from ecosched.data.regions import find_region
-from ecosched.times import iso
-from ecosched.units import HOUR_S
+from ecosched.formats.times import iso
+from ecosched.formats.units import HOUR_S
 
 ROOT = Path(__file__).resolve().parents[1]
 FIRST_HOUR = datetime.fromisoformat("2024-06-11T22:00+02:00").timestamp()

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from conftest import eventually
 
-from ecosched.tracker.rundir import RunDir
+from ecosched.tracker.run.folder import RunDir
 
 JOB = 'echo x >> "starts/$0"; i=0; while [ $i -lt $1 ]; do sleep 0.2; i=$((i+1)); done'
 COMMANDS_AT_ONCE = 2

@@ -15,18 +15,18 @@ import tzlocal
 from click.testing import CliRunner
 from conftest import moment
 
-from ecosched import atomic
 from ecosched.cli import cli
-from ecosched.data.grid import Source
 from ecosched.data.series import Series
-from ecosched.home import Home
-from ecosched.scheduler.jobs import Job, Outcome, State
-from ecosched.scheduler.pricing import price_run
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.records import Estimate, Prediction, Request, Usage
-from ecosched.tracker.progress import Progress
-from ecosched.tracker.rundir import RunSpec, Sample
-from ecosched.tracker.status import Status, write_status
+from ecosched.data.sources import Source
+from ecosched.scheduler.accounting.pricing import price_run
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job, Outcome, State
+from ecosched.scheduler.jobs.records import Estimate, Prediction, Request, Usage
+from ecosched.system import atomic
+from ecosched.system.home import Home
+from ecosched.tracker.progress.reader import Progress
+from ecosched.tracker.records import RunSpec, Sample
+from ecosched.tracker.run.folder import Status, write_status
 
 HOUR = 3600
 SUBMITTED = moment("2025-06-12T10:00Z")

@@ -13,12 +13,12 @@ from conftest import moment
 from ecosched.data.regions import find_region
 from ecosched.data.series import Series
 from ecosched.errors import InputError
+from ecosched.formats.units import DAY_S, HOUR_S
 from ecosched.scheduler.backtest import workloads
 from ecosched.scheduler.backtest.comparison import compare
 from ecosched.scheduler.backtest.foresight import foresee
 from ecosched.scheduler.backtest.replay import Rules, replay
 from ecosched.scheduler.backtest.workloads import Arrival, Workload
-from ecosched.units import DAY_S, HOUR_S
 
 START = datetime(2030, 3, 4, tzinfo=UTC).timestamp()
 EXACT = Rules(min_saving_pct=0)

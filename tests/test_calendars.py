@@ -5,9 +5,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from ecosched import hours
 from ecosched.errors import InputError
-from ecosched.scheduler import cron
+from ecosched.formats import cron, hours
 
 BERLIN = ZoneInfo("Europe/Berlin")
 HOUR = 3600

@@ -259,8 +259,8 @@ def test_an_ssh_host_gets_our_package_and_runs_no_more_than_it_has_room_for(me, 
 
 @pytest.mark.timeout(400)
 def test_200_jobs_take_one_status_call_for_each_visit(me, user, lab):
-    from ecosched.home import Home
-    from ecosched.scheduler.queue import Queue
+    from ecosched.scheduler.daemon.queue import Queue
+    from ecosched.system.home import Home
 
     asked = user.root / "asked"
     for name, cluster in lab.clusters.items():

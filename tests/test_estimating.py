@@ -6,13 +6,13 @@ import pytest
 from conftest import epochs_script, eventually
 
 from ecosched.errors import InputError
-from ecosched.quantities import parse_grams, parse_kwh
-from ecosched.scheduler import history
-from ecosched.scheduler.jobs import Job
-from ecosched.scheduler.records import Request, Usage
+from ecosched.formats.numbers import parse_grams, parse_kwh
+from ecosched.scheduler.admission import history
+from ecosched.scheduler.jobs.job import Job
+from ecosched.scheduler.jobs.records import Request, Usage
 from ecosched.tracker.launch import Launch
-from ecosched.tracker.rundir import Budget, Sample
-from ecosched.tracker.spending import Spending
+from ecosched.tracker.records import Budget, Sample
+from ecosched.tracker.run.supervisor import Spending
 
 SPIN = ["python", "-c", "while True: pass"]
 

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from prometheus_client.parser import text_string_to_metric_families
 from report_lab import HOSTILE
 
-from ecosched.scheduler.jobs import Outcome
+from ecosched.scheduler.jobs.job import Outcome
 
 pytest_plugins = ["report_lab"]
 

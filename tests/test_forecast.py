@@ -9,9 +9,9 @@ from zoneinfo import ZoneInfo
 import pytest
 from conftest import ROOT
 
-from ecosched.data.forecast import extend, forecast
+from ecosched.data.forecast.forecaster import extend, forecast
 from ecosched.data.series import Series
-from ecosched.units import DAY_S, HOUR_S
+from ecosched.formats.units import DAY_S, HOUR_S
 
 NOW = 20_000 * DAY_S
 

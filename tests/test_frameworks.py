@@ -10,8 +10,8 @@ import psutil
 import pytest
 from conftest import ROOT, eventually, moment, skip_outside_ci
 
-from ecosched.tracker.hook_folder import HookFolder
-from ecosched.tracker.rundir import RunDir
+from ecosched.tracker.progress.hook_folder import HookFolder
+from ecosched.tracker.run.folder import RunDir
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
 TORCH_BIN = ROOT / ".venv-torch" / "bin"

@@ -8,12 +8,12 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from ecosched import config, hours, quantities, times
+from ecosched import config
 from ecosched.data.files import read_intensity_file
 from ecosched.errors import InputError
-from ecosched.scheduler import cron
-from ecosched.tracker.pilot import StopRule, extrapolate
-from ecosched.tracker.progress import ProgressReader
+from ecosched.formats import cron, hours, numbers, times
+from ecosched.tracker.progress.pilot import StopRule, extrapolate
+from ecosched.tracker.progress.reader import ProgressReader
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))
 NOW, BERLIN = 1_900_000_000, ZoneInfo("Europe/Berlin")
@@ -43,8 +43,8 @@ PARSERS = {
         ["tomorrow 9am", "09:30", "2030-03-31T02:30+02:00", "in 2h", "2030-W10-1", "0001-01-01"],
         lambda t: times.iso(times.parse_when(t, "", NOW, BERLIN)),
     ),
-    "mass": (["500g", "2.5e3 kgCO2e"], lambda t: positive(quantities.parse_grams(t, ""))),
-    "energy": (["2kWh", "1.5 MWh"], lambda t: positive(quantities.parse_kwh(t, ""))),
+    "mass": (["500g", "2.5e3 kgCO2e"], lambda t: positive(numbers.parse_grams(t, ""))),
+    "energy": (["2kWh", "1.5 MWh"], lambda t: positive(numbers.parse_kwh(t, ""))),
     "hours": (
         ["Sat-Sun; Mon-Fri 0-7, 19-24", "not Mon-Fri 08:00-18:00", "Fri 6pm-6am"],
         lambda t: hours.check(t, ""),

@@ -8,11 +8,12 @@ import pytest
 from conftest import moment
 
 from ecosched.config import Config
-from ecosched.data import averages, choice, regions
+from ecosched.data import choice, regions
 from ecosched.data.grid import bundled
+from ecosched.data.regions import averages
 from ecosched.data.services.access import Access
 from ecosched.errors import InputError
-from ecosched.home import Home
+from ecosched.system.home import Home
 
 BERLIN = ZoneInfo("Europe/Berlin")
 

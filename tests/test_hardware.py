@@ -3,8 +3,8 @@ import csv
 import pytest
 
 from ecosched.tracker import find_cpu
-from ecosched.tracker.catalogue import find_gpu_tdp_w
-from ecosched.tracker.hardware import read_processor
+from ecosched.tracker.meters.catalogue import find_gpu_tdp_w
+from ecosched.tracker.meters.hardware import read_processor
 
 
 @pytest.mark.parametrize(

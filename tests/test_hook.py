@@ -11,9 +11,9 @@ import pytest
 from ecosched.tracker.hook import loops
 from ecosched.tracker.hook.positions import of_plain_loop
 from ecosched.tracker.hook.values import length_of
-from ecosched.tracker.hook_folder import HookFolder, without_hook
-from ecosched.tracker.hook_progress import HookProgress
-from ecosched.tracker.pilot import StopRule, extrapolate
+from ecosched.tracker.progress.hook_folder import HookFolder, without_hook
+from ecosched.tracker.progress.hook_progress import HookProgress
+from ecosched.tracker.progress.pilot import StopRule, extrapolate
 
 
 def positions(tmp_path, source):

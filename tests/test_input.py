@@ -10,7 +10,7 @@ from conftest import moment
 
 from ecosched import config
 from ecosched.errors import InputError
-from ecosched.times import parse_duration, parse_when
+from ecosched.formats.times import parse_duration, parse_when
 
 BERLIN = ZoneInfo("Europe/Berlin")
 

@@ -11,11 +11,11 @@ from zoneinfo import ZoneInfo
 import pytest
 from conftest import moment
 
-from ecosched.data import sheets
 from ecosched.data.files import read_intensity_file
-from ecosched.data.hints import FileHints
 from ecosched.data.own_figures import own_figures
 from ecosched.errors import InputError
+from ecosched.formats.tables import sheets
+from ecosched.formats.tables.hints import FileHints
 
 START = datetime(2030, 2, 3, tzinfo=UTC)
 STAMPS = [START + timedelta(hours=n) for n in range(50)]

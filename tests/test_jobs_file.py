@@ -5,9 +5,9 @@ import gzip
 import pytest
 from conftest import moment
 
-from ecosched.data.hints import FileHints
 from ecosched.data.series import Series
 from ecosched.errors import InputError
+from ecosched.formats.tables.hints import FileHints
 from ecosched.scheduler.backtest.jobs_file import read_jobs_file
 from ecosched.scheduler.backtest.workloads import Arrival
 

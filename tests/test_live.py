@@ -8,15 +8,16 @@ from conftest import moment
 from grid_stand_ins import HOUR, Reply, forecast, observed
 
 from ecosched.config import Config
-from ecosched.data import choice, live, outlook, regions
-from ecosched.data.choice import Wishes
+from ecosched.data import choice, regions
+from ecosched.data.choice import GridSpec
+from ecosched.data.forecast import outlook
 from ecosched.data.grid import bundled
-from ecosched.data.services import client
+from ecosched.data.services import client, live
 from ecosched.data.services.access import Access
 from ecosched.data.slots import Slot
+from ecosched.data.sources import summable
 from ecosched.errors import EcoschedError, InputError
-from ecosched.home import Home
-from ecosched.reports import sources
+from ecosched.system.home import Home
 
 NOW = moment("2030-06-12T10:07Z")
 DAY = 24 * HOUR
@@ -39,7 +40,7 @@ def best(home, services):
         services.now, region = now, regions.find_region(text)
         access = Access(Config(offline=offline), services.environment(*keyed))
         feeds, _ = live.candidates(region, pin, True, access, home.grid)
-        return live.best(bundled(region, []), feeds, now, budget or live.Budget(30, 30))
+        return live.best(bundled(region, []), feeds, now, budget or live.Patience(30, 30))
 
     return choosing
 
@@ -118,7 +119,7 @@ def test_marginal_rates_take_nothing_from_the_averages(best, services):
     grid = best("CAISO", "watttime")
     assert {round(g, 1) for g in grid.series(NOW - DAY, NOW + 5 * DAY).g_per_kwh} == {453.6}
     assert "not a footprint" in grid.source.notes[-1]
-    assert not sources.summable([grid.source, best("GB").source])
+    assert not summable([grid.source, best("GB").source])
 
 
 def test_a_failed_marginal_service_is_not_returned_to(best, services):
@@ -145,7 +146,7 @@ def test_fallbacks_in_turn_each_say_which_and_how_old(best, services):
 def test_all_services_together_get_one_budget(best, services):
     for name in ("electricitymaps", "neso", "energy_charts"):
         services.always[name] = Reply(manner="hang")
-    source = best("GB", "electricitymaps", budget=live.Budget(0.3, 0.3)).source
+    source = best("GB", "electricitymaps", budget=live.Patience(0.3, 0.3)).source
     assert source.kind == "typical"
     assert "Electricity Maps did not answer in time. NESO was not asked" in source.fallback
 
@@ -175,7 +176,7 @@ def test_a_grid_follows_the_cache_and_works_a_forecast_out_once(best, services, 
 
 def test_the_address_is_looked_up_only_on_request(home, services):
     def pick(**wishes):
-        return choice.pick_grid(Wishes(service="none", **wishes), Config(), home).source
+        return choice.pick_grid(GridSpec(service="none", **wishes), Config(), home).source
 
     pick()
     with pytest.raises(InputError, match="offline"):
@@ -192,7 +193,7 @@ def test_the_address_is_looked_up_only_on_request(home, services):
 
 def test_regions_are_compared_live_only_on_one_basis(home, services):
     def bases(*texts):
-        return [grid.source.basis for grid in choice.pick_grids(texts, Wishes(), Config(), home)]
+        return [grid.source.basis for grid in choice.pick_grids(texts, GridSpec(), Config(), home)]
 
     assert bases("GB", "CAISO", "Texas") == ["lifecycle", "lifecycle", "direct-generation"]
     assert services.requests == []

@@ -8,9 +8,11 @@ import sys
 import pytest
 from conftest import epochs_script, eventually
 
-from ecosched.tracker.meters import SYSTEM, amd, apple
+from ecosched.tracker.meters import amd, apple
+from ecosched.tracker.meters.combined import SYSTEM
 from ecosched.tracker.meters.nvidia import list_gpus
-from ecosched.tracker.rundir import RunDir, Sample
+from ecosched.tracker.records import Sample
+from ecosched.tracker.run.folder import RunDir
 
 BRIEF_CHILDREN_AND_AN_ORPHAN = """
 import os, time

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from conftest import eventually
 
-from ecosched import notifier
+from ecosched.scheduler.daemon import notifier
 
 ONLINE = {"ECOSCHED_OFFLINE": ""}
 NAME = "<!channel> $(touch hacked)\n`touch hacked`"

@@ -8,10 +8,11 @@ import psutil
 import pytest
 from conftest import eventually
 
-from ecosched import locks
-from ecosched.detached import spawn
+from ecosched.system import locks
+from ecosched.system.workers import spawn
 from ecosched.tracker.launch import Launch
-from ecosched.tracker.rundir import RunDir, RunSpec
+from ecosched.tracker.records import RunSpec
+from ecosched.tracker.run.folder import RunDir
 
 # Steps as the hook counts them, without waiting for a training library to load.
 STEPPING = """
@@ -32,7 +33,7 @@ while True:
 
 def supervise(user, run):
     lock = eventually(lambda: locks.try_lock(run.lock))
-    return spawn("ecosched.tracker.supervisor", [str(run.path)], log=run.supervisor_log, lock=lock)
+    return spawn("tracker.supervisor", [str(run.path)], log=run.supervisor_log, lock=lock)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from conftest import eventually
 
 from ecosched.tracker import readings
 from ecosched.tracker.processes import ProcessTree
-from ecosched.tracker.task_clock import TaskClock
+from ecosched.tracker.readings import TaskClock
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process accounts")
 

@@ -4,8 +4,8 @@ import pytest
 
 from ecosched.errors import InputError
 from ecosched.tracker import estimate_run
-from ecosched.tracker.pilot import StopRule, extrapolate
-from ecosched.tracker.progress import ProgressReader
+from ecosched.tracker.progress.pilot import StopRule, extrapolate
+from ecosched.tracker.progress.reader import ProgressReader
 
 STARTUP_S = 7
 

@@ -8,7 +8,6 @@ from conftest import moment
 from grid_stand_ins import Reply
 
 from ecosched.config import Config
-from ecosched.data.feed import Feed
 from ecosched.data.services import (
     SERVICES,
     electricitymaps,
@@ -19,6 +18,7 @@ from ecosched.data.services import (
 )
 from ecosched.data.services.access import Access
 from ecosched.data.services.client import ServiceError
+from ecosched.data.services.feed import Feed
 from ecosched.data.slots import Origin
 
 

@@ -10,17 +10,21 @@ import pytest
 
 from ecosched import config
 from ecosched.cli import arguments
-from ecosched.data.grid import Grid, Source
+from ecosched.data.grid import Grid
 from ecosched.data.series import Series
+from ecosched.data.sources import Source
 from ecosched.errors import InputError
-from ecosched.home import Home
-from ecosched.scheduler import control, dependencies, placement, schedules, submission
-from ecosched.scheduler.jobs import Kind, Outcome, State
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.reconcile import Verb, reconcile
-from ecosched.scheduler.records import Request, Slot, Usage
-from ecosched.scheduler.replanning import Replanner
-from ecosched.tracker.rundir import Sample
+from ecosched.scheduler.admission import schedules, submission
+from ecosched.scheduler.daemon import control
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.daemon.reconcile import Verb, reconcile
+from ecosched.scheduler.jobs import dependencies
+from ecosched.scheduler.jobs.job import Kind, Outcome, State
+from ecosched.scheduler.jobs.records import Request, Share, Usage
+from ecosched.scheduler.planning import placement
+from ecosched.scheduler.planning.replanning import Replanner
+from ecosched.system.home import Home
+from ecosched.tracker.records import Sample
 
 HOUR = 3600
 MONDAY = datetime(2030, 1, 7, tzinfo=UTC).timestamp()
@@ -201,7 +205,7 @@ def test_memory_is_not_handed_out_twice(desk):
     jobs = [job.with_values({"planned_start": MONDAY}) for job in jobs]
     machine = replace(desk.queue.machine(), cpus=8, memory_gb=0.5)
     actions = reconcile(jobs, {}, machine, MONDAY)
-    assert [(a.verb, a.slot) for a in actions] == [(Verb.LAUNCH, Slot(1, [], 0.3))]
+    assert [(a.verb, a.slot) for a in actions] == [(Verb.LAUNCH, Share(1, [], 0.3))]
     with pytest.raises(InputError, match="--memory"):
         desk.draft(memory_gb=1e9)
 

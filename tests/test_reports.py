@@ -10,13 +10,14 @@ from conftest import moment
 from report_lab import FILE, GRID, HOSTILE, HOUR, SUBMITTED, hourly
 from rich.cells import cell_len
 
-from ecosched import units
-from ecosched.data.grid import Settlement, Source
 from ecosched.data.series import Series
-from ecosched.scheduler import pricing, thinning
-from ecosched.scheduler.jobs import Outcome
-from ecosched.scheduler.sites.records import Option, Siting, Transfer
-from ecosched.tracker.rundir import RunDir
+from ecosched.data.sources import Settlement, Source
+from ecosched.formats import units
+from ecosched.scheduler.accounting import pricing
+from ecosched.scheduler.accounting.samples import thinned
+from ecosched.scheduler.jobs.job import Outcome
+from ecosched.scheduler.jobs.records import Offer, Siting, Transfer
+from ecosched.tracker.run.folder import RunDir
 
 pytest_plugins = ["report_lab"]
 
@@ -97,7 +98,7 @@ def test_pauses_count_against_the_saving_and_belong_to_no_epoch(lab):
 
 def test_a_transfer_counts_against_the_saving_and_waits_are_told_apart(lab):
     sent = Transfer(2 * 10**9, 40)
-    siting = Siting([Option("berlin", FILE, 1.5)], slurm_id="7", queue_wait_s=HOUR, transfer=sent)
+    siting = Siting([Offer("berlin", FILE, 1.5)], slurm_id="7", queue_wait_s=HOUR, transfer=sent)
     lab.job(site="berlin", siting=siting, planned_start=SUBMITTED + 2 * HOUR)
     lab.job()
     saving = lab.json("report", 1)["saving_g"]
@@ -282,7 +283,7 @@ def test_a_thinned_record_keeps_its_ends_and_its_pauses(tmp_path):
             ",".join(map("{:.6f}".format, (SUBMITTED + second, second, 0, joules, 0, 0, paused_s)))
         )
     run.samples_file.write_text("\n".join([*lines[:500], "12,torn", *lines[500:], "17497"]))
-    every, some = list(run.samples()), list(thinning.samples(run, 200))
+    every, some = list(run.samples()), list(thinned(run, 200))
     assert len(some) < 300
     assert (some[0], some[-1]) == (every[0], every[-1])
     assert pricing._paused_j(some) == pytest.approx(5 * (17 + 6_555))

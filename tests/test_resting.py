@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 from conftest import eventually, is_alive, moment
 
-from ecosched.scheduler.store import Store
-from ecosched.tracker.rundir import RunDir
+from ecosched.scheduler.jobs.store import Store
+from ecosched.tracker.run.folder import RunDir
 
 # Works for a given number of beats, and saves its count on SIGUSR1.
 BEATS = """

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from ecosched.tracker import hardware, meters, processes, readings
-from ecosched.tracker.meters import Meters, amd, apple, rapl
+from ecosched.tracker import processes, readings
+from ecosched.tracker.meters import amd, apple, combined, hardware, rapl
+from ecosched.tracker.meters.combined import Meters
 from ecosched.tracker.meters.survey import survey
 from ecosched.tracker.processes import ProcessTree, TreeUsage
-from ecosched.tracker.rundir import MeterState, Sample
+from ecosched.tracker.records import MeterState, Sample
 
 JOB = os.getpid()
 
@@ -38,7 +39,7 @@ class Machine:
             monotonic=lambda: self.now_s, time=lambda: self.now_s + self.slept_s
         )
         chip = hardware.Processor("Chip", hardware.Cpu("Chip", 80, 8), 8, 8, False)
-        monkeypatch.setattr(meters, "time", clock)
+        monkeypatch.setattr(combined, "time", clock)
         monkeypatch.setattr(rapl, "time", clock)
         monkeypatch.setattr(readings, "machine_busy_s", lambda: self.busy_s)
         monkeypatch.setattr(hardware, "processor", lambda: chip)

@@ -9,8 +9,8 @@ import subprocess
 import pytest
 from conftest import eventually, is_alive, skip_outside_ci
 
-from ecosched.home import Home
-from ecosched.scheduler import service
+from ecosched.scheduler.daemon import service
+from ecosched.system.home import Home
 
 SYSTEMCTL = """#!/bin/sh
 echo "$@" >> "$HOME/calls"

@@ -9,9 +9,9 @@ from conftest import moment
 from grid_stand_ins import HOUR, KEY, PASSWORD, TOKEN, Reply, forecast, observed
 
 from ecosched.config import Config
-from ecosched.data.feed import Feed
 from ecosched.data.services import SERVICES, client
 from ecosched.data.services.access import Access
+from ecosched.data.services.feed import Feed
 
 NOW = moment("2030-06-12T10:07Z")
 AREAS = {

@@ -8,18 +8,19 @@ from conftest import eventually, moment
 from grid_stand_ins import HOUR, KEY, Reply, forecast, observed
 
 from ecosched.config import Config
-from ecosched.data import live, regions
+from ecosched.data import regions
 from ecosched.data.grid import bundled
-from ecosched.data.services import client
+from ecosched.data.services import client, live
 from ecosched.data.services.access import Access
-from ecosched.home import Home
-from ecosched.reports import sources
-from ecosched.scheduler import grid_upkeep, settling
-from ecosched.scheduler.jobs import Job, Outcome, State
-from ecosched.scheduler.pricing import price_run
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.records import Prediction, Request
-from ecosched.tracker.rundir import RunSpec, Sample
+from ecosched.reports.sections import sources
+from ecosched.scheduler.accounting import settling
+from ecosched.scheduler.accounting.pricing import price_run
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.daemon.upkeep import Upkeep
+from ecosched.scheduler.jobs.job import Job, Outcome, State
+from ecosched.scheduler.jobs.records import Prediction, Request
+from ecosched.system.home import Home
+from ecosched.tracker.records import RunSpec, Sample
 
 SUBMITTED = moment("2030-06-12T10:00Z")
 START, END = SUBMITTED + 5 * HOUR, SUBMITTED + 7 * HOUR
@@ -42,7 +43,7 @@ class Lab:
     def submit(self, region="GB", offline=False):
         self.services.now, place = SUBMITTED, regions.find_region(region)
         feeds, _ = live.candidates(place, None, True, self.access(offline), self.queue.home.grid)
-        source = live.best(bundled(place, []), feeds[:1], SUBMITTED, live.Budget(30, 30)).source
+        source = live.best(bundled(place, []), feeds[:1], SUBMITTED, live.Patience(30, 30)).source
         job = Job(
             name="job",
             request=Request(["true"], "/"),
@@ -68,7 +69,7 @@ class Lab:
         return self.queue.store.change(job, None, actual=usage, **ended)
 
     def settle(self, job, now, offline=False):
-        self.services.now, budget = now, live.Budget(30, 30)
+        self.services.now, budget = now, live.Patience(30, 30)
         return settling.settle(self.queue, [job], lambda _: self.access(offline), now, budget)[0]
 
 
@@ -146,7 +147,9 @@ def test_averages_are_replaced_whole_or_not_at_all(lab, services):
 def test_many_jobs_are_settled_by_one_request(lab, services):
     jobs = [lab.run(lab.submit("DE")) for _ in range(5)]
     services.now, sent = END + HOUR, len(services.requests)
-    jobs = settling.settle(lab.queue, jobs, lambda _: lab.access(), END + HOUR, live.Budget(30, 30))
+    jobs = settling.settle(
+        lab.queue, jobs, lambda _: lab.access(), END + HOUR, live.Patience(30, 30)
+    )
     assert [job.actual.co2_g for job in jobs] == [expected_g(observed)] * 5
     assert len(services.requests) == sent + 1
 
@@ -156,7 +159,7 @@ def test_upkeep_returns_a_waiting_job_to_its_service_and_refreshes_it(lab, servi
     services.always["neso"] = Reply(503)
     job, stays_offline = lab.submit(), lab.submit("DE", offline=True)
     services.always.clear()
-    upkeep = grid_upkeep.Upkeep(lab.queue)
+    upkeep = Upkeep(lab.queue)
     for now, intensity in ((SUBMITTED + HOUR, forecast), (END, observed)):
         services.now = now
         assert upkeep.round(now)

@@ -13,16 +13,15 @@ from ecosched.config import Config
 from ecosched.data import regions
 from ecosched.data.grid import Grid, bundled
 from ecosched.errors import InputError
-from ecosched.home import Home
-from ecosched.scheduler import submission
-from ecosched.scheduler.jobs import Kind
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.records import Request
-from ecosched.scheduler.sites import offering, transfer
-from ecosched.scheduler.sites.far import directives
-from ecosched.scheduler.sites.records import Handover, Siting
-from ecosched.scheduler.sites.registry import Site, Sites
-from ecosched.tracker.rundir import RunDir
+from ecosched.scheduler.admission import offers, submission
+from ecosched.scheduler.backends import transfer
+from ecosched.scheduler.backends.far import directives
+from ecosched.scheduler.backends.sites import Site, Sites
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Kind
+from ecosched.scheduler.jobs.records import Handover, Request, Siting
+from ecosched.system.home import Home
+from ecosched.tracker.run.folder import RunDir
 
 HOUR = 3600
 
@@ -43,14 +42,14 @@ class Planner:
 
     def submit(self, *names, size_bytes=0, **asked):
         home, now = self.queue.home, time.time()
-        grids = {n: offering.grid_of(self.sites.get(n), Config(), home, True) for n in names}
-        options = [offering.option_for(self.sites, name, grids, size_bytes) for name in names]
+        grids = {n: offers.grid_of(self.sites.get(n), Config(), home, True) for n in names}
+        options = [offers.option_for(self.sites, name, grids, size_bytes) for name in names]
         asked = {"duration_s": HOUR / 2, "power_w": 1000, "deadline": now + 4 * HOUR} | asked
         request = Request(["true"], "/", pue=options[0].pue, **asked)
         job = submission.draft(
             self.queue, Kind.QUEUED, None, request, grids[names[0]], now, Siting(options), names[0]
         )
-        offering.keep_rows(home, job, grids)
+        offers.keep_rows(home, job, grids)
         return submission.enqueue(self.queue, job)
 
 
@@ -99,10 +98,10 @@ def test_only_a_job_that_its_site_has_given_up_changes_site(planner):
 def test_figures_on_different_bases_never_rank_sites():
     germany, sweden = (bundled(regions.find_region(code), []) for code in ("DE", "SE"))
     marginal = replace(germany.source, basis="marginal")
-    agreed = offering.on_one_basis({"a": Grid(replace(marginal, kind="live")), "b": sweden})
+    agreed = offers.on_one_basis({"a": Grid(replace(marginal, kind="live")), "b": sweden})
     assert agreed["a"].source.basis == sweden.source.basis
     with pytest.raises(InputError, match="cannot be compared"):
-        offering.on_one_basis({"a": Grid(replace(marginal, kind="file")), "b": sweden})
+        offers.on_one_basis({"a": Grid(replace(marginal, kind="file")), "b": sweden})
 
 
 def test_a_run_is_either_started_or_withdrawn(tmp_path):

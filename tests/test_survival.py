@@ -127,7 +127,7 @@ def test_an_upgrade_spares_the_running_job_and_replaces_the_daemon(user):
     eventually(lambda: old.num_ctx_switches().voluntary > 50 and old.status() == "sleeping")
     shutil.rmtree(package)
     shutil.copytree(ROOT / "src/ecosched", package, ignore=shutil.ignore_patterns("__pycache__"))
-    daemon, sign = package / "scheduler/daemon.py", user.root / "new daemon"
+    daemon, sign = package / "scheduler/daemon/loop.py", user.root / "new daemon"
     daemon.write_text(f"open({str(sign)!r}, 'w').close()\n{daemon.read_text()}")
     eventually(sign.exists)
     assert len(user.processes("scheduler.daemon")) == 1

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from ecosched.reports import live
-from ecosched.reports.view import JobView
-from ecosched.scheduler.jobs import State
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import live
+from ecosched.scheduler.jobs.job import State
 
 pytest_plugins = ["report_lab"]
 

@@ -9,9 +9,10 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from ecosched import hours
 from ecosched.data.series import Series
-from ecosched.scheduler.planning import Ask, Hurry, Needs, Pausing, Stage, plan_queue
+from ecosched.formats import hours
+from ecosched.scheduler.planning.model import Ask, Hurry, Needs, Pausing, Stage
+from ecosched.scheduler.planning.planner import plan_queue
 from ecosched.scheduler.planning.timeline import Packing, Timeline
 
 HOUR = 3600

@@ -3,8 +3,8 @@
 TYPE_CHECKING = False  # importing `typing` would slow every command
 if TYPE_CHECKING:
     from ecosched import tracker
+    from ecosched.api.tracking import track
     from ecosched.errors import OverBudget
-    from ecosched.tracking import track
 
 __version__ = "0.1.0"
 __all__ = ["OverBudget", "track", "tracker"]
@@ -15,6 +15,6 @@ def __getattr__(name: str) -> object:
 
     if name == "tracker":
         return import_module("ecosched.tracker")
-    if home := {"track": "ecosched.tracking", "OverBudget": "ecosched.errors"}.get(name):
+    if home := {"track": "ecosched.api.tracking", "OverBudget": "ecosched.errors"}.get(name):
         return getattr(import_module(home), name)
     raise AttributeError(f"module 'ecosched' has no attribute {name!r}")

@@ -1,7 +1,6 @@
 """The settings in config.toml."""
 
 import difflib
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,9 +11,11 @@ from urllib.parse import urlsplit
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from ecosched import atomic, hours, quantities, tariff
 from ecosched.errors import InputError
-from ecosched.times import parse_duration
+from ecosched.formats import hours, numbers, tariff
+from ecosched.formats.numbers import parse_number
+from ecosched.formats.times import parse_duration
+from ecosched.system import atomic
 
 ISOLATION_CHOICES = ("auto", "copy")
 SECRETS = ("electricitymaps_key", "watttime_password", "notify_webhook")
@@ -64,17 +65,6 @@ class Config:
     notify_on: str = "start, end, fail"
 
 
-def parse_number(text: str, name: str, low: float, high: float = math.inf) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not (math.isfinite(value) and low <= value <= high):
-        wanted = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
-        raise InputError(f"{name}: {text!r} cannot be used.", f"Give a number {wanted}.")
-    return value
-
-
 def _count(text: str, name: str) -> int:
     if not (text.isdecimal() and int(text) >= 1):
         raise InputError(f"{name}: {text!r} cannot be used.", "Give a whole number, 1 or more.")
@@ -118,7 +108,7 @@ def parse_url(text: str, name: str) -> str:
 
 
 def _mass(text: str, name: str) -> str:
-    quantities.parse_grams(text, name)
+    numbers.parse_grams(text, name)
     return text
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from ecosched.scheduler import store
-from ecosched.tracker import rundir
+from ecosched.scheduler.jobs import store
+from ecosched.tracker import records
+from ecosched.tracker.run.folder import RunDir
 
 KEPT = sorted(path.parent for path in Path(__file__).parent.glob("*/queue.sql"))
 # These follow the plan, the wording or the machine of the day.
@@ -50,7 +51,7 @@ def test_a_stored_queue_opens_whole_and_its_waiting_job_still_runs(user, kept):
     store.Store(user.root / "fresh.db")
     assert schema(user.state / "queue.db") == schema(user.root / "fresh.db")
 
-    run = rundir.RunDir(next(user.state.glob("jobs/*/pilot-1")).with_name("run-1"))
+    run = RunDir(next(user.state.glob("jobs/*/pilot-1")).with_name("run-1"))
     assert (run.spec().budgets[0].limit, run.result().exit_code) == (1000, 0)
     joules = shown[0]["actual"]["energy_kwh"] * 3.6e6 / shown[0]["pue"]
     assert run.last_sample().energy_j == pytest.approx(joules)
@@ -75,4 +76,4 @@ def test_the_present_versions_are_among_those_kept():
     dumps = "".join((kept / "queue.sql").read_text() for kept in KEPT)
     assert f"PRAGMA user_version = {store.FORMAT_VERSION};" in dumps
     specs = (path for kept in KEPT for path in kept.rglob("spec.json"))
-    assert rundir.FORMAT_VERSION in {json.loads(path.read_text())["version"] for path in specs}
+    assert records.FORMAT_VERSION in {json.loads(path.read_text())["version"] for path in specs}

@@ -40,7 +40,7 @@ class _Commands(click.Group):
                 f"{error.strerror or error}{where}.",
                 "Check the path, its permissions and the free space.",
             )
-        from ecosched.reports.layout import paragraph
+        from ecosched.reports.render.terminal import paragraph
 
         click.echo(paragraph(str(failure), "Error: "), err=True)
         ctx.exit(failure.exit_status)

@@ -5,11 +5,12 @@ import re
 import signal
 from dataclasses import dataclass
 
-from ecosched import quantities, times
 from ecosched.cli.grid_options import GridOptions
-from ecosched.config import PARSERS, Config, parse_number
+from ecosched.config import PARSERS, Config
 from ecosched.errors import InputError
-from ecosched.scheduler.records import Checkpoint
+from ecosched.formats import numbers, times
+from ecosched.formats.numbers import parse_number
+from ecosched.scheduler.jobs.records import Checkpoint
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) ?([kmgt])(i?)b?")
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)(=.*)?", re.ASCII | re.DOTALL)
@@ -35,11 +36,11 @@ def watts(text: str | None) -> float | None:
 
 
 def grams(text: str | None) -> float | None:
-    return None if text is None else quantities.parse_grams(text, "--max-co2")
+    return None if text is None else numbers.parse_grams(text, "--max-co2")
 
 
 def kwh(text: str | None) -> float | None:
-    return None if text is None else quantities.parse_kwh(text, "--max-energy")
+    return None if text is None else numbers.parse_kwh(text, "--max-energy")
 
 
 def gigabytes(text: str | None) -> float | None:

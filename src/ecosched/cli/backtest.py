@@ -9,9 +9,9 @@ import click
 
 from ecosched.cli import grid_options, options
 from ecosched.cli.setup import revive_quietly
-from ecosched.data.hints import CHOICES, FileHints
 from ecosched.errors import InputError
-from ecosched.home import Home
+from ecosched.formats.tables.hints import CHOICES, FileHints
+from ecosched.system.home import Home
 
 if TYPE_CHECKING:
     from ecosched.data.files import IntensityFile
@@ -52,7 +52,7 @@ def _workload(
         return read_jobs_file(Path(jobs_file).expanduser(), history, hints)
     if not past_jobs:
         return workloads.built_in(history)
-    from ecosched.scheduler.store import Store
+    from ecosched.scheduler.jobs.store import Store
 
     database = Home.find().database
     return workloads.past(Store(database).jobs(True) if database.exists() else [], history)
@@ -116,7 +116,8 @@ def backtest(
     from ecosched import config
     from ecosched.cli import arguments
     from ecosched.data.choice import access_for, resolve_region
-    from ecosched.reports import backtest as report
+    from ecosched.formats.numbers import parse_number
+    from ecosched.reports.render import backtest as report
     from ecosched.scheduler.backtest.comparison import compare
     from ecosched.scheduler.backtest.replay import Rules
 
@@ -126,7 +127,7 @@ def backtest(
         raise InputError("--paused-power applies to jobs that pause.", "Add --pausable.")
     revive_quietly()
     settings = config.load(Home.find().config)
-    paused_pct = config.parse_number((paused_power or "0").rstrip("%"), "--paused-power", 0, 100)
+    paused_pct = parse_number((paused_power or "0").rstrip("%"), "--paused-power", 0, 100)
     rules = Rules(
         gpus, arguments.setting(min_saving, "min_saving", settings), pausable, paused_pct / 100
     )

@@ -22,10 +22,10 @@ def clean(older_than: str, however_recent: bool, dry_run: bool, as_json: bool) -
     Example:
       ecosched clean --older-than 7d
     """
-    from ecosched import times, units
     from ecosched.cli import session
-    from ecosched.reports.layout import paragraph
-    from ecosched.scheduler import cleaning
+    from ecosched.formats import times, units
+    from ecosched.reports.render.terminal import paragraph
+    from ecosched.scheduler.daemon import cleaning
 
     age_s = 0.0 if however_recent else times.parse_duration(older_than, "--older-than")
     queue, now = session.open_queue(), time.time()

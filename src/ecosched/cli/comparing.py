@@ -5,17 +5,20 @@ from dataclasses import replace
 
 import click
 
-from ecosched import units
 from ecosched.cli import grid_options
 from ecosched.cli.arguments import JobOptions
 from ecosched.cli.options import print_json
 from ecosched.config import Config
 from ecosched.data.grid import Grid
-from ecosched.reports import documents, layout, sources, text
-from ecosched.reports.view import JobView
-from ecosched.scheduler import submission
-from ecosched.scheduler.jobs import Job
-from ecosched.scheduler.queue import Queue
+from ecosched.formats import units
+from ecosched.formats.times import clock
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import documents, terminal
+from ecosched.reports.render.terminal import remarks
+from ecosched.reports.sections import sources
+from ecosched.scheduler.admission import submission
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job
 
 
 def _planned_in(queue: Queue, job: Job, grid: Grid, pue: float) -> Job:
@@ -48,7 +51,7 @@ def _row(job: Job) -> list[str]:
         f"{job.source.region} ({job.source.region_name})",
         f"{job.request.pue:g}",
         units.number(job.estimate.energy_kwh),
-        layout.clock(job.planned_start, "%a %H:%M") if job.planned_start else "-",
+        clock(job.planned_start, "%a %H:%M") if job.planned_start else "-",
         units.mass(job.prediction.co2_g),
         units.mass(job.prediction.run_now_co2_g),
     ]
@@ -75,11 +78,15 @@ def show(
     for jobs in groups:
         header = ["Region", "PUE", "kWh", "Start", "CO2", "If started now"]
         basis = sources.basis_words(jobs[0].source.basis)
-        lines += ["", f"Basis: {basis}", layout.table(header, [_row(planned) for planned in jobs])]
-    lines += ["", *(layout.field("Grid", sources.grid_line(planned.source)) for planned in every)]
+        lines += [
+            "",
+            f"Basis: {basis}",
+            terminal.table(header, [_row(planned) for planned in jobs]),
+        ]
+    lines += ["", *(terminal.field("Grid", sources.grid_line(planned.source)) for planned in every)]
     notes = [note for planned in every for note in planned.source.notes]
     if len(groups) > 1:
         notes.append("Figures on different bases count different things, and are ranked apart.")
-    click.echo("\n".join(lines + text.remarks([], list(dict.fromkeys(notes)))))
-    for line in text.remarks(list(dict.fromkeys(w for p in every for w in p.all_warnings)), []):
+    click.echo("\n".join(lines + remarks([], list(dict.fromkeys(notes)))))
+    for line in remarks(list(dict.fromkeys(w for p in every for w in p.all_warnings)), []):
         click.echo(line, err=True)

@@ -10,7 +10,7 @@ from ecosched.cli import options
 from ecosched.cli.options import JOB_ID
 
 if TYPE_CHECKING:
-    from ecosched.scheduler.jobs import Job
+    from ecosched.scheduler.jobs.job import Job
 
 
 _PAUSE_PATIENCE_S = 10.0
@@ -20,11 +20,11 @@ def advance_and_print(
     job_id: int, as_json: bool, until: "Callable[[Job], bool]" = lambda job: True
 ) -> None:
     from ecosched.cli import handover, session
-    from ecosched.home import Home
-    from ecosched.reports import text
-    from ecosched.scheduler.jobs import State
-    from ecosched.scheduler.queue import Queue
-    from ecosched.scheduler.sites.records import LOCAL
+    from ecosched.reports.render.listings import standing
+    from ecosched.scheduler.daemon.queue import Queue
+    from ecosched.scheduler.jobs.job import State
+    from ecosched.scheduler.jobs.records import LOCAL
+    from ecosched.system.home import Home
 
     queue = Queue(Home.find())
     since = time.time()
@@ -37,7 +37,7 @@ def advance_and_print(
     if job.site != LOCAL and not job.cancel_requested:
         job = handover.attend(queue, job)
     if job.site == LOCAL or job.state == State.DONE:
-        message = text.standing(job, time.time())
+        message = standing(job, time.time())
     else:
         message = handover.standing(job)
     session.print_job(queue, job, as_json, message)
@@ -55,7 +55,7 @@ def start(job_id: int, as_json: bool) -> None:
       ecosched start 3
     """
     from ecosched.cli import session
-    from ecosched.scheduler import control
+    from ecosched.scheduler.daemon import control
 
     control.start(session.open_queue(), job_id)
     advance_and_print(job_id, as_json)
@@ -75,8 +75,8 @@ def pause(job_id: int, as_json: bool) -> None:
       ecosched pause 3
     """
     from ecosched.cli import session
-    from ecosched.scheduler import control
-    from ecosched.scheduler.jobs import State
+    from ecosched.scheduler.daemon import control
+    from ecosched.scheduler.jobs.job import State
 
     control.pause(session.open_queue(), job_id)
     give_up_at = time.monotonic() + _PAUSE_PATIENCE_S
@@ -96,7 +96,7 @@ def resume(job_id: int, as_json: bool) -> None:
       ecosched resume 3
     """
     from ecosched.cli import session
-    from ecosched.scheduler import control
+    from ecosched.scheduler.daemon import control
 
     control.resume(session.open_queue(), job_id)
     advance_and_print(job_id, as_json)
@@ -112,9 +112,9 @@ def cancel(job_id: int, as_json: bool) -> None:
     Example:
       ecosched cancel 3
     """
-    from ecosched.home import Home
-    from ecosched.scheduler import control
-    from ecosched.scheduler.queue import Queue
+    from ecosched.scheduler.daemon import control
+    from ecosched.scheduler.daemon.queue import Queue
+    from ecosched.system.home import Home
 
     # Before any tick, which could start the very job that is being cancelled.
     control.cancel(Queue(Home.find()), job_id)
@@ -146,7 +146,7 @@ def retry(
       ecosched retry 3 --now
     """
     from ecosched.cli import arguments, session
-    from ecosched.scheduler import control
+    from ecosched.scheduler.daemon import control
 
     control.retry(
         session.open_queue(),

@@ -16,8 +16,8 @@ def doctor(as_json: bool) -> None:
     Example:
       ecosched doctor
     """
-    from ecosched.cli import checkup
-    from ecosched.reports.checkup import checkup_text
+    from ecosched.api import checkup
+    from ecosched.reports.render.checkup import checkup_text
 
     revive_quietly()
     findings = checkup.examine()

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ecosched import units
 from ecosched.cli import grid_options, options
 from ecosched.cli.options import print_json
 from ecosched.cli.setup import revive_quietly
 from ecosched.errors import InputError
+from ecosched.formats import units
 
 if TYPE_CHECKING:
     from ecosched.data.grid import Grid
@@ -21,7 +21,7 @@ _USUAL_WINDOW_S = units.HOUR_S
 
 def _span(chosen: "Grid", start: float | None, span_s: float, now: float) -> tuple[float, float]:
     """A span that starts in a file ends with it. After a file that has ended comes our forecast."""
-    from ecosched.times import iso
+    from ecosched.formats.times import iso
 
     rows = chosen.history.known if chosen.history else chosen.rows
     if start is None:
@@ -40,7 +40,7 @@ def _span(chosen: "Grid", start: float | None, span_s: float, now: float) -> tup
 def _best_window(
     series: "Series", start: float, end: float, duration_s: float | None
 ) -> tuple[float, float]:
-    from ecosched.scheduler.window import cleanest_start
+    from ecosched.scheduler.planning.curve import cleanest_start
 
     if duration_s and duration_s > end - start:
         raise InputError(
@@ -58,20 +58,20 @@ def _best_window(
 def _chart_lines(
     chosen: "Grid", series: "Series", span: tuple[float, float], window: tuple[float, float]
 ) -> list[str]:
-    from ecosched.reports import layout, sources
-    from ecosched.reports.chart import chart
+    from ecosched.formats.times import clock
+    from ecosched.reports.render import terminal
+    from ecosched.reports.render.terminal import chart
+    from ecosched.reports.sections import sources
 
     dirtiest = max(series.slots(), key=lambda slot: slot[2])
     length, mean = units.duration(window[1] - window[0]), units.number(series.mean(*window))
     lines = [
         *("", chart(series, *span, window), ""),
-        layout.field("Cleanest", f"{mean} g/kWh for {length} from {layout.clock(window[0])}"),
-        layout.field(
-            "Dirtiest", f"{units.number(dirtiest[2])} g/kWh from {layout.clock(dirtiest[0])}"
-        ),
+        terminal.field("Cleanest", f"{mean} g/kWh for {length} from {clock(window[0])}"),
+        terminal.field("Dirtiest", f"{units.number(dirtiest[2])} g/kWh from {clock(dirtiest[0])}"),
     ]
     origins = sources.origin_lines(chosen.source, series)
-    return lines + ([layout.field("Figures", "; ".join(origins))] if origins else [])
+    return lines + ([terminal.field("Figures", "; ".join(origins))] if origins else [])
 
 
 @click.command()
@@ -89,15 +89,19 @@ def grid(
     Example:
       ecosched grid --region DE --hours 48 --duration 4h
     """
-    from ecosched import config, times
+    from ecosched import config
     from ecosched.cli import arguments
     from ecosched.data import choice
-    from ecosched.home import Home
-    from ecosched.reports import layout, sources, text
+    from ecosched.formats import times
+    from ecosched.formats.numbers import parse_number
+    from ecosched.reports.render import terminal
+    from ecosched.reports.render.terminal import remarks
+    from ecosched.reports.sections import sources
+    from ecosched.system.home import Home
 
     revive_quietly()
     asked_start = arguments.when(start_text, "--from", time.time())
-    span_s = config.parse_number(hours_text, "--hours", 0.001, 100_000) * units.HOUR_S
+    span_s = parse_number(hours_text, "--hours", 0.001, 100_000) * units.HOUR_S
     duration_s = arguments.span_s(duration, "--duration")
     wishes, settings = grid_options.GridOptions.take(typed), config.load(Home.find().config)
     chosen = wishes.pick(settings)
@@ -115,9 +119,9 @@ def grid(
         first, last = map(times.iso, window)
         best = {"start": first, "end": last, "g_per_kwh": series.mean(*window)}
         return print_json(sources.grid_document(source, series) | {"best_window": best})
-    lines = [layout.paragraph(sources.grid_line(source))]
+    lines = [terminal.paragraph(sources.grid_line(source))]
     if source.flat_g_per_kwh is not None:
-        lines.append(layout.field("Always", f"{units.number(series.g_per_kwh[0])} g/kWh"))
+        lines.append(terminal.field("Always", f"{units.number(series.g_per_kwh[0])} g/kWh"))
     else:
         lines += _chart_lines(chosen, series, (start, end), window)
-    click.echo("\n".join(lines + text.remarks([], notes)))
+    click.echo("\n".join(lines + remarks([], notes)))

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ecosched.cli.decorating import together
-from ecosched.data.hints import CHOICES, FileHints
 from ecosched.errors import InputError
-from ecosched.home import Home
+from ecosched.formats.tables.hints import CHOICES, FileHints
+from ecosched.system.home import Home
 
 if TYPE_CHECKING:
     from ecosched.config import Config
-    from ecosched.data.choice import Wishes
+    from ecosched.data.choice import GridSpec
     from ecosched.data.grid import Grid
 
 _HINTS = {
@@ -79,10 +79,10 @@ class GridOptions:
     def file_hints(self) -> FileHints:
         return self.hints or FileHints()
 
-    def _wishes(self) -> "Wishes":
-        from ecosched.data.choice import Wishes
+    def _wishes(self) -> "GridSpec":
+        from ecosched.data.choice import GridSpec
 
-        return Wishes(self.region, self.intensity, self.service, self.offline, self.file_hints())
+        return GridSpec(self.region, self.intensity, self.service, self.offline, self.file_hints())
 
     def pick(self, config: "Config") -> "Grid":
         """This may ask a grid service, for a few seconds at most."""

@@ -3,13 +3,14 @@
 import time
 
 from ecosched.cli import session
-from ecosched.home import Home
-from ecosched.reports import sites as site_reports
-from ecosched.reports.layout import clock, paragraph
-from ecosched.scheduler.jobs import Job, State
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.sites.records import LOCAL
-from ecosched.scheduler.sites.registry import Sites
+from ecosched.formats.times import clock
+from ecosched.reports.render.terminal import paragraph
+from ecosched.reports.sections import sites as site_reports
+from ecosched.scheduler.backends.sites import Sites
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job, State
+from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.system.home import Home
 
 
 def is_cut_off(job: Job, since: float, home: Home) -> bool:

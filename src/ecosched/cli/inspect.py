@@ -23,22 +23,23 @@ def queue(finished_too: bool, watch: bool, every: str, as_json: bool) -> None:
       ecosched queue --all
     """
     from ecosched.cli import session
-    from ecosched.reports import documents, text
-    from ecosched.reports.view import JobView
+    from ecosched.reports.figures.view import JobView
+    from ecosched.reports.render import documents
+    from ecosched.reports.render.listings import queue
 
     if watch and (as_json or finished_too):
         raise click.UsageError("--watch cannot go with --json or --all.")
     jobs = session.open_queue()
     if watch:
         from ecosched.cli import watching
-        from ecosched.times import parse_duration
+        from ecosched.formats.times import parse_duration
 
         return watching.watch(jobs, parse_duration(every, "--every"))
     views = [JobView.of(jobs, job) for job in jobs.store.jobs(finished_too)]
     if as_json:
         print_json({"jobs": [documents.job_document(view) for view in views]})
     elif views:
-        click.echo(text.queue(views, time.time()))
+        click.echo(queue(views, time.time()))
     elif finished_too:
         click.echo("No jobs yet. Start with `ecosched submit train.py`.")
     else:
@@ -57,8 +58,8 @@ def show(job_id: int, offline: bool, as_json: bool) -> None:
       ecosched show 3
     """
     from ecosched.cli import reporting, session
-    from ecosched.reports import documents, text
-    from ecosched.reports.view import JobView
+    from ecosched.reports.figures.view import JobView
+    from ecosched.reports.render import documents, text
 
     jobs = session.open_queue()
     [job] = reporting.settled(jobs, [jobs.store.get(job_id)], offline)
@@ -82,7 +83,7 @@ def logs(job_id: int, follow: bool, pilot: bool, as_json: bool) -> None:
       ecosched logs 3 -f
     """
     from ecosched.cli import session
-    from ecosched.scheduler.jobs import State
+    from ecosched.scheduler.jobs.job import State
 
     jobs = session.open_queue()
     job = jobs.store.get(job_id)
@@ -122,9 +123,9 @@ def wait(job_ids: tuple[int, ...], as_json: bool) -> None:
       ecosched wait 3 4 && echo both done
     """
     from ecosched.cli import session
-    from ecosched.reports import documents, layout
-    from ecosched.reports.view import JobView
-    from ecosched.scheduler.jobs import Outcome
+    from ecosched.reports.figures.view import JobView
+    from ecosched.reports.render import documents, terminal
+    from ecosched.scheduler.jobs.job import Outcome
 
     jobs = session.open_queue()
     known = [jobs.store.get(job_id) for job_id in job_ids]  # a wrong id fails before any waiting
@@ -134,5 +135,5 @@ def wait(job_ids: tuple[int, ...], as_json: bool) -> None:
     else:
         for job in ended:
             why = f" {job.reason}" if job.outcome in (Outcome.FAILED, Outcome.LOST) else ""
-            click.echo(layout.paragraph(f"Job {job.id}: {job.outcome}.{why}"))
+            click.echo(terminal.paragraph(f"Job {job.id}: {job.outcome}.{why}"))
     sys.exit(0 if all(job.outcome == Outcome.SUCCEEDED for job in ended) else 1)

@@ -5,17 +5,17 @@ import time
 
 import click
 
-from ecosched import units
 from ecosched.cli import handover, session
 from ecosched.errors import EcoschedError, InputError
-from ecosched.reports.layout import harmless, paragraph
-from ecosched.scheduler import control
-from ecosched.scheduler.jobs import Job, Outcome, State
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.sites.records import LOCAL
-from ecosched.tracker.counters import without_escapes
-from ecosched.tracker.rundir import PilotSpec, last_lines
-from ecosched.tracker.status import Status, read_status
+from ecosched.formats import units
+from ecosched.reports.render.terminal import harmless, paragraph
+from ecosched.scheduler.daemon import control
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job, Outcome, State
+from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.tracker.progress.counters import without_escapes
+from ecosched.tracker.records import PilotSpec
+from ecosched.tracker.run.folder import Status, last_lines, read_status
 
 _ERROR_LINES = 20
 # What the throwaway view, rather than the job, can cause.

@@ -8,10 +8,10 @@ from ecosched.cli.arguments import JobOptions
 from ecosched.config import Config
 from ecosched.data.grid import Grid
 from ecosched.errors import InputError
-from ecosched.home import Home
-from ecosched.scheduler.sites import offering
-from ecosched.scheduler.sites.records import LOCAL, Option, Siting
-from ecosched.scheduler.sites.registry import Sites
+from ecosched.scheduler.admission import offers
+from ecosched.scheduler.backends.sites import Sites
+from ecosched.scheduler.jobs.records import LOCAL, Offer, Siting
+from ecosched.system.home import Home
 
 
 def _refuse(given: dict[str, object], why: str, remedy: str) -> None:
@@ -36,23 +36,23 @@ def offer(options: JobOptions, config: Config, home: Home) -> tuple[Siting | Non
         _refuse({**of_here, "--service": grid.service}, "is each site's own", "Leave it out.")
     sites = Sites(home)
     named = [sites.get(name) for name in names if name != LOCAL]
-    offering.check_slurm_options(options.slurm_options)
-    lines = offering.check_command(options.command)
+    offers.check_slurm_options(options.slurm_options)
+    lines = offers.check_command(options.command)
     siting = Siting([], exported, options.nodes, list(options.slurm_options), lines)
     for site in named:
-        offering.check_site(site, options.command, siting, options.gpus)
+        offers.check_site(site, options.command, siting, options.gpus)
     travels = options.command and not all(site.shared for site in named)
-    size_bytes = offering.measure_project(home, os.getcwd(), options.command) if travels else 0
-    grids = {s.name: offering.grid_of(s, config, home, options.grid.offline) for s in named}
-    grids = offering.on_one_basis(
+    size_bytes = offers.measure_project(home, os.getcwd(), options.command) if travels else 0
+    grids = {s.name: offers.grid_of(s, config, home, options.grid.offline) for s in named}
+    grids = offers.on_one_basis(
         grids | ({LOCAL: options.grid.pick(config)} if LOCAL in names else {})
     )
     if options.command and len(names) > 1:
-        offering.probe(sites, named)
+        offers.probe(sites, named)
     choices = [
-        Option(LOCAL, grids[LOCAL].source, grid_options.pue(options.pue, grids[LOCAL], config))
+        Offer(LOCAL, grids[LOCAL].source, grid_options.pue(options.pue, grids[LOCAL], config))
         if name == LOCAL
-        else offering.option_for(sites, name, grids, size_bytes)
+        else offers.option_for(sites, name, grids, size_bytes)
         for name in names
     ]
     return replace(siting, options=choices, pilot_each=options.pilot_each), grids

@@ -23,7 +23,8 @@ def _document(region: "Region", rank: int) -> dict[str, Any]:
 
 
 def _table(ranked: "list[Region]") -> str:
-    from ecosched.reports import layout, sources
+    from ecosched.reports.render import terminal
+    from ecosched.reports.sections import sources
 
     with_pue = any(region.pue for region in ranked)
     rows = [
@@ -34,7 +35,7 @@ def _table(ranked: "list[Region]") -> str:
     header = ["Code", "Name", "g/kWh", "By hour"] + ["PUE"] * with_pue
     publishers = ", ".join(sorted({region.publisher for region in ranked}))
     title = f"Basis: {sources.basis_words(ranked[0].basis)} ({publishers})"
-    return f"{title}\n{layout.table(header, rows, may_wrap=1)}"
+    return f"{title}\n{terminal.table(header, rows, may_wrap=1)}"
 
 
 @click.command()
@@ -50,15 +51,15 @@ def regions(query: tuple[str, ...], hourly: bool, top: int | None, as_json: bool
       ecosched regions california
       ecosched regions aws: --top 5
     """
-    from ecosched.data import bases
     from ecosched.data import regions as known
     from ecosched.data.choice import hourly_hint
-    from ecosched.reports import layout
+    from ecosched.data.sources import BASIS_WORDS
+    from ecosched.reports.render import terminal
 
     revive_quietly()
     found = [r for r in known.search(" ".join(query)) if r.hourly or not hourly]
     found.sort(key=lambda region: region.g_per_kwh)
-    groups = [[r for r in found if r.basis == basis][:top] for basis in bases.WORDS]
+    groups = [[r for r in found if r.basis == basis][:top] for basis in BASIS_WORDS]
     groups = [ranked for ranked in groups if ranked]
     if as_json:
         listed = [_document(r, rank) for ranked in groups for rank, r in enumerate(ranked, 1)]
@@ -68,4 +69,4 @@ def regions(query: tuple[str, ...], hourly: bool, top: int | None, as_json: bool
     click.echo("\n\n".join(map(_table, groups)))
     for region in found if len(found) <= _FEW else []:
         for note in hourly_hint(region):
-            click.echo(layout.paragraph(note, "Note: ", 2))
+            click.echo(terminal.paragraph(note, "Note: ", 2))

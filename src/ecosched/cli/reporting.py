@@ -12,19 +12,21 @@ import click
 from ecosched import config
 from ecosched.cli import session
 from ecosched.cli.options import print_json
-from ecosched.data import choice, live
+from ecosched.data import choice
+from ecosched.data.services import live
 from ecosched.errors import InputError
-from ecosched.reports import comparison, documents, layout, many_jobs, one_job, sections
-from ecosched.reports.account import Account
-from ecosched.reports.exports import markdown, prometheus, sheets
-from ecosched.reports.ledger import Ledger
-from ecosched.reports.rates import Rates
-from ecosched.reports.selection import Selection, parse_bound
-from ecosched.reports.view import JobView
-from ecosched.scheduler import settling
-from ecosched.scheduler.jobs import Job
-from ecosched.scheduler.queue import Queue
-from ecosched.times import local_zone
+from ecosched.formats.times import local_zone
+from ecosched.reports.figures.account import Account
+from ecosched.reports.figures.rates import Rates
+from ecosched.reports.figures.selection import Selection, parse_bound
+from ecosched.reports.figures.summary import Summary
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import documents, markdown, prometheus, sheets, terminal
+from ecosched.reports.render.terminal import as_text
+from ecosched.reports.sections import comparison, many_jobs, one_job
+from ecosched.scheduler.accounting import settling
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job
 
 _LISTED = 20
 
@@ -67,7 +69,7 @@ class Wishes:
 
 
 def _warn(text: str) -> None:
-    click.echo(layout.paragraph(text, "Warning: ", 2), err=True)
+    click.echo(terminal.paragraph(text, "Warning: ", 2), err=True)
 
 
 def _settings(queue: Queue) -> config.Config:
@@ -84,7 +86,7 @@ def settled(queue: Queue, jobs: list[Job], offline: bool = False) -> list[Job]:
         return jobs
     try:
         access = choice.access_for(config.load(queue.home.config), offline)
-        return settling.settle(queue, jobs, lambda job: access, time.time(), live.Budget())
+        return settling.settle(queue, jobs, lambda job: access, time.time(), live.Patience())
     except InputError as error:
         _warn(f"not settled. {error.cause}")
         return jobs
@@ -110,16 +112,16 @@ def _write(path: Path, text: str) -> None:
         aside.unlink(missing_ok=True)
 
 
-def _text(book: Ledger, account: Account | None, wishes: Wishes) -> str:
+def _text(book: Summary, account: Account | None, wishes: Wishes) -> str:
     if account:
-        return sections.as_text(one_job.title(account.view), one_job.sections(account))
+        return as_text(one_job.title(account.view), one_job.sections(account))
     if not book.views:
         return "No jobs match." if wishes.selection() else "No jobs yet."
     listed = many_jobs.sections(book, max(_LISTED, len(wishes.job_ids)))
-    return sections.as_text(many_jobs.title(book), listed)
+    return as_text(many_jobs.title(book), listed)
 
 
-def _rendered(book: Ledger, account: Account | None, wishes: Wishes) -> str:
+def _rendered(book: Summary, account: Account | None, wishes: Wishes) -> str:
     match wishes.form:
         case "csv":
             return sheets.ours(book)
@@ -145,17 +147,17 @@ def report(wishes: Wishes) -> None:
     named = [queue.store.get(job_id) for job_id in dict.fromkeys(wishes.job_ids)]
     chosen = list(filter(selection.holds, named or queue.store.jobs(finished_too=True)))
     views = [JobView.of(queue, job) for job in settled(queue, chosen, wishes.offline)]
-    book, account = Ledger(views, rates, wishes.by), None
+    book, account = Summary(views, rates, wishes.by), None
     if len(views) == 1 and len(wishes.job_ids) <= 1 and not wishes.by:
         account = Account(views[0], rates)
     if wishes.page:
-        from ecosched.reports import page
+        from ecosched.reports.render import page
 
         if not views:
             raise InputError(_text(book, None, wishes), "No page was written.")
         _write(wishes.page, page.of_job(account) if account else page.of_many(book, time.time()))
         told = bool(wishes.form)  # then stdout is the export's alone
-        click.echo(layout.paragraph(f"Wrote {wishes.page}."), err=told)
+        click.echo(terminal.paragraph(f"Wrote {wishes.page}."), err=told)
         if not (wishes.form or wishes.output):
             return
     text = _rendered(book, account, wishes)
@@ -193,4 +195,4 @@ def compare(texts: tuple[str, str], pilots: bool, offline: bool, as_json: bool) 
     if as_json:
         print_json(comparison.document(a, b, rates))
     else:
-        click.echo(sections.as_text("B against A", comparison.sections(a, b, rates)))
+        click.echo(as_text("B against A", comparison.sections(a, b, rates)))

@@ -102,12 +102,12 @@ def import_history(
     """
     from ecosched.cli import session
     from ecosched.data import peers
-    from ecosched.data.hints import FileHints
     from ecosched.errors import InputError
-    from ecosched.reports.layout import paragraph
-    from ecosched.reports.sections import counted
-    from ecosched.scheduler import importing
-    from ecosched.times import local_zone
+    from ecosched.formats.tables.hints import FileHints
+    from ecosched.formats.times import local_zone
+    from ecosched.reports.render.terminal import paragraph
+    from ecosched.reports.sections.wording import counted
+    from ecosched.scheduler.accounting import imports
 
     try:
         zone = FileHints(timezone=timezone).zone() or local_zone()
@@ -116,7 +116,7 @@ def import_history(
     histories = [peers.read_history(path, zone, dates, decimal) for path in files]
     runs = [run for found, _ in histories for run in found]
     notes = [note for _, assumed in histories for note in assumed]
-    counts = importing.bring_in(session.open_queue(), runs, bool(timezone or dates))
+    counts = imports.bring_in(session.open_queue(), runs, bool(timezone or dates))
     if as_json:
         return print_json(vars(counts) | {"notes": notes})
     updated = f", updated {counts.updated:,}" * bool(counts.updated)

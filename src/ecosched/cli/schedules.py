@@ -31,9 +31,9 @@ def list_all(as_json: bool) -> None:
       ecosched schedules list
     """
     from ecosched.cli import session
-    from ecosched.reports import documents, listings
-    from ecosched.reports.view import JobView
-    from ecosched.scheduler.jobs import Kind
+    from ecosched.reports.figures.view import JobView
+    from ecosched.reports.render import documents, listings
+    from ecosched.scheduler.jobs.job import Kind
 
     queue = session.open_queue()
     found = [job for job in queue.store.live() if job.kind == Kind.SCHEDULE]
@@ -56,10 +56,10 @@ def remove(job_id: int, as_json: bool) -> None:
       ecosched schedules remove 4
     """
     from ecosched.errors import InputError
-    from ecosched.home import Home
-    from ecosched.scheduler.control import cancel
-    from ecosched.scheduler.jobs import Kind
-    from ecosched.scheduler.queue import Queue
+    from ecosched.scheduler.daemon.control import cancel
+    from ecosched.scheduler.daemon.queue import Queue
+    from ecosched.scheduler.jobs.job import Kind
+    from ecosched.system.home import Home
 
     queue = Queue(Home.find())
     if queue.store.get(job_id).kind != Kind.SCHEDULE:

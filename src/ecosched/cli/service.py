@@ -7,14 +7,14 @@ import click
 from ecosched.cli import options
 from ecosched.cli.options import print_json
 from ecosched.cli.setup import revive_quietly
-from ecosched.home import Home
+from ecosched.system.home import Home
 
 _STARTING_S = 15.0
 
 
 def _print_status(as_json: bool) -> None:
-    from ecosched.reports.layout import harmless, paragraph
-    from ecosched.scheduler import service as services
+    from ecosched.reports.render.terminal import harmless, paragraph
+    from ecosched.scheduler.daemon import service as services
 
     home = Home.find()
     chosen, running = services.for_this_system(home), services.is_running(home)
@@ -49,7 +49,7 @@ def install(as_json: bool) -> None:
     Example:
       ecosched service install
     """
-    from ecosched.scheduler import service as services
+    from ecosched.scheduler.daemon import service as services
 
     home = Home.find()
     services.install(home)
@@ -68,7 +68,7 @@ def uninstall(as_json: bool) -> None:
     Example:
       ecosched service uninstall
     """
-    from ecosched.scheduler import service as services
+    from ecosched.scheduler.daemon import service as services
 
     services.uninstall(Home.find())
     revive_quietly()

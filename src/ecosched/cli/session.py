@@ -10,14 +10,16 @@ from typing import BinaryIO
 import click
 
 from ecosched.cli.options import print_json
-from ecosched.home import Home
-from ecosched.reports import documents, text
-from ecosched.reports.view import JobView
-from ecosched.scheduler import daemon_control, grid_upkeep, parts
-from ecosched.scheduler.jobs import Job, Kind, State
-from ecosched.scheduler.queue import Queue
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import documents
+from ecosched.reports.render.terminal import remarks
+from ecosched.scheduler.daemon import background, upkeep
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job, Kind, State
+from ecosched.scheduler.jobs.store import StoreError
 from ecosched.scheduler.sites import couriers
-from ecosched.scheduler.store import StoreError
+from ecosched.system.home import Home
+from ecosched.tracker.run.folder import next_part
 
 _POLL_S = 0.02
 _SLOWEST_POLL_S = 0.5
@@ -28,18 +30,14 @@ _KEPT_BY_THE_DAEMON = (Kind.QUEUED, Kind.SCHEDULE)
 def advance(queue: Queue) -> None:
     """Do what is due now, and leave a daemon behind if any of the queue's work remains."""
     jobs = queue.tick()
-    grid_upkeep.nudge(queue, jobs)
+    upkeep.nudge(queue, jobs)
     couriers.nudge(queue.home, jobs, eager=True)
     if any(job.kind in _KEPT_BY_THE_DAEMON for job in jobs):
-        daemon_control.ensure_running(queue.home)
+        background.ensure_running(queue.home)
 
 
 def revive(queue: Queue) -> None:
-    if (
-        not daemon_control.is_running(queue.home)
-        and queue.store.live()
-        and not queue.foreign_owner()
-    ):
+    if not background.is_running(queue.home) and queue.store.live() and not queue.foreign_owner():
         advance(queue)
 
 
@@ -90,7 +88,7 @@ class Tail:
     def copy(self) -> None:
         while True:
             folder = self._path.parent
-            following = folder.with_name(parts.following(folder.name))
+            following = folder.with_name(next_part(folder.name))
             moved_on = following.exists()  # first: by then this part has written all it will
             self._copy_part()
             if not moved_on:
@@ -130,5 +128,5 @@ def print_job(queue: Queue, job: Job, as_json: bool, message: str) -> None:
 
 
 def print_warnings(warnings: list[str]) -> None:
-    for line in text.remarks(warnings, []):
+    for line in remarks(warnings, []):
         click.echo(line, err=True)

@@ -12,7 +12,7 @@ import click
 from ecosched.cli import options
 from ecosched.cli.options import print_json
 from ecosched.errors import EcoschedError, InputError
-from ecosched.home import Home
+from ecosched.system.home import Home
 
 
 def revive_quietly() -> None:
@@ -26,7 +26,7 @@ def revive_quietly() -> None:
 
 def _print_config(as_json: bool, only: str | None = None, changed: str | None = None) -> None:
     from ecosched import config as settings
-    from ecosched.reports.layout import harmless
+    from ecosched.reports.render.terminal import harmless
 
     path = Home.find().config
     values = asdict(settings.load(path))
@@ -88,8 +88,9 @@ def _ask_for(key: str) -> str:
 def _checked(key: str, value: str) -> tuple[str, list[str]]:
     """A grid setting as it is stored, and notes on how it was understood."""
     from ecosched import config as settings
-    from ecosched.data import choice, files, live, own_figures
-    from ecosched.data.hints import FileHints
+    from ecosched.data import choice, files, own_figures
+    from ecosched.data.services import live
+    from ecosched.formats.tables.hints import FileHints
 
     home = Home.find()
     try:
@@ -126,7 +127,7 @@ def set_setting(json_first: bool, key: str, value: str | None, as_json: bool) ->
       ecosched config set region DE
     """
     from ecosched import config as settings
-    from ecosched.reports.layout import paragraph
+    from ecosched.reports.render.terminal import paragraph
 
     settings.check_key(key)
     if value is None and key not in settings.SECRETS:
@@ -156,11 +157,11 @@ def unset_setting(json_first: bool, key: str, as_json: bool) -> None:
 
 
 def _print_status(as_json: bool) -> None:
-    from ecosched.scheduler import daemon_control
+    from ecosched.scheduler.daemon import background
 
     home = Home.find()
-    process = daemon_control.find(home)
-    running = process is not None or daemon_control.is_running(home)
+    process = background.find(home)
+    running = process is not None or background.is_running(home)
     if as_json:
         print_json({"running": running, "pid": process.pid if process else None})
     elif running:
@@ -202,9 +203,9 @@ def stop(as_json: bool) -> None:
     Example:
       ecosched daemon stop
     """
-    from ecosched.scheduler import daemon_control
+    from ecosched.scheduler.daemon import background
 
-    daemon_control.stop(Home.find())
+    background.stop(Home.find())
     Home.find().upkeep_wanted.unlink(missing_ok=True)
     _print_status(as_json)
 
@@ -220,7 +221,7 @@ def start(take_over: bool, as_json: bool) -> None:
       ecosched daemon start
     """
     from ecosched.cli import session
-    from ecosched.scheduler.queue import Queue
+    from ecosched.scheduler.daemon.queue import Queue
 
     queue = Queue(Home.find())
     with queue.exclusive(take_over):

@@ -9,10 +9,10 @@ import click
 from ecosched.cli import options
 from ecosched.cli.options import print_json
 from ecosched.errors import InputError
-from ecosched.home import Home
+from ecosched.system.home import Home
 
 if TYPE_CHECKING:
-    from ecosched.scheduler.sites.registry import Site, Sites
+    from ecosched.scheduler.backends.sites import Site, Sites
 
 _NEEDS = {
     "slurm": ("partition", "account", "slurm_options", "slurm_conf"),
@@ -39,8 +39,8 @@ def site() -> None:
 def _checked(name: str, typed: dict[str, Any], home: Home) -> "Site":
     from ecosched import config
     from ecosched.data import own_figures, regions
-    from ecosched.scheduler.sites import offering
-    from ecosched.scheduler.sites.registry import DEFAULT_FOLDER, Site
+    from ecosched.scheduler.admission import offers
+    from ecosched.scheduler.backends.sites import DEFAULT_FOLDER, Site
 
     for needed, keys in _NEEDS.items():
         if not typed[needed] and (key := next((k for k in keys if typed[k]), None)):
@@ -52,7 +52,7 @@ def _checked(name: str, typed: dict[str, Any], home: Home) -> "Site":
             f"--ssh: {host!r} is not a host.",
             "Give HOST or USER@HOST. A port or a jump host belongs in ~/.ssh/config.",
         )
-    offering.check_slurm_options(typed["slurm_options"])
+    offers.check_slurm_options(typed["slurm_options"])
     typed["slurm_options"] = list(typed["slurm_options"])
     typed["pue"] = typed["pue"] and config.PARSERS["pue"](typed["pue"], "--pue")
     typed["region"] = typed["region"] and regions.find_region(typed["region"]).code
@@ -70,15 +70,15 @@ def _checked(name: str, typed: dict[str, Any], home: Home) -> "Site":
     typed |= {key: os.path.abspath(os.path.expanduser(typed[key])) for key in paths if typed[key]}
     new = Site(name, **typed)
     if new.intensity:
-        offering.grid_of(new, config.load(home.config), home, offline=True)
+        offers.grid_of(new, config.load(home.config), home, offline=True)
     return new
 
 
 def _check(sites: "Sites", chosen: "Site", install: bool, python: str | None) -> dict[str, Any]:
     from dataclasses import asdict
 
-    from ecosched.scheduler.sites import checking
-    from ecosched.scheduler.sites.transport import Unreachable
+    from ecosched.scheduler.backends import checking
+    from ecosched.scheduler.backends.transport import Unreachable
 
     if install and chosen.ssh:
         try:
@@ -91,7 +91,7 @@ def _check(sites: "Sites", chosen: "Site", install: bool, python: str | None) ->
 
 
 def _print_checks(result: dict[str, Any]) -> None:
-    from ecosched.reports.layout import paragraph
+    from ecosched.reports.render.terminal import paragraph
 
     click.echo(paragraph(f"{result['name']}: {'ready' if result['ok'] else 'not ready'}"))
     for check in result["checks"]:
@@ -129,7 +129,7 @@ def add(name: str, install: bool, as_json: bool, **typed: Any) -> None:
     Example:
       ecosched site add stockholm --region SE --ssh me@gpu.example.org --install
     """
-    from ecosched.scheduler.sites.registry import Sites
+    from ecosched.scheduler.backends.sites import Sites
 
     home = Home.find()
     sites = Sites(home)
@@ -157,8 +157,8 @@ def check(names: tuple[str, ...], install: bool, python: str | None, as_json: bo
     Example:
       ecosched site check berlin --install
     """
-    from ecosched.scheduler.sites.records import LOCAL
-    from ecosched.scheduler.sites.registry import Sites
+    from ecosched.scheduler.backends.sites import Sites
+    from ecosched.scheduler.jobs.records import LOCAL
 
     sites = Sites(Home.find())
     chosen = [sites.get(name) for name in names or sites.all() if name != LOCAL]
@@ -184,9 +184,9 @@ def list_all(as_json: bool) -> None:
     from dataclasses import asdict
 
     from ecosched import config
-    from ecosched.reports.layout import table
-    from ecosched.scheduler.sites.records import LOCAL
-    from ecosched.scheduler.sites.registry import Site, Sites
+    from ecosched.reports.render.terminal import table
+    from ecosched.scheduler.backends.sites import Site, Sites
+    from ecosched.scheduler.jobs.records import LOCAL
 
     home = Home.find()
     sites, settings = Sites(home), config.load(home.config)
@@ -223,11 +223,11 @@ def remove(name: str, as_json: bool) -> None:
     Example:
       ecosched site remove berlin
     """
-    from ecosched.reports.layout import paragraph
-    from ecosched.scheduler.queue import Queue
-    from ecosched.scheduler.sites.records import LOCAL
-    from ecosched.scheduler.sites.registry import Sites
-    from ecosched.tracker.isolation import remove_tree
+    from ecosched.reports.render.terminal import paragraph
+    from ecosched.scheduler.backends.sites import Sites
+    from ecosched.scheduler.daemon.queue import Queue
+    from ecosched.scheduler.jobs.records import LOCAL
+    from ecosched.system.atomic import remove_tree
 
     if name == LOCAL:
         raise InputError("The site `local` is this machine, and always exists.", "Name another.")

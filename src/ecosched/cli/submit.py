@@ -17,7 +17,7 @@ _COMMAND = "SCRIPT_OR_COMMAND [ARGS]..."
 def _submission(kind: str, typed: dict[str, Any]) -> "Submission":
     from ecosched.cli.arguments import JobOptions
     from ecosched.cli.submitting import Submission
-    from ecosched.scheduler.jobs import Kind
+    from ecosched.scheduler.jobs.job import Kind
 
     grid = GridOptions.take(typed)
     return Submission(JobOptions(grid=grid, **typed), Kind(kind))

@@ -7,23 +7,24 @@ import time
 
 import click
 
-from ecosched import config, units
+from ecosched import config
 from ecosched.cli import arguments, comparing, grid_options, handover, piloting, session
 from ecosched.cli.arguments import JobOptions
 from ecosched.cli.options import print_json
 from ecosched.data.grid import Grid
 from ecosched.data.services.access import forbids_network
 from ecosched.errors import EcoschedError, InputError
-from ecosched.reports import documents, text
-from ecosched.reports.layout import paragraph
-from ecosched.reports.view import JobView
-from ecosched.scheduler import estimates, schedules, service, submission
-from ecosched.scheduler.jobs import Job, Kind, Outcome, State
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.records import Request
-from ecosched.scheduler.sites.records import LOCAL
-from ecosched.tracker.counters import compile_pattern
-from ecosched.tracker.rundir import ProgressSpec
+from ecosched.formats import units
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import documents, text
+from ecosched.reports.render.terminal import paragraph, remarks
+from ecosched.scheduler.admission import estimates, schedules, submission
+from ecosched.scheduler.daemon import service
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
+from ecosched.scheduler.jobs.records import LOCAL, Request
+from ecosched.tracker.progress.counters import compile_pattern
+from ecosched.tracker.records import ProgressSpec
 
 
 def _awaits_a_job(job: Job) -> bool:
@@ -94,9 +95,9 @@ class Submission:
             self._queue, self._job, self._grid, self._wishes, self._config, self._variables
         )
         if self._job.siting:
-            from ecosched.scheduler.sites import offering
+            from ecosched.scheduler.admission import offers
 
-            offering.keep_rows(self._queue.home, self._job, self._site_grids)
+            offers.keep_rows(self._queue.home, self._job, self._site_grids)
             if size_bytes := max(option.send_bytes for option in self._job.siting.options):
                 click.echo(f"The files to send come to {units.size(size_bytes)}.", err=True)
         if self._job.request.pilot:
@@ -143,7 +144,7 @@ class Submission:
             click.echo(text.plan(view, self._site_grids[job.site], time.time()))
         elif not self._options.wait:
             print_json(documents.job_document(view))
-        for line in text.remarks(view.warnings, view.notes if self._options.as_json else []):
+        for line in remarks(view.warnings, view.notes if self._options.as_json else []):
             click.echo(line, err=True)
 
     def estimate(self) -> None:

@@ -11,10 +11,10 @@ from rich.live import Live
 from rich.text import Text
 
 from ecosched.cli import session
-from ecosched.reports import live
-from ecosched.reports.view import JobView
-from ecosched.scheduler.jobs import Job, Kind
-from ecosched.scheduler.queue import Queue
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import live
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job, Kind
 
 _SAMPLES_PER_JOB = 2000
 _PIPED_LINES = 60

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from ecosched import atomic
 from ecosched.data import slots
 from ecosched.data.slots import AFTER_THE_FACT, Origin, Slot
-
-Stamp = tuple[int, int, int]
+from ecosched.system import atomic
+from ecosched.system.atomic import Stamp, stamp_of
 
 
 class Failure(NamedTuple):
@@ -55,15 +54,6 @@ class Record:
 
 def path_of(folder: Path, service: str, area: str) -> Path:
     return folder / f"{service}.{quote(area, safe='')}.json"
-
-
-def stamp_of(path: Path) -> Stamp | None:
-    """Differs whenever the file has been replaced."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 @lru_cache(maxsize=32)

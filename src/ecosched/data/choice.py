@@ -8,18 +8,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ecosched import times
 from ecosched.config import Config
-from ecosched.data import live, regions, slots
-from ecosched.data.feed import Feed
+from ecosched.data import regions, slots
 from ecosched.data.grid import Grid, bundled
-from ecosched.data.hints import FileHints
-from ecosched.data.services import SERVICES
+from ecosched.data.services import SERVICES, live
 from ecosched.data.services.access import Access
+from ecosched.data.services.feed import Feed
 from ecosched.data.services.locate import BY_IP, locate
 from ecosched.errors import InputError
-from ecosched.home import Home
-from ecosched.units import DAY_S
+from ecosched.formats import times
+from ecosched.formats.tables.hints import FileHints
+from ecosched.formats.units import DAY_S
+from ecosched.system.home import Home
 
 _LONGEST_HISTORY_S = 31 * DAY_S
 _NEARLY_ALL = 0.9
@@ -27,7 +27,7 @@ _HOW_TO_SET = "Set yours with `ecosched config set region CODE`; `ecosched regio
 
 
 @dataclass(frozen=True)
-class Wishes:
+class GridSpec:
     region: str | None = None
     intensity: str | None = None
     service: str | None = None
@@ -75,7 +75,7 @@ def guessed_region(time_zone: str) -> tuple[regions.Region, list[str]]:
     return regions.all_regions()[regions.WORLD], [note]
 
 
-def pick_grid(wishes: Wishes, config: Config, home: Home) -> Grid:
+def pick_grid(wishes: GridSpec, config: Config, home: Home) -> Grid:
     """The user's own figures, else the best service's, else the bundled ones.
 
     This may ask a service, for a few seconds at most.
@@ -93,14 +93,14 @@ def pick_grid(wishes: Wishes, config: Config, home: Home) -> Grid:
     if at_home and region and region.pue and config.pue != 1:  # both describe the same building
         region = replace(region, pue=config.pue)
     if intensity is not None:
-        from ecosched.data.own_figures import own_figures  # the file readers are slow to load
+        from ecosched.data.own_figures import own_figures
 
         return own_figures(intensity, region, hints, notes, time.time())
     if region is None:
         region, notes = guessed_region(str(times.local_zone()))
     feeds, remarks = live.candidates(region, wishes.service, at_home, access, home.grid)
     fallback = bundled(region, notes + remarks + hourly_hint(region))
-    return live.best(fallback, feeds, time.time(), live.Budget())
+    return live.best(fallback, feeds, time.time(), live.Patience())
 
 
 def fetch_history(grid: Grid, start: float, end: float, access: Access) -> list[str]:
@@ -116,11 +116,11 @@ def fetch_history(grid: Grid, start: float, end: float, access: Access) -> list[
     if sum(slots.shares(known, start, end).values()) > _NEARLY_ALL:
         return []
     end = min(end, start + _LONGEST_HISTORY_S)
-    trouble = feed.observe(start, end, now, live.Budget().next_s())
+    trouble = feed.observe(start, end, now, live.Patience().next_s())
     return [f"For the past, {feed.service.title} {trouble}."] if trouble else []
 
 
-def pick_grids(texts: Sequence[str], wishes: Wishes, config: Config, home: Home) -> list[Grid]:
+def pick_grids(texts: Sequence[str], wishes: GridSpec, config: Config, home: Home) -> list[Grid]:
     """One for each region, on one basis where that can be had."""
     if wishes.intensity is not None:
         raise InputError(
@@ -135,7 +135,7 @@ def pick_grids(texts: Sequence[str], wishes: Wishes, config: Config, home: Home)
         for region, _ in resolved.values()
     ]
     common = set.intersection(*({feed.service.basis for feed in feeds} for feeds in offers))
-    budget, now = live.Budget(), time.time()
+    budget, now = live.Patience(), time.time()
     grids = [
         live.best(fallback, [feed for feed in feeds if feed.service.basis in common], now, budget)
         for fallback, feeds in zip(averages, offers, strict=True)

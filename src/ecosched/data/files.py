@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
-from ecosched import times, units
-from ecosched.data.columns import Layout, cell, find_layout
-from ecosched.data.hints import FileHints
-from ecosched.data.numbers import MISSING, NUMBER, intensities
 from ecosched.data.series import Series
-from ecosched.data.sheets import Row, iter_rows
 from ecosched.data.slots import Origin
-from ecosched.data.stamps import is_time, names_zone, parse_times
 from ecosched.errors import InputError
+from ecosched.formats import times, units
+from ecosched.formats.tables.cells import MISSING, NUMBER, intensities
+from ecosched.formats.tables.columns import Layout, cell, find_layout
+from ecosched.formats.tables.hints import FileHints
+from ecosched.formats.tables.sheets import Row, iter_rows
+from ecosched.formats.tables.stamps import is_time, names_zone, parse_times
 
 _ROWS_FOR_LAYOUT = 2000
 _SUMMARY = re.compile(r"(?:grand |sub)?(?:total|sum|average|mean|min|max|median|count)\b", re.I)

@@ -1,53 +1,17 @@
-"""Which intensity figures apply, and where they came from. Nothing here touches the network."""
+"""The intensities of any span, from what is on disk. Nothing here touches the network."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
 
 from ecosched.data import cache, regions
-from ecosched.data.bases import MARGINAL
-from ecosched.data.outlook import Outlook, Typical
+from ecosched.data.forecast.outlook import Outlook, Typical
 from ecosched.data.series import Series
+from ecosched.data.sources import MARGINAL, Source, SourceKind
 from ecosched.errors import InputError
-from ecosched.units import HOUR_S
-
-Kind = Literal["live", "typical", "annual", "constant", "file", "history"]
-
-
-@dataclass(frozen=True)
-class Settlement:
-    """What priced a finished run, once the service has been heard."""
-
-    finished_at: float  # of the run that it is about
-    shares: dict[str, float]  # of the run's time, by the origin of its slots
-    final: bool  # the service will revise no more
-
-
-@dataclass(frozen=True)
-class Source:
-    """The provenance that travels with every figure priced from it."""
-
-    kind: Kind
-    description: str
-    basis: str | None  # None where the user's figures do not say
-    region: str | None
-    region_name: str | None
-    flat_g_per_kwh: float | None = None
-    notes: list[str] = field(default_factory=list)
-    pue: float | None = None  # a cloud region's
-    # The service in use or, beside bundled figures, the one to return to.
-    service: str | None = None
-    area: str | None = None
-    service_url: str | None = None  # where the submitter's environment gave one
-    offline: bool = False
-    issued_at: float | None = None
-    fallback: str | None = None  # why these are not the service's fresh figures; also a note
-    settlement: Settlement | None = None
-
-    def unsettled(self) -> "Source":
-        return replace(self, settlement=None)
+from ecosched.formats.units import HOUR_S
+from ecosched.system.atomic import Stamp, stamp_of
 
 
 def typical_for(region: regions.Region | None, basis: str | None) -> Typical | None:
@@ -56,9 +20,7 @@ def typical_for(region: regions.Region | None, basis: str | None) -> Typical | N
 
 
 @lru_cache(maxsize=32)
-def _outlook(
-    path: Path, stamp: cache.Stamp | None, region: str, basis: str | None
-) -> Outlook | None:
+def _outlook(path: Path, stamp: Stamp | None, region: str, basis: str | None) -> Outlook | None:
     known = cache.read(path).slots
     return Outlook(known, typical_for(regions.find_region(region), basis)) if known else None
 
@@ -89,7 +51,7 @@ class Grid:
             return _typical(region, math.floor(start / HOUR_S), math.ceil(end / HOUR_S))
         if source.kind == "live" and self.cache_folder and source.service and source.area:
             path = cache.path_of(self.cache_folder, source.service, source.area)
-            if outlook := _outlook(path, cache.stamp_of(path), region, source.basis):
+            if outlook := _outlook(path, stamp_of(path), region, source.basis):
                 return outlook.series(start, end)
         if self.kept:
             return self.kept.between(start, end)
@@ -104,7 +66,7 @@ def bundled(region: regions.Region, notes: list[str]) -> Grid:
     else:
         text, flat = f"annual average of {region.year}", region.g_per_kwh
     zone = f" for {region.zone}" if region.zone != region.code else ""
-    kind: Kind = "typical" if region.hourly else "annual"
+    kind: SourceKind = "typical" if region.hourly else "annual"
     description = f"bundled {text}{zone} ({region.publisher})"
     return Grid(
         Source(kind, description, region.basis, region.code, region.name, flat, notes, region.pue)

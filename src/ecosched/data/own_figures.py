@@ -6,16 +6,18 @@ from functools import partial
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from ecosched import times, units
-from ecosched.data import averages, slots
+from ecosched.data import slots
 from ecosched.data.files import IntensityFile, read_intensity_file
-from ecosched.data.grid import Grid, Source, typical_for
-from ecosched.data.hints import FileHints
-from ecosched.data.outlook import HORIZON_S, Outlook, Typical
-from ecosched.data.regions import Region
-from ecosched.data.slots import HIGHEST_G_PER_KWH, Origin
+from ecosched.data.forecast.outlook import HORIZON_S, Outlook, Typical
+from ecosched.data.grid import Grid, typical_for
+from ecosched.data.regions import Region, averages
+from ecosched.data.slots import Origin
+from ecosched.data.sources import Source
 from ecosched.errors import InputError
-from ecosched.units import DAY_S, HOUR_S
+from ecosched.formats import times, units
+from ecosched.formats.numbers import HIGHEST_G_PER_KWH
+from ecosched.formats.tables.hints import FileHints
+from ecosched.formats.units import DAY_S, HOUR_S
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)\s*(?:g|g/kwh)?", re.I)
 _STALE_S = 2 * DAY_S

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from datetime import tzinfo
 from pathlib import Path
 
-from ecosched.data import numbers, sheets, stamps
 from ecosched.errors import InputError
-from ecosched.times import iso
-from ecosched.units import DAY_S
+from ecosched.formats.tables import sheets, stamps
+from ecosched.formats.tables.cells import MISSING, number_in
+from ecosched.formats.times import iso
+from ecosched.formats.units import DAY_S
 
 CODECARBON, ECO2AI = "CodeCarbon", "eco2AI"
 # By tool, our word for each of its columns. Figures are in s, kWh and kg in both.
@@ -109,7 +110,7 @@ def _rows(path: Path) -> tuple[list[_Row], list[int]]:
                 )
             row = {word: cells[at] for word, at in layout[1].items() if at < len(cells)}
             torn = len(cells) < width and len(cells) <= max(layout[1][w] for w in _NEEDED) + 1
-            empty = any(row.get(word, "").lower() in numbers.MISSING for word in _NEEDED[:3])
+            empty = any(row.get(word, "").lower() in MISSING for word in _NEEDED[:3])
             if torn or empty or row["time"].lower().startswith(("total", "sum")):
                 skipped.append(line)
             else:
@@ -143,9 +144,9 @@ def _run(row: _Row, moment: float, mark: str | None, path: Path) -> PeerRun:
     line, tool, cells = row
 
     def figure(word: str) -> float | None:
-        if (text := cells.get(word, "")).lower() in numbers.MISSING:
+        if (text := cells.get(word, "")).lower() in MISSING:
             return None
-        value = numbers.number_in(text, mark)
+        value = number_in(text, mark)
         if value is None or not 0 <= value < _LARGEST:
             title = next(title for title, ours in _COLUMNS[tool].items() if ours == word)
             raise InputError(

@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from ecosched.data.series import Series
 
-HIGHEST_G_PER_KWH = 5000
-
 
 class Origin(StrEnum):
     OBSERVED = "observed"  # by a service

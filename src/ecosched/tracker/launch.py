@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ecosched import atomic
 from ecosched.errors import InputError
-from ecosched.tracker.hook_folder import without_hook
+from ecosched.system import atomic
+from ecosched.tracker.progress.hook_folder import without_hook
 
 _INTERPRETERS = {
     ".py": ("python3", "python"),

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ecosched.tracker import readings
-from ecosched.tracker.readings import Reading
-from ecosched.tracker.task_clock import TaskClock
+from ecosched.tracker.readings import Reading, TaskClock
 
 if TYPE_CHECKING:
     import psutil

@@ -12,18 +12,64 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import urlsplit
 
-from ecosched import __version__, units
-from ecosched.data.services.limits import Ledger, Limit
+from ecosched import __version__
+from ecosched.formats import units
+from ecosched.formats.units import DAY_S
+from ecosched.system import atomic
 
 LARGEST_REPLY_BYTES = 30_000_000
 _ATTEMPTS = 3
 _FIRST_PAUSE_S = 0.2
-_AFTER_429_S = 60.0  # where the reply does not say how long
 _LONGEST_QUOTE = 160
+_BLOCKED = "blocked_until"
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str  # requests with one name count together
+    requests: int
+    within_s: float
+
+
+class RequestLog:
+    """When requests were sent, on disk so that all processes share a rate limit.
+
+    Its user holds the service's lock.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._times = {k: [*map(float, v)] for k, v in atomic.read_json(path).items()}
+        except (AttributeError, TypeError, ValueError):
+            self._times = {}
+
+    def _recent(self, limit: Limit, now: float) -> list[float]:
+        return [at for at in self._times.get(limit.name, []) if 0 <= now - at < limit.within_s]
+
+    def wait_s(self, limit: Limit, now: float) -> float:
+        recent = self._recent(limit, now)
+        free_at = recent[-limit.requests] + limit.within_s if len(recent) >= limit.requests else now
+        blocked = (at for at in self._times.get(_BLOCKED, []) if at <= now + DAY_S)
+        return max([now, free_at, *blocked]) - now
+
+    def count(self, limit: Limit, now: float) -> None:
+        self._save(limit.name, [*self._recent(limit, now), now])
+
+    def block(self, wait_s: float, now: float) -> None:
+        self._save(_BLOCKED, [now + min(wait_s, DAY_S)])
+
+    def _save(self, name: str, times: list[float]) -> None:
+        self._times[name] = times
+        atomic.write_json(self._path, self._times, durable=False)
+
+
+_AFTER_429_S = 60.0  # where the reply does not say how long
 
 
 class ServiceError(Exception):
@@ -73,7 +119,7 @@ class Client:
     def __init__(
         self,
         base_url: str,
-        ledger: Ledger,
+        ledger: RequestLog,
         environment: Mapping[str, str],
         secrets: Iterable[str],
         budget_s: float,

@@ -4,11 +4,10 @@ import re
 from typing import Any
 
 from ecosched.data.regions import Region, all_regions
-from ecosched.data.services.client import ServiceError
-from ecosched.data.services.limits import Limit
+from ecosched.data.services.client import Limit, ServiceError
 from ecosched.data.services.service import Service, intensity, moment, pieces, spelled
 from ecosched.data.slots import Origin, Slot
-from ecosched.units import DAY_S, HOUR_S
+from ecosched.formats.units import DAY_S, HOUR_S
 
 _LIMIT = Limit("all", 50, HOUR_S)  # the free plan's
 _SLOT_S = {"hourly": HOUR_S, "15_minutes": 900, "5_minutes": 300}

@@ -6,10 +6,10 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from ecosched.data.regions import Region
-from ecosched.data.services.limits import Limit
+from ecosched.data.services.client import Limit
 from ecosched.data.services.service import Service, intensity, moment
 from ecosched.data.slots import Origin, Slot
-from ecosched.units import HOUR_S, MINUTE_S
+from ecosched.formats.units import HOUR_S, MINUTE_S
 
 _AREAS = {"DK-DK1": "DK1", "DK-DK2": "DK2"}
 _SLOT_S = 5 * MINUTE_S

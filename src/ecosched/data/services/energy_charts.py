@@ -4,10 +4,10 @@ from itertools import pairwise
 from typing import Any
 
 from ecosched.data.regions import Region
-from ecosched.data.services.limits import Limit
+from ecosched.data.services.client import Limit
 from ecosched.data.services.service import Service, intensity, pieces
 from ecosched.data.slots import Origin, Slot
-from ecosched.units import DAY_S, HOUR_S, MINUTE_S
+from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
 
 _LIMIT = Limit("all", 4, 2 * MINUTE_S)  # two a minute, in bursts of four
 _LONGEST_RANGE_S = 365 * DAY_S

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from ecosched import atomic
 from ecosched.data import regions
 from ecosched.data.services.access import Access
-from ecosched.data.services.client import Client, ServiceError
-from ecosched.data.services.limits import Ledger, Limit
+from ecosched.data.services.client import Client, Limit, RequestLog, ServiceError
 from ecosched.errors import EcoschedError, InputError
-from ecosched.units import MINUTE_S
+from ecosched.formats.units import MINUTE_S
+from ecosched.system import atomic
 
 BY_IP = "by-ip"
 _DEFAULT_URL = "https://ipinfo.io"
@@ -19,7 +18,7 @@ _REMEDY = "Give the region yourself; `ecosched regions` lists them."
 def locate(access: Access, folder: Path) -> regions.Region:
     if access.offline:
         raise InputError("The region cannot be looked up by IP address while offline.", _REMEDY)
-    ledger = Ledger(atomic.make_private_dir(folder) / "ip-lookup.limits")
+    ledger = RequestLog(atomic.make_private_dir(folder) / "ip-lookup.limits")
     url = access.setting("ip_lookup_url") or _DEFAULT_URL
     try:
         body = Client(url, ledger, access.environment, [], _BUDGET_S).get(

@@ -5,11 +5,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ecosched.data.regions import Region
-from ecosched.data.services.client import ServiceError
-from ecosched.data.services.limits import Limit
+from ecosched.data.services.client import Limit, ServiceError
 from ecosched.data.services.service import Service, intensity, moment, pieces, spelled
 from ecosched.data.slots import Origin, Slot
-from ecosched.units import DAY_S, MINUTE_S
+from ecosched.formats.units import DAY_S, MINUTE_S
 
 NATIONAL = "national"
 _LIMIT = Limit("all", 30, MINUTE_S)  # it has one, but does not say what it is

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 from ecosched.data.regions import Region
 from ecosched.data.services.access import Access
 from ecosched.data.services.client import Client
-from ecosched.data.slots import HIGHEST_G_PER_KWH, Slot
-from ecosched.units import HOUR_S, MINUTE_S
+from ecosched.data.slots import Slot
+from ecosched.formats.numbers import HIGHEST_G_PER_KWH
+from ecosched.formats.units import HOUR_S, MINUTE_S
 
 
 @dataclass

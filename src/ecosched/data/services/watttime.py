@@ -3,13 +3,12 @@
 import base64
 from typing import Any
 
-from ecosched.data.bases import MARGINAL
 from ecosched.data.regions import Region
-from ecosched.data.services.client import ServiceError
-from ecosched.data.services.limits import Limit
+from ecosched.data.services.client import Limit, ServiceError
 from ecosched.data.services.service import Service, intensity, moment, pieces, spelled
 from ecosched.data.slots import Origin, Slot
-from ecosched.units import DAY_S, HOUR_S, MINUTE_S
+from ecosched.data.sources import MARGINAL
+from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
 
 _LIMIT = Limit("all", 3000, 5 * MINUTE_S)
 _LOGIN_LIMIT = Limit("login", 100, 5 * MINUTE_S)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from ecosched.data.forecast_model import Floats
+from ecosched.data.forecast.model import Floats
 from ecosched.data.regions import Region
 from ecosched.data.series import Series
 from ecosched.errors import InputError
 from ecosched.scheduler.backtest.foresight import Foresight, Mode, foresee, perfect
 from ecosched.scheduler.backtest.replay import Rules, Score, replay, score
 from ecosched.scheduler.backtest.workloads import Arrival, Workload
-from ecosched.scheduler.planning import Hurry
+from ecosched.scheduler.planning.model import Hurry
 
 
 @dataclass(frozen=True)

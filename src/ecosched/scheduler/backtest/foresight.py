@@ -7,13 +7,12 @@ from datetime import UTC, datetime
 from typing import Literal
 from zoneinfo import ZoneInfo
 
-from ecosched import units
-from ecosched.data import averages
-from ecosched.data.forecast import HISTORY_S, forecast
-from ecosched.data.forecast_model import Floats
+from ecosched.data.forecast.forecaster import HISTORY_S, forecast
+from ecosched.data.forecast.model import Floats
 from ecosched.data.grid import typical_for
-from ecosched.data.regions import Region
+from ecosched.data.regions import Region, averages
 from ecosched.data.series import Series
+from ecosched.formats import units
 
 Mode = Literal["perfect", "typical", "adaptive"]
 

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ecosched import times
-from ecosched.data.columns import cell
-from ecosched.data.hints import FileHints
-from ecosched.data.numbers import MISSING
 from ecosched.data.series import Series
-from ecosched.data.sheets import Row, read_rows
-from ecosched.data.stamps import is_time, parse_times
 from ecosched.errors import InputError
+from ecosched.formats import times
+from ecosched.formats.tables.cells import MISSING
+from ecosched.formats.tables.columns import cell
+from ecosched.formats.tables.hints import FileHints
+from ecosched.formats.tables.sheets import Row, read_rows
+from ecosched.formats.tables.stamps import is_time, parse_times
+from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
 from ecosched.scheduler.backtest import quantities, workloads
 from ecosched.scheduler.backtest.quantities import Cells
 from ecosched.scheduler.backtest.workloads import Arrival, Workload
-from ecosched.units import DAY_S, HOUR_S, MINUTE_S
 
 _LAYOUT = (
     "It needs the columns submit,duration_s,deadline, and may have watts and gpus, with rows such "

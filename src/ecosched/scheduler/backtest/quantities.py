@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Sequence
 
-from ecosched import times
 from ecosched.errors import InputError
-from ecosched.units import HOUR_S, MINUTE_S
+from ecosched.formats import times
+from ecosched.formats.units import HOUR_S, MINUTE_S
 
 Cells = Sequence[tuple[int, str]]
 """One column: each cell's line and text."""

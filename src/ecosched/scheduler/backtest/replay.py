@@ -10,19 +10,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from ecosched.data.series import Series
+from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.backtest.foresight import Foresight
 from ecosched.scheduler.backtest.workloads import Arrival
-from ecosched.scheduler.planning import (
-    Ask,
-    Hurry,
-    Needs,
-    Pausing,
-    Placement,
-    Span,
-    Stage,
-    plan_queue,
-)
-from ecosched.units import JOULES_PER_KWH
+from ecosched.scheduler.planning.model import Ask, Hurry, Needs, Pausing, Placement, Span, Stage
+from ecosched.scheduler.planning.planner import plan_queue
 
 _ROUNDING_S = 1e-3
 

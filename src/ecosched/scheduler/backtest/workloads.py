@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ecosched import units
 from ecosched.data.series import Series
 from ecosched.errors import InputError
-from ecosched.times import iso
-from ecosched.units import DAY_S, HOUR_S
+from ecosched.formats import units
+from ecosched.formats.times import iso
+from ecosched.formats.units import DAY_S, HOUR_S
 
 if TYPE_CHECKING:
-    from ecosched.scheduler.jobs import Job
+    from ecosched.scheduler.jobs.job import Job
 
 DEFAULT_POWER_W = 1000.0
 DEFAULT_SLACK_S = DAY_S

@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ecosched.hours import Hours
-from ecosched.scheduler.planning.curve import ROUNDING, latest_start
+from ecosched.formats.hours import Hours
+from ecosched.formats.numbers import ROUNDING
+from ecosched.formats.units import DAY_S
+from ecosched.scheduler.planning.curve import latest_start
 from ecosched.scheduler.planning.model import Ask, Needs, Placement, Span
 from ecosched.scheduler.planning.task import Spot, Task
 from ecosched.scheduler.planning.timeline import Packing, Timeline
-from ecosched.units import DAY_S
 
 CLEAR_GAIN = 0.01  # of its CO2, for which a planned job moves
 _CLEARLY_SOONER = 0.9  # of its wait

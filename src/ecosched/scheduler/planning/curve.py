@@ -7,9 +7,8 @@ from itertools import accumulate
 from operator import mul, sub
 
 from ecosched.data.series import Series
+from ecosched.formats.numbers import ROUNDING
 from ecosched.scheduler.planning.model import Span
-
-ROUNDING = 1e-9
 
 
 def latest_start(end: float, duration_s: float) -> float:
@@ -92,3 +91,10 @@ class Windows:
             means += (mean(first, duration_s), *self._means[inside], mean(last, duration_s))
         good_enough = min(means) * (1 + tolerance + ROUNDING) + ROUNDING
         return next(pair for pair in zip(starts, means, strict=True) if pair[1] <= good_enough)
+
+
+def cleanest_start(series: Series, duration_s: float, allowed: Sequence[Span]) -> float:
+    """The earliest start with the lowest mean intensity, within the allowed ranges of starts."""
+    first, last = allowed[0][0], allowed[-1][1]
+    curve = Curve(series, first, last + duration_s)
+    return Windows(curve, duration_s, first, last).cleanest(allowed)[0]

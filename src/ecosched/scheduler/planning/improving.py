@@ -8,8 +8,8 @@ import random
 from collections.abc import Sequence
 from functools import partial
 
+from ecosched.formats.numbers import ROUNDING
 from ecosched.scheduler.planning.board import CLEAR_GAIN, Board, in_order
-from ecosched.scheduler.planning.curve import ROUNDING
 from ecosched.scheduler.planning.model import Span
 from ecosched.scheduler.planning.task import Spot, Task
 

@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ecosched.scheduler.planning.curve import ROUNDING, Curve
+from ecosched.formats.numbers import ROUNDING
+from ecosched.scheduler.planning.curve import Curve
 from ecosched.scheduler.planning.model import Span
 
 CRUMB_S = 1e-5  # less is rounding, not work

@@ -1,6 +1,6 @@
 """A job's place in the finished plan, and one sentence that says why."""
 
-from ecosched import units
+from ecosched.formats import units
 from ecosched.scheduler.planning.board import Board
 from ecosched.scheduler.planning.model import Hurry, Placement, Stage
 from ecosched.scheduler.planning.task import Task

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from ecosched.hours import Hours
+from ecosched.formats.hours import Hours
+from ecosched.formats.numbers import ROUNDING
+from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.planning import pausing
-from ecosched.scheduler.planning.curve import ROUNDING, Curve, Windows, latest_start
+from ecosched.scheduler.planning.curve import Curve, Windows, latest_start
 from ecosched.scheduler.planning.model import Ask, Hurry, Placement, Span, Stage
 from ecosched.scheduler.planning.timeline import CLOSED, Claim, Packing, Timeline
-from ecosched.units import JOULES_PER_KWH
 
 _NEAR_EQUAL = 0.005
 _EACH_PAUSE_SAVES = 0.001  # of the job's CO2

@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ecosched.hours import Hours
+from ecosched.formats.hours import Hours
 from ecosched.scheduler.planning.model import Ask, Needs, Span, Stage
 
 CLOSED = 1  # the lowest bit: outside the available hours

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ecosched import detached, locks
-from ecosched.home import Home
-from ecosched.scheduler.jobs import Job, Kind, State
-from ecosched.scheduler.sites.records import LOCAL
-from ecosched.scheduler.sites.registry import Sites
+from ecosched.scheduler.backends.sites import Sites
+from ecosched.scheduler.jobs.job import Job, Kind, State
+from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.system import locks, workers
+from ecosched.system.home import Home
 
 
 def is_served(job: Job) -> bool:
@@ -32,5 +32,5 @@ def nudge(home: Home, jobs: Sequence[Job], eager: bool = False) -> None:
                 interest_of(home, site).touch(0o600)
             if (lock := locks.try_lock(lock_of(home, site))) is not None:
                 arguments = [str(home.state), str(home.config), site]
-                module = "ecosched.scheduler.sites.courier"
-                detached.spawn(module, arguments, log=home.daemon_log, lock=lock)
+                module = "scheduler.courier"
+                workers.spawn(module, arguments, log=home.daemon_log, lock=lock)

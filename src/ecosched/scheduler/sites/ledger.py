@@ -6,16 +6,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ecosched import atomic, units
-from ecosched.scheduler.jobs import Job, Outcome, State
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.sites import couriers, mirroring, moves, offering
-from ecosched.scheduler.sites.far.slurm import ending_in_words
-from ecosched.scheduler.sites.moves import siting_of
-from ecosched.scheduler.sites.records import LOCAL, Handover, Siting, Transfer
-from ecosched.scheduler.sites.registry import Sites
-from ecosched.scheduler.sites.transport import Message
-from ecosched.tracker.rundir import RunResult, from_stored
+from ecosched.formats import units
+from ecosched.scheduler.admission import offers
+from ecosched.scheduler.backends.far.slurm import ending_in_words
+from ecosched.scheduler.backends.sites import Sites
+from ecosched.scheduler.backends.transport import Message
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs import moves
+from ecosched.scheduler.jobs.job import Job, Outcome, State
+from ecosched.scheduler.jobs.moves import siting_of
+from ecosched.scheduler.jobs.records import LOCAL, Handover, Siting, Transfer
+from ecosched.scheduler.sites import couriers, mirroring
+from ecosched.system import atomic
+from ecosched.tracker.records import RunResult, from_stored
 
 _NO_REASON = (None, "None", "BeginTime")
 _NOT_AGAIN = "It was not started again; check its logs, then use `ecosched retry`."
@@ -98,8 +101,8 @@ class Ledger:
         siting, home = siting_of(job), self._queue.home
         if not size_bytes:
             return siting
-        grids = [offering.folder_on(home, job, option.site).grid() for option in siting.options]
-        co2_g = siting.transfer.co2_g + offering.transfer_co2_g(size_bytes, grids)
+        grids = [offers.folder_on(home, job, option.site).grid() for option in siting.options]
+        co2_g = siting.transfer.co2_g + offers.transfer_co2_g(size_bytes, grids)
         return replace(siting, transfer=Transfer(siting.transfer.size_bytes + size_bytes, co2_g))
 
     def _accept(self, job: Job | None, parcel: Parcel) -> bool:

@@ -2,15 +2,16 @@
 
 import base64
 
-from ecosched import atomic
 from ecosched.errors import EcoschedError
-from ecosched.scheduler.jobs import Job, State
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.sites import transfer
-from ecosched.scheduler.sites.moves import siting_of
-from ecosched.scheduler.sites.registry import Site
-from ecosched.scheduler.sites.transport import Message
-from ecosched.tracker.rundir import RunDir, RunSpec
+from ecosched.scheduler.backends import transfer
+from ecosched.scheduler.backends.sites import Site
+from ecosched.scheduler.backends.transport import Message
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Job, State
+from ecosched.scheduler.jobs.moves import siting_of
+from ecosched.system import atomic
+from ecosched.tracker.records import RunSpec
+from ecosched.tracker.run.folder import RunDir
 
 
 def mirror_of(queue: Queue, job: Job) -> RunDir:

@@ -7,12 +7,13 @@ from typing import Any
 
 from ecosched import config
 from ecosched.errors import InputError
-from ecosched.scheduler.jobs import Job, Kind, State
-from ecosched.scheduler.queue import Queue
-from ecosched.scheduler.sites import moves, offering
-from ecosched.scheduler.sites.records import LOCAL, Option, Siting
-from ecosched.scheduler.sites.registry import Sites
-from ecosched.scheduler.submission import check_times
+from ecosched.scheduler.admission import offers
+from ecosched.scheduler.admission.submission import check_times
+from ecosched.scheduler.backends.sites import Sites
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs import moves
+from ecosched.scheduler.jobs.job import Job, Kind, State
+from ecosched.scheduler.jobs.records import LOCAL, Offer, Siting
 
 
 def _check(job: Job) -> None:
@@ -24,10 +25,10 @@ def _check(job: Job) -> None:
 
 
 def _siting(job: Job) -> Siting:
-    return job.siting or Siting([Option(LOCAL, job.source, job.request.pue)])
+    return job.siting or Siting([Offer(LOCAL, job.source, job.request.pue)])
 
 
-def _new_options(queue: Queue, job: Job, names: Sequence[str]) -> list[Option]:
+def _new_options(queue: Queue, job: Job, names: Sequence[str]) -> list[Offer]:
     """For the sites that it was not submitted with. This may ask a grid service."""
     home, siting, request = queue.home, _siting(job), job.request
     new = [name for name in names if name not in (option.site for option in siting.options)]
@@ -38,23 +39,21 @@ def _new_options(queue: Queue, job: Job, names: Sequence[str]) -> list[Option]:
     sites, settings = Sites(home), config.load(home.config)
     named = [sites.get(name) for name in new]
     for site in named:
-        offering.check_site(site, request.command, siting, job.gpus)
+        offers.check_site(site, request.command, siting, job.gpus)
     travels = not all(site.shared for site in named)
-    size_bytes = (
-        offering.measure_project(home, request.directory, request.command) if travels else 0
-    )
+    size_bytes = offers.measure_project(home, request.directory, request.command) if travels else 0
     job = job.with_values({"siting": siting})
-    grids = {o.site: offering.folder_on(home, job, o.site).grid() for o in siting.options}
-    fresh = {s.name: offering.grid_of(s, settings, home, job.source.offline) for s in named}
-    agreed = offering.on_one_basis(grids | fresh)
+    grids = {o.site: offers.folder_on(home, job, o.site).grid() for o in siting.options}
+    fresh = {s.name: offers.grid_of(s, settings, home, job.source.offline) for s in named}
+    agreed = offers.on_one_basis(grids | fresh)
     if any(agreed[name].source != grid.source for name, grid in grids.items()):
         raise InputError(
             f"The figures of {new[0]} cannot be compared with those of job {job.id}.",
             "Submit it again.",
         )
-    options = [offering.option_for(sites, name, agreed, size_bytes) for name in new]
+    options = [offers.option_for(sites, name, agreed, size_bytes) for name in new]
     widened = job.with_values({"siting": replace(siting, options=siting.options + options)})
-    offering.keep_rows(home, widened, {name: agreed[name] for name in new})
+    offers.keep_rows(home, widened, {name: agreed[name] for name in new})
     return options
 
 

@@ -9,9 +9,9 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from ecosched.tracker import catalogue, readings
-from ecosched.tracker.meters.charges import Charge
-from ecosched.tracker.meters.gpu_power import PowerRecord, Use
+from ecosched.tracker import readings
+from ecosched.tracker.meters import catalogue
+from ecosched.tracker.meters.charges import Charge, PowerRecord, Use
 
 _IN_USE_BYTES = 50_000_000  # ROCm takes a little memory on every card that it can see
 _FIND_FILES_EVERY_S = 2.0

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ecosched.errors import InputError
-from ecosched.tracker import catalogue, readings
-from ecosched.tracker.meters.charges import Charge
-from ecosched.tracker.meters.gpu_power import UNKNOWN_GPU_W as UNKNOWN_GPU_W
-from ecosched.tracker.meters.gpu_power import PowerRecord, Use
+from ecosched.tracker import readings
+from ecosched.tracker.meters import catalogue
+from ecosched.tracker.meters.charges import UNKNOWN_GPU_W as UNKNOWN_GPU_W
+from ecosched.tracker.meters.charges import Charge, PowerRecord, Use
 
 ENERGY_COUNTER, POWER_READING = "NVML energy counter", "NVML power readings"
 _CUDA_FILES = ("/dev/nvidia-uvm", "/dev/dxg")  # open in any CUDA program; the second on WSL

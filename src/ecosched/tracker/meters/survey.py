@@ -3,37 +3,37 @@
 import time
 from pathlib import Path
 
-from ecosched.tracker import hardware
-from ecosched.tracker.meters import RAM_MODEL, SYSTEM, amd, apple, nvidia
-from ecosched.tracker.meters.charges import APPORTIONED, MEASURED, MODELLED, ChipSensor, Offer
+from ecosched.tracker.meters import amd, apple, hardware, nvidia
+from ecosched.tracker.meters.charges import APPORTIONED, MEASURED, MODELLED, ChipSensor, Sensing
+from ecosched.tracker.meters.combined import RAM_MODEL, SYSTEM
 from ecosched.tracker.meters.rapl import Rapl
 
 _TRIAL_S = 0.1
 
 
-def survey(system: Path = SYSTEM) -> list[Offer]:
+def survey(system: Path = SYSTEM) -> list[Sensing]:
     monitor = apple.open_monitor()
     offers = _chip_offers(apple.AppleChip(monitor) if monitor else Rapl(system / "class/powercap"))
     if monitor:
-        offers.append(Offer("gpu", "Apple GPU", APPORTIONED, apple.AppleChip.name))
+        offers.append(Sensing("gpu", "Apple GPU", APPORTIONED, apple.AppleChip.name))
     elif apple.is_apple_silicon():
-        offers.append(Offer("gpu", "Apple GPU", None, "it needs the `apple` extra"))
+        offers.append(Sensing("gpu", "Apple GPU", None, "it needs the `apple` extra"))
     return offers + _nvidia_offers() + [_amd_offer(card) for card in amd.find_cards(system)]
 
 
-def _chip_offers(chip: ChipSensor) -> list[Offer]:
+def _chip_offers(chip: ChipSensor) -> list[Sensing]:
     processor = hardware.processor()
     chip.read()
     time.sleep(_TRIAL_S)
     package_j, dram_j = chip.read()
     name, memory = processor.brand or "unnamed CPU", f"{hardware.memory_bytes() / 1e9:.0f} GB"
     return [
-        Offer("cpu", name, MODELLED, processor.describe(), _cpu_advice(chip, processor))
+        Sensing("cpu", name, MODELLED, processor.describe(), _cpu_advice(chip, processor))
         if package_j is None
-        else Offer("cpu", name, APPORTIONED, chip.name),
-        Offer("ram", memory, MODELLED, RAM_MODEL)
+        else Sensing("cpu", name, APPORTIONED, chip.name),
+        Sensing("ram", memory, MODELLED, RAM_MODEL)
         if dram_j is None
-        else Offer("ram", memory, APPORTIONED, chip.name),
+        else Sensing("ram", memory, APPORTIONED, chip.name),
     ]
 
 
@@ -58,20 +58,22 @@ def _cpu_advice(chip: ChipSensor, processor: hardware.Processor) -> str:
     )
 
 
-def _nvidia_offers() -> list[Offer]:
+def _nvidia_offers() -> list[Sensing]:
     if trouble := nvidia.driver_trouble():
         advice = "Make `nvidia-smi` work. After a driver update, that usually takes a reboot."
-        return [Offer("gpu", "NVIDIA driver", None, f"NVML says: {trouble}", advice)]
+        return [Sensing("gpu", "NVIDIA driver", None, f"NVML says: {trouble}", advice)]
     offers = []
     for gpu in nvidia.list_gpus():
         device, sensor = f"{gpu.name} ({gpu.uuid})" if gpu.name else gpu.uuid, nvidia.sensor_of(gpu)
         model = f"no sensor; load x {gpu.limit_w or nvidia.UNKNOWN_GPU_W:g} W"
-        offers.append(Offer("gpu", device, MEASURED if sensor else MODELLED, sensor or model))
+        offers.append(Sensing("gpu", device, MEASURED if sensor else MODELLED, sensor or model))
     return offers
 
 
-def _amd_offer(card: amd.Card) -> Offer:
+def _amd_offer(card: amd.Card) -> Sensing:
     if card.integrated:
-        return Offer("gpu", card.name, None, "it is part of the CPU's package")
+        return Sensing("gpu", card.name, None, "it is part of the CPU's package")
     _, sensor = card.joules(_TRIAL_S)
-    return Offer("gpu", card.name, MEASURED if sensor else MODELLED, sensor or "no sensor answers")
+    return Sensing(
+        "gpu", card.name, MEASURED if sensor else MODELLED, sensor or "no sensor answers"
+    )

@@ -1,0 +1,1 @@
+"""The application. It prints nothing and sets no signal handlers."""

@@ -1,0 +1,164 @@
+"""What `doctor` finds out. A broken setting or folder is a finding, never an error."""
+
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ecosched import __version__, config
+from ecosched.cli.grid_options import GridOptions
+from ecosched.errors import EcoschedError
+from ecosched.reports.sections import sources
+from ecosched.scheduler.daemon import background
+from ecosched.system.home import Home
+from ecosched.tracker.launch import Launch
+from ecosched.tracker.meters import hardware, nvidia
+from ecosched.tracker.meters.survey import survey
+from ecosched.tracker.readings import TaskClock
+from ecosched.tracker.records import PilotSpec
+from ecosched.tracker.workspace import isolation
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs")
+_LITTLE_SPACE_BYTES = 1e9
+
+
+def examine() -> dict[str, Any]:
+    home, offers = Home.find(), survey()
+    advice = [offer.advice for offer in offers if offer.advice]
+    settings = None
+    try:
+        settings = config.load(home.config)
+    except (EcoschedError, OSError) as error:
+        advice.append(_one_line(error))
+    return {
+        "version": __version__,
+        "meters": [
+            {"component": o.component, "device": o.device, "method": o.method, "detail": o.detail}
+            for o in offers
+        ],
+        "cpu": _cpu(),
+        "visible_gpus": _visible_gpus(advice),
+        "counts_unwaited_children": _counts_unwaited_children(advice),
+        "pilot_isolation": _pilot_isolation(home, settings, advice),
+        "grid": settings and _grid(settings, advice),
+        "state": _state(home, advice),
+        "advice": advice,
+    }
+
+
+def _one_line(error: Exception) -> str:
+    return str(error).replace("\n", " ")
+
+
+def _cpu() -> dict[str, Any]:
+    processor = hardware.processor()
+    return {
+        "brand": processor.brand or None,
+        "model": processor.match and processor.match.model,
+        "tdp_w": processor.match and processor.match.tdp_w,
+        "threads": processor.threads,
+        "chip_threads": processor.chip_threads,
+        "usable_threads": hardware.usable_cpus(),
+        "virtual": processor.virtual,
+        "w_per_thread": processor.w_per_thread,
+    }
+
+
+def _visible_gpus(advice: list[str]) -> list[str] | None:
+    gpus, setting = nvidia.list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    try:
+        visible = nvidia.visible_gpus(gpus, setting)
+    except EcoschedError as error:
+        advice.append(_one_line(error))
+        return None
+    if len(visible) < len(gpus):
+        advice.append(
+            f"CUDA_VISIBLE_DEVICES={setting!r} leaves jobs from this shell {len(visible)} of "
+            f"the {len(gpus)} NVIDIA GPUs."
+        )
+    return [gpu.uuid for gpu in visible]
+
+
+def _counts_unwaited_children(advice: list[str]) -> bool:
+    if TaskClock.open():
+        return True
+    if sys.platform == "linux":
+        advice.append(
+            "Perf events are forbidden here. That matters only to a job that ignores SIGCHLD, "
+            "whose brief children are then partly missed. Outside a container, "
+            "`sudo sysctl kernel.perf_event_paranoid=2` allows them."
+        )
+    return False
+
+
+def _pilot_isolation(home: Home, settings: config.Config | None, advice: list[str]) -> str | None:
+    if settings and settings.pilot_isolation == "copy":
+        return "copy"
+    try:
+        with tempfile.TemporaryDirectory(prefix="ecosched-doctor-") as trial:
+            project = Path(trial).resolve() / "project"
+            project.mkdir()
+            scratch = f"{project.parent}/{project.parent.name}-pilot"
+            wanted = PilotSpec("overlay", scratch, str(home.state), copy_limit_bytes=1e6)
+            chosen = isolation.choose(Launch(["true"], str(project), {}), wanted).isolation
+    except (EcoschedError, OSError) as error:
+        advice.append(f"Pilot isolation could not be tried: {_one_line(error)}")
+        return None
+    if chosen == "copy" and sys.platform == "linux":
+        advice.append(
+            "Pilots run in a copy of the job's folder, which misses writes to hard-coded paths. "
+            "An overlay covers those; it needs Linux 5.11 and unprivileged user namespaces."
+        )
+    return chosen
+
+
+def _grid(settings: config.Config, advice: list[str]) -> dict[str, Any] | None:
+    try:
+        source = GridOptions().pick(settings).source
+    except (EcoschedError, OSError) as error:
+        advice.append(_one_line(error))
+        return None
+    advice += source.notes
+    summary = sources.grid_line(source)
+    return {"region": source.region, **sources.source_document(source), "summary": summary}
+
+
+def _file_system(folder: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        mounts = [
+            m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)
+        ]
+        return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
+    return None
+
+
+def _state(home: Home, advice: list[str]) -> dict[str, Any]:
+    nearest = next(path for path in (home.state, *home.state.parents) if os.path.exists(path))
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+    file_system, free_bytes, running = _file_system(nearest), None, None
+    with suppress(OSError, EcoschedError):
+        free_bytes = shutil.disk_usage(nearest).free
+        running = background.is_running(home)
+    elsewhere = "Set ECOSCHED_HOME to another folder."
+    if not writable:
+        advice.append(f"The state folder, {home.state}, cannot be written. {elsewhere}")
+    elif free_bytes is not None and free_bytes < _LITTLE_SPACE_BYTES:
+        advice.append(f"The state folder has under 1 GB free for logs and pilots. {elsewhere}")
+    if file_system and file_system.startswith(_NETWORK_FILE_SYSTEMS):
+        advice.append(
+            "The state folder is on a network file system, so the queue depends on its locks and "
+            "serves one host at a time. ECOSCHED_HOME on a local disk is safer."
+        )
+    return {
+        "folder": str(home.state),
+        "config": str(home.config),
+        "writable": writable,
+        "file_system": file_system,
+        "free_bytes": free_bytes,
+        "daemon_running": running,
+    }

@@ -1,0 +1,36 @@
+"""What a tracked block shows its program. Energy and CO2 include PUE; unknown is None."""
+
+from dataclasses import dataclass
+
+from ecosched.formats import units
+
+
+@dataclass(frozen=True)
+class Figures:
+    duration_s: float
+    energy_kwh: float
+    co2_g: float | None
+
+    def __str__(self) -> str:
+        co2 = "unknown" if self.co2_g is None else units.mass(self.co2_g)
+        return f"{units.duration(self.duration_s)}, {units.energy(self.energy_kwh)}, {co2} CO2"
+
+    def since(self, earlier: "Figures") -> "Figures":
+        known = self.co2_g is not None and earlier.co2_g is not None
+        return Figures(
+            self.duration_s - earlier.duration_s,
+            self.energy_kwh - earlier.energy_kwh,
+            (self.co2_g or 0) - (earlier.co2_g or 0) if known else None,
+        )
+
+
+@dataclass(frozen=True)
+class Actual(Figures):
+    cpu_s: float
+    methods: dict[str, str]  # by component: measured, apportioned or modelled
+
+
+@dataclass(frozen=True)
+class Predicted(Figures):
+    duration_range_s: tuple[float, float]
+    energy_range_kwh: tuple[float, float]

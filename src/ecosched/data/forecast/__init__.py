@@ -1,0 +1,1 @@
+"""Our own forecast of a grid's intensity."""

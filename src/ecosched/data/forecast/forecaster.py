@@ -1,0 +1,133 @@
+"""Our own forecast, from time-of-day averages and whatever has been observed lately.
+
+This module imports numpy, so import it late.
+"""
+
+import math
+from collections.abc import Callable
+from datetime import UTC
+from functools import partial
+
+import numpy as np
+
+from ecosched.data.forecast import model as model
+from ecosched.data.forecast.model import HISTORY_H, Floats
+from ecosched.data.regions.averages import YEAR_S, profile_of, typical_series
+from ecosched.data.series import Series
+from ecosched.formats.units import HOUR_S
+
+Typical = Callable[[float, float], Series]
+"""Time-of-day averages for any span."""
+
+HISTORY_S = HISTORY_H * HOUR_S
+"""How much recent history a forecast can use."""
+HORIZON_S = model.HORIZON_H * HOUR_S
+"""How far it was fitted. Further ahead it fades into the averages, on the observations' level."""
+
+_LEAST_G_PER_KWH = 1e-3  # averages are divided by
+_MOST_ABOVE_PEAK = 1.5
+
+
+def forecast(
+    typical: Typical | None,
+    observed: Series | None,
+    start: float,
+    end: float,
+    coefficients: Floats | None = None,
+) -> Series:
+    """Hourly slots that cover the span, on the observations' level and never negative.
+
+    Without observations these are the averages. Without averages, the observations' own stand in:
+    by month if there is a year of them, else by hour of the day alone. Hours that were observed
+    hold their observed mean.
+    """
+    if observed is None:
+        if typical is None:
+            raise ValueError("A forecast needs averages or observations.")
+        return typical(start, end)
+    if typical is None and observed.end - observed.start >= YEAR_S:
+        typical = partial(typical_series, profile_of(observed, UTC), UTC)
+    return _forecast(typical, [observed], start, end, coefficients)
+
+
+def extend(
+    provider_forecast: Series, typical: Typical | None, observed: Series | None, end: float
+) -> Series:
+    """The provider's slots unchanged, then ours, which carry on from the provider's last.
+
+    `observed` must be the same signal as the provider's forecast.
+    """
+    joint = provider_forecast.end
+    if end <= joint:
+        return provider_forecast
+    known = [observed, provider_forecast] if observed else [provider_forecast]
+    ours = _forecast(typical, known, joint, end, None)
+    return Series(
+        [*provider_forecast.edges, *ours.edges[1:]], [*provider_forecast.g_per_kwh, *ours.g_per_kwh]
+    )
+
+
+def hourly_means(series: Series, first_hour: int, hours: int) -> Floats:
+    """The mean over the covered part of each UTC hour, or NaN. Hours count from the Unix epoch."""
+    marks = np.arange(first_hour, first_hour + hours + 1) * float(HOUR_S)
+    part = series.between(marks[0], marks[-1])
+    edges, values = np.array(part.edges), np.array(part.g_per_kwh, dtype=float)
+    if np.array_equal(edges, marks):
+        return values
+    area = np.concatenate([[0.0], np.cumsum(np.diff(edges) * values)])
+    covered_s = np.diff(np.clip(marks, edges[0], edges[-1]))
+    covered_s[covered_s == 0] = np.nan
+    means: Floats = np.diff(np.interp(marks, edges, area)) / covered_s
+    return means
+
+
+def _forecast(
+    typical: Typical | None,
+    known: list[Series],
+    start: float,
+    end: float,
+    coefficients: Floats | None,
+) -> Series:
+    origin = math.ceil(known[-1].end / HOUR_S)
+    oldest = origin - HISTORY_H
+    history = np.full(HISTORY_H, np.nan)
+    for series in known:
+        means = hourly_means(series, oldest, HISTORY_H)
+        history = np.where(np.isnan(means), history, means)
+
+    first = math.floor(start / HOUR_S)
+    hours = np.arange(first, max(math.ceil(end / HOUR_S), first + 1))
+    if typical:
+        averages = np.concatenate(
+            [_averages(typical, oldest, HISTORY_H), _averages(typical, first, len(hours))]
+        )
+    else:
+        averages = _daily_shape(history)[
+            np.concatenate([np.arange(HISTORY_H), hours - oldest]) % 24
+        ]
+    usual = model.scaled_to(history[None], np.maximum(averages, _LEAST_G_PER_KWH)[None])[0]
+    if np.count_nonzero(~np.isnan(history)) < 24:
+        # One dark noon, several times its average, does not make the night several times its own.
+        ceiling = _MOST_ABOVE_PEAK * max(np.nanmax(history), averages.max())
+        usual = np.minimum(usual, ceiling)
+
+    if coefficients is None:
+        coefficients = model.bundled_coefficients()
+    ahead = model.predict(history, usual, np.maximum(hours - origin, 0), coefficients)
+    past = np.where(hours < oldest, np.nan, history[np.clip(hours - oldest, 0, HISTORY_H - 1)])
+    values = np.where(hours >= origin, ahead, np.where(np.isnan(past), usual[HISTORY_H:], past))
+    edges = np.append(hours, hours[-1] + 1) * float(HOUR_S)
+    # Rounding keeps a flat history exactly flat, so that it never justifies a delay.
+    return Series(edges.tolist(), np.maximum(values, 0).round(4).tolist())
+
+
+def _averages(typical: Typical, first_hour: int, hours: int) -> Floats:
+    series = typical(first_hour * HOUR_S, (first_hour + hours) * HOUR_S)
+    return hourly_means(series, first_hour, hours)
+
+
+def _daily_shape(history: Floats) -> Floats:
+    """The mean of each hour of the day; the overall mean for an hour never seen."""
+    by_day = history.reshape(-1, 24)
+    days = (~np.isnan(by_day)).sum(axis=0)
+    return np.where(days, np.nansum(by_day, axis=0) / np.maximum(days, 1), np.nanmean(history))

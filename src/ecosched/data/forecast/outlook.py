@@ -1,0 +1,67 @@
+"""One signal for any span: its known slots, and our own forecast wherever there are none."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ecosched.data import slots
+from ecosched.data.series import Series
+from ecosched.data.slots import Origin, Slot
+from ecosched.formats.units import DAY_S, HOUR_S
+
+Typical = Callable[[float, float], Series]
+HORIZON_S = 14 * DAY_S
+_LONGEST_HELD_S = HOUR_S
+
+
+def modelled(typical: Typical | None, known: Series, start: float, end: float) -> list[Slot]:
+    """Our forecast, on the level of `known`. The averages lend only their shape."""
+    from ecosched.data.forecast.forecaster import forecast
+
+    ours = forecast(typical, known, start, end)
+    return slots.clipped(slots.of_series(ours, Origin.MODELLED), start, end)
+
+
+class Outlook:
+    """Remembers what it has worked out, so that many jobs cost no more than one."""
+
+    def __init__(self, known: Sequence[Slot], typical: Typical | None) -> None:
+        self._typical = typical
+        self._slots = [known[0]]
+        for slot in known[1:]:
+            last = self._slots[-1]
+            if slot.start - last.end > _LONGEST_HELD_S:
+                self._slots += modelled(typical, slots.as_series(self._slots), last.end, slot.start)
+            elif slot.start > last.end:
+                self._slots.append(Slot(last.end, slot.start, last.g_per_kwh, Origin.HELD))
+            self._slots.append(slot)
+        self.known = self._whole = slots.as_series(self._slots)
+        self._before: list[Slot] = []
+        self._after: list[Slot] = []
+
+    def series(self, start: float, end: float) -> Series:
+        known = self.known
+        if start > known.end + 2 * HORIZON_S or end < known.start - HORIZON_S:
+            far = modelled(self._typical, known, start, max(end, start + 1))
+            return slots.as_series(far)
+        if not self._whole.covers(start, end):
+            if start < self._whole.start:
+                first = math.floor(start / DAY_S) * DAY_S
+                self._before = modelled(self._typical, known, first, known.start)
+            if end > self._whole.end:
+                self._after = self._extension(math.ceil((end + HORIZON_S) / DAY_S) * DAY_S)
+            self._whole = slots.as_series([*self._before, *self._slots, *self._after])
+        return self._whole.between(start, end)
+
+    def _extension(self, end: float) -> list[Slot]:
+        from ecosched.data.forecast.forecaster import extend
+
+        known = self.known
+        ahead = len(self._slots)
+        while ahead and self._slots[ahead - 1].origin in (Origin.FORECAST, Origin.HELD):
+            ahead -= 1
+        if ahead == len(self._slots):
+            return modelled(self._typical, known, known.end, end)
+        observed = slots.as_series(self._slots[:ahead]) if ahead else None
+        longer = extend(slots.as_series(self._slots[ahead:]), self._typical, observed, end)
+        ours = slots.of_series(Series(longer.edges, longer.g_per_kwh), Origin.MODELLED)
+        return slots.clipped(ours, known.end, end)

@@ -1,0 +1,237 @@
+"""Every place that has a bundled figure: zones, countries, states and cloud regions."""
+
+import csv
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.resources import files
+from zoneinfo import ZoneInfo
+
+from ecosched.data.regions import averages
+from ecosched.data.series import Series
+from ecosched.errors import InputError
+
+WORLD = "WORLD"
+# These span separate grids, so their national figure is no guess for anyone's socket.
+COUNTRIES_OF_MANY_GRIDS = {"AU", "CA", "RU", "US"}
+# NESO's regions, in the order of its ids. Only its live figures tell them apart.
+BRITISH_REGIONS = (
+    *("North Scotland", "South Scotland", "North West England", "North East England"),
+    *("Yorkshire", "North Wales and Merseyside", "South Wales", "West Midlands", "East Midlands"),
+    *("East England", "South West England", "South England", "London", "South East England"),
+    *("England", "Scotland", "Wales"),
+)
+_ALIASES = {
+    "GB": ("UK", "Britain"),
+    "US": ("United States of America",),
+    "AE": ("UAE",),
+    "CZ": ("Czech Republic",),
+    "TR": ("Türkiye",),
+    "RU": ("Russian Federation",),
+    "NL": ("The Netherlands",),
+    "US-DC": ("Washington DC",),
+    "US-TEX-ERCO": ("ERCOT",),
+    "US-NY-NYIS": ("NYISO",),
+    "US-NE-ISNE": ("ISO-NE", "New England"),
+    "US-CENT-SWPP": ("SPP",),
+}
+_SAME_PLACE_AS_A_ZONE = {"US-PR"}
+# Northern Ireland's BT is left out: NESO covers Great Britain only.
+_POSTCODE_AREAS = (
+    "AB|AL|B|BA|BB|BD|BH|BL|BN|BR|BS|CA|CB|CF|CH|CM|CO|CR|CT|CV|CW|DA|DD|DE|DG|DH|DL|DN|DT|DY|E|EC|"
+    "EH|EN|EX|FK|FY|G|GL|GU|HA|HD|HG|HP|HR|HS|HU|HX|IG|IP|IV|KA|KT|KW|KY|L|LA|LD|LE|LL|LN|LS|LU|M|"
+    "ME|MK|ML|N|NE|NG|NN|NP|NR|NW|OL|OX|PA|PE|PH|PL|PO|PR|RG|RH|RM|S|SA|SE|SG|SK|SL|SM|SN|SO|SP|SR|"
+    "SS|ST|SW|SY|TA|TD|TF|TN|TQ|TR|TS|TW|UB|W|WA|WC|WD|WF|WN|WR|WS|WV|YO|ZE"
+)
+_POSTCODE = re.compile(rf"((?:GB|UK)[:-]\s*)?((?:{_POSTCODE_AREAS})\d[A-Z\d]?)\s*(\d[A-Z]{{2}})?")
+
+
+@dataclass(frozen=True)
+class Region:
+    code: str
+    name: str
+    kind: str
+    zone: str  # whose figures these are: a cloud region has those of the grid that it is on
+    g_per_kwh: float
+    year: int
+    basis: str
+    publisher: str
+    time_zone: str | None = None  # set where time-of-day averages are bundled
+    other_names: tuple[str, ...] = ()
+    pue: float | None = None
+    other_zone: str | None = None  # where sources dispute a cloud region's grid
+
+    @property
+    def hourly(self) -> bool:
+        return self.time_zone is not None
+
+    @property
+    def label(self) -> str:
+        return f"{self.code} ({self.name})"
+
+    def typical(self, start: float, end: float) -> Series:
+        """The time-of-day averages of an `hourly` region."""
+        assert self.time_zone
+        profile = averages.bundled_profile(self.zone)
+        return averages.typical_series(profile, ZoneInfo(self.time_zone), start, end)
+
+    def part(self, code: str, name: str, kind: str) -> "Region":
+        """A place inside this one, with no figures of its own."""
+        return replace(self, code=code, name=name, kind=kind, other_names=())
+
+
+def _fold(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text.casefold().replace("&", "and"))
+    return "".join(c for c in letters if c.isalnum())
+
+
+def _listed(regions: list[Region]) -> str:
+    return ", ".join(region.label for region in regions)
+
+
+class Directory:
+    """A code beats a name, which beats the last part of a code (`TX`, `DK1`)."""
+
+    def __init__(self, regions: dict[str, Region]) -> None:
+        self._regions = regions
+        self._codes = {code.casefold(): region for code, region in regions.items()}
+        self._names: dict[str, list[Region]] = defaultdict(list)
+        self._loose_codes: dict[str, list[Region]] = defaultdict(list)
+        self._endings: dict[str, list[Region]] = defaultdict(list)
+        for code, region in regions.items():
+            self._loose_codes[_fold(code)].append(region)
+            if region.kind == "cloud":
+                self._codes[code.partition(":")[2]] = region
+                continue
+            if "-" in code and not (ending := code.rpartition("-")[2]).isdigit():
+                self._endings[_fold(ending)].append(region)
+            if code not in _SAME_PLACE_AS_A_ZONE:
+                for name in self._spellings(region):
+                    self._names[name].append(region)
+
+    @staticmethod
+    def _spellings(region: Region) -> set[str]:
+        return set(map(_fold, (region.name, *region.other_names, *_ALIASES.get(region.code, ()))))
+
+    def search(self, query: str) -> list[Region]:
+        wanted = _fold(query)
+        return [
+            region
+            for code, region in self._regions.items()
+            if any(wanted in spelling for spelling in (_fold(code), *self._spellings(region)))
+        ]
+
+    def named(self, name: str) -> list[Region]:
+        return self._names.get(_fold(name), [])
+
+    def other_readings(self, text: str) -> list[Region]:
+        if text.strip().casefold() not in self._codes:
+            return []
+        return [r for r in self._endings.get(_fold(text), []) if r.code == f"US-{text.upper()}"]
+
+    def find(self, text: str) -> Region:
+        wanted, postcode = _fold(text), _POSTCODE.fullmatch(text.strip().upper())
+        if region := self._codes.get(text.strip().casefold().replace("_", "-")):
+            return region
+        for index in (self._names, self._loose_codes, self._endings):
+            found = index.get(wanted, [])
+            if len(found) == 1:
+                return found[0]
+            if found:
+                raise InputError(
+                    f"The region {text!r} could be {_listed(found)}.", "Give one of those codes."
+                )
+        if postcode:
+            outward = postcode[2]
+            return self._regions["GB"].part(f"GB:{outward}", f"postcode {outward}", "postcode")
+        spellings = {**self._endings, **self._loose_codes, **self._names}
+        close = difflib.get_close_matches(wanted, spellings, 4, cutoff=0.65)
+        near = [region for spelling in close for region in spellings[spelling]]
+        near = list(dict.fromkeys((self.search(text)[:3] if wanted else []) + near))[:5]
+        raise InputError(
+            f"Unknown region {text!r}.",
+            (f"Did you mean {_listed(near)}?\n" if near else "")
+            + "`ecosched regions` lists them all.",
+        )
+
+
+def _table(name: str) -> list[dict[str, str]]:
+    text = (files("ecosched.data") / "tables" / name).read_text(encoding="utf-8")
+    return list(csv.DictReader(text.splitlines()))
+
+
+def _region(row: dict[str, str], kind: str, basis: str, publisher: str) -> Region:
+    figure = float(row["g_per_kwh"]), int(row["year"]), basis, publisher
+    names = tuple(filter(None, row.get("other_names", "").split("|")))
+    code = row["code"]
+    return Region(code, row["name"], kind, code, *figure, row.get("time_zone") or None, names)
+
+
+@cache
+def all_regions() -> dict[str, Region]:
+    """By code. A zone's figure is life-cycle and includes imports, so it wins over any other."""
+    found = {
+        row["code"]: _region(row, "zone", "lifecycle", "Electricity Maps")
+        for row in _table("zones.csv")
+    }
+    for row in _table("countries.csv"):
+        region = found.get(row["code"]) or _region(row, "", "lifecycle-generation", "Ember")
+        found[region.code] = replace(region, kind="country", other_names=(row["iso3"], row["name"]))
+    for row in _table("areas.csv"):
+        found[row["code"]] = _region(row, row["kind"], row["basis"], row["publisher"])
+    for number, name in enumerate(BRITISH_REGIONS, 1):
+        found[f"GB-{number}"] = found["GB"].part(f"GB-{number}", name, "neso-region")
+    for row in _table("cloud_regions.csv"):
+        region = found[row["zone"]].part(row["code"], row["name"], "cloud")
+        found[region.code] = replace(region, other_zone=row["other_zone"] or None)
+    pues = {row["code"]: float(row["pue"]) for row in _table("cloud_pue.csv")}
+    for code, region in found.items():
+        if region.kind == "cloud":
+            found[code] = replace(region, pue=pues.get(code) or pues[code.split(":")[0] + ":*"])
+    return dict(sorted(found.items()))
+
+
+@cache
+def _directory() -> Directory:
+    return Directory(all_regions())
+
+
+def search(query: str) -> list[Region]:
+    return _directory().search(query)
+
+
+def named(name: str) -> list[Region]:
+    return _directory().named(name)
+
+
+def find_region(text: str) -> Region:
+    """By code, ISO-3 code, name, cloud region or British postcode."""
+    return _directory().find(text)
+
+
+def other_readings(text: str) -> list[Region]:
+    """The states that share an abbreviation with the country that `text` is the code of."""
+    return _directory().other_readings(text)
+
+
+@cache
+def _overlaps() -> dict[str, list[str]]:
+    zones = defaultdict(list)
+    for row in _table("overlaps.csv"):
+        for place in row["places"].split():
+            zones[place].append(row["zone"])
+    return dict(zones)
+
+
+def hourly_zones_in(region: Region) -> list[Region]:
+    """For a state without hourly data, the grid zones that serve it and have some."""
+    return [all_regions()[code] for code in _overlaps().get(region.code, [])]
+
+
+def region_of_time_zone(name: str) -> Region | None:
+    """The one region that an IANA time zone points to, if there is just one."""
+    codes = {row["time_zone"]: row["code"] for row in _table("time_zones.csv")}
+    return all_regions().get(codes.get(name, ""))

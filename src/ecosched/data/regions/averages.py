@@ -1,0 +1,86 @@
+"""Time-of-day averages: by month, weekday or weekend, and hour, in the zone's local time."""
+
+import gzip
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import datetime, tzinfo
+from functools import cache
+from importlib.resources import files
+
+from ecosched.data.series import Series
+from ecosched.formats.units import DAY_S, HOUR_S
+
+Profile = dict[tuple[int, bool], list[float]]
+"""(month, is weekend) to 24 hourly intensities."""
+
+YEAR_S = 365 * DAY_S
+
+_NEIGHBOUR_MONTH_WEIGHT = 0.5
+_WEIGHT_PER_YEAR_OF_AGE = 0.5  # grids get cleaner, so old years say less
+_YEARS_THAT_COUNT = 10  # older ones would weigh under a thousandth
+
+
+def _cell(local: datetime) -> tuple[int, bool]:
+    return local.month, local.weekday() >= 5
+
+
+def build_profile(rows: Iterable[tuple[float, float]], zone: tzinfo) -> Profile:
+    """Average hourly (time, intensity) rows, of which there is at least one.
+
+    With under a year, a cell that has no rows takes its hour's mean, or else the overall mean.
+    """
+    totals: dict[tuple[int, bool, int], float] = defaultdict(float)
+    weights: dict[tuple[int, bool, int], float] = defaultdict(float)
+    for moment, g_per_kwh in rows:
+        local = datetime.fromtimestamp(moment, zone)
+        month, weekend = _cell(local)
+        recency = _WEIGHT_PER_YEAR_OF_AGE ** (2000 - local.year)
+        for shift in (-1, 0, 1):
+            key = ((month + shift - 1) % 12 + 1, weekend, local.hour)
+            weight = recency * (_NEIGHBOUR_MONTH_WEIGHT if shift else 1)
+            totals[key] += weight * g_per_kwh
+            weights[key] += weight
+
+    def mean(month: int, weekend: bool, hour: int) -> float:
+        keys = [(month, weekend, hour)]
+        if keys[0] not in weights:
+            keys = [key for key in weights if key[2] == hour] or list(weights)
+        return sum(totals[key] for key in keys) / sum(weights[key] for key in keys)
+
+    return {
+        (month, weekend): [mean(month, weekend, hour) for hour in range(24)]
+        for month in range(1, 13)
+        for weekend in (False, True)
+    }
+
+
+def profile_of(series: Series, zone: tzinfo) -> Profile:
+    """The averages of a series whose slots have any length."""
+    first = math.floor(max(series.start, series.end - _YEARS_THAT_COUNT * YEAR_S) / HOUR_S)
+    starts = range(first * HOUR_S, math.ceil(series.end), HOUR_S)
+    rows = ((t, series.mean(max(t, series.start), min(t + HOUR_S, series.end))) for t in starts)
+    return build_profile(rows, zone)
+
+
+def ended_by(series: Series, moment: float, span_s: float = math.inf) -> Series | None:
+    """The slots that had ended by a moment, as far back as `span_s` before the last of them."""
+    count = bisect_right(series.edges, moment) - 1
+    return series.between(series.edges[count] - span_s, series.edges[count]) if count > 0 else None
+
+
+@cache
+def bundled_profile(code: str) -> Profile:
+    table = gzip.decompress((files("ecosched.data") / "tables/hourly.csv.gz").read_bytes()).decode()
+    rows = (line.split(",") for line in table.splitlines() if line.startswith(code + ","))
+    return {(int(row[1]), row[2] == "weekend"): [float(v) for v in row[3:]] for row in rows}
+
+
+def typical_series(profile: Profile, zone: tzinfo, start: float, end: float) -> Series:
+    """Slots on UTC hours, as in the source data, each looked up by its local start."""
+    first = math.floor(start / HOUR_S)
+    last = max(math.ceil(end / HOUR_S), first + 1)
+    edges = [float(hour * HOUR_S) for hour in range(first, last + 1)]
+    starts = (datetime.fromtimestamp(edge, zone) for edge in edges[:-1])
+    return Series(edges, [profile[_cell(local)][local.hour] for local in starts])

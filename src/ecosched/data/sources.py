@@ -1,0 +1,77 @@
+"""Which intensities were asked for, and where those in use came from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ecosched.data.slots import AFTER_THE_FACT
+
+SourceKind = Literal["live", "typical", "annual", "constant", "file", "history"]
+MARGINAL = "marginal"
+
+# What an intensity counts. Figures on different bases are never spliced or ranked together.
+BASIS_WORDS = {
+    "lifecycle": "life-cycle",
+    "lifecycle-generation": "life-cycle, generation only",
+    "direct": "direct",
+    "direct-generation": "direct, generation only",
+    "unstated": "basis not stated",
+    # Neither service says what it counts, so each can be compared only with itself.
+    "energinet-average": "Energinet's average",
+    "energy-charts-average": "Energy-Charts' average",
+    MARGINAL: "marginal",
+}
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """What priced a finished run, once the service has been heard."""
+
+    finished_at: float  # of the run that it is about
+    shares: dict[str, float]  # of the run's time, by the origin of its slots
+    final: bool  # the service will revise no more
+
+
+@dataclass(frozen=True)
+class Source:
+    """The provenance that travels with every figure priced from it."""
+
+    kind: SourceKind
+    description: str
+    basis: str | None  # None where the user's figures do not say
+    region: str | None
+    region_name: str | None
+    flat_g_per_kwh: float | None = None
+    notes: list[str] = field(default_factory=list)
+    pue: float | None = None  # a cloud region's
+    # The service in use or, beside bundled figures, the one to return to.
+    service: str | None = None
+    area: str | None = None
+    service_url: str | None = None  # where the submitter's environment gave one
+    offline: bool = False
+    issued_at: float | None = None
+    fallback: str | None = None  # why these are not the service's fresh figures; also a note
+    settlement: Settlement | None = None
+
+    def unsettled(self) -> "Source":
+        return replace(self, settlement=None)
+
+
+def share_heard(source: Source) -> float:
+    shares = source.settlement.shares if source.settlement else {}
+    return sum(shares.get(origin, 0) for origin in AFTER_THE_FACT)
+
+
+def is_settled(source: Source) -> bool:
+    """Whether the whole run was priced with the service's figures after the fact."""
+    return share_heard(source) > 1 - 1e-6
+
+
+def is_observed(source: Source) -> bool:
+    """Whether a run's intensities stand as what the grid did. The user's own figures do."""
+    return source.kind in ("file", "constant") or is_settled(source)
+
+
+def summable(sources: Iterable[Source]) -> bool:
+    """Marginal and average CO2 must not be added together."""
+    return len({source.basis == MARGINAL for source in sources}) < 2

@@ -1,0 +1,112 @@
+"""Durations and moments as users type them. Moments are Unix seconds everywhere inside."""
+
+import re
+import warnings
+from datetime import UTC, datetime, time, timedelta, tzinfo
+
+from ecosched.errors import InputError
+from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
+
+LONGEST_S = 3650 * DAY_S
+
+_UNIT_S = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), MINUTE_S),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), HOUR_S),
+    **dict.fromkeys(("d", "day", "days"), DAY_S),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * DAY_S),
+}
+_PART = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*")
+_CLOCK = re.compile(
+    r"(?:(today|tomorrow)\s+(?:at\s+)?)?(\d{1,2})(?::(\d\d))?(?::(\d\d))?\s*(am|pm)?"
+)
+
+
+def _span_s(text: str) -> float | None:
+    total_s, position = 0.0, 0
+    while (part := _PART.match(text, position)) and part[2] in _UNIT_S:
+        total_s += float(part[1]) * _UNIT_S[part[2]]
+        position = part.end()
+    return total_s if text and position == len(text) else None
+
+
+def parse_duration(text: str, option: str) -> float:
+    span_s = _span_s(text.strip().lower())
+    if span_s is None:
+        raise InputError(
+            f"{option}: {text!r} is not a duration.",
+            "Give a number with a unit, such as 90s, 45m, 1.5h, 2h30m or 3d.",
+        )
+    if not 0 < span_s <= LONGEST_S:
+        raise InputError(
+            f"{option}: {text!r} is out of range.", "Give more than 0s and at most ten years."
+        )
+    return span_s
+
+
+def _clock_time(text: str, now: float, zone: tzinfo) -> float | None:
+    match = _CLOCK.fullmatch(text)
+    if not match or not (match[3] or match[5]):
+        return None
+    day_word, hour, half = match[1], int(match[2]), match[5]
+    if half:
+        if not 1 <= hour <= 12:
+            return None
+        hour = hour % 12 + (12 if half == "pm" else 0)
+    clock = time(hour, int(match[3] or 0), int(match[4] or 0))
+    today = datetime.fromtimestamp(now, zone).date()
+    moment = datetime.combine(today, clock, zone).timestamp()
+    if day_word == "tomorrow" or (day_word is None and moment <= now):
+        moment = datetime.combine(today + timedelta(days=1), clock, zone).timestamp()
+    return moment
+
+
+def _moment(text: str, now: float, zone: tzinfo) -> float | None:
+    words = " ".join(text.lower().split())
+    if words == "now":
+        return now
+    if (span_s := _span_s(words.removeprefix("in ").removeprefix("+"))) is not None:
+        return now + span_s
+    try:
+        if (moment := _clock_time(words, now, zone)) is not None:
+            return moment
+        stamp = datetime.fromisoformat(words.upper())
+        return (stamp if stamp.tzinfo else stamp.replace(tzinfo=zone)).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def parse_when(text: str, option: str, now: float, zone: tzinfo) -> float:
+    """A span from now, the next time a clock in `zone` shows a time, or an ISO 8601 moment."""
+    moment = _moment(text, now, zone)
+    if moment is None:
+        raise InputError(
+            f"{option}: {text!r} is not a time.",
+            "Use a span (90s, 12h, 2d), a clock time (09:00, 'tomorrow 9am') "
+            "or ISO 8601 (2030-01-31T09:00).",
+        )
+    if not 0 <= moment <= now + LONGEST_S:
+        raise InputError(
+            f"{option}: {text!r} is out of range.", "Give a time from 1970 to ten years ahead."
+        )
+    return moment
+
+
+def local_zone() -> tzinfo:
+    import tzlocal
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return tzlocal.get_localzone()
+    except (LookupError, ValueError, OSError):  # a POSIX rule in TZ, or a misconfigured system
+        from dateutil import tz
+
+        return tz.tzlocal()
+
+
+def iso(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat()
+
+
+def clock(moment: float, pattern: str = "%a %d %b %H:%M:%S %Z") -> str:
+    return datetime.fromtimestamp(moment, local_zone()).strftime(pattern)

@@ -1,0 +1,175 @@
+"""A job with everything that a report on it needs."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from ecosched.formats import units
+from ecosched.formats.numbers import ROUNDING
+from ecosched.reports.sections import sites
+from ecosched.scheduler.accounting.pricing import Prospect, price_run, prospect
+from ecosched.scheduler.accounting.samples import MOST_SAMPLES
+from ecosched.scheduler.admission import edits
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.folder import JobFolder
+from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
+from ecosched.scheduler.jobs.records import LOCAL, Usage
+from ecosched.system.home import Home
+
+
+def without_rounding(difference_g: float, of_g: float) -> float:
+    """Or a flat grid would show a tiny saving or loss."""
+    return 0.0 if abs(difference_g) <= ROUNDING * of_g else difference_g
+
+
+def moment_of(job: Job) -> float:
+    """The moment by which filters and trends place a job."""
+    return job.started_at or job.submitted_at
+
+
+def status_of(job: Job) -> str:
+    if job.kind == Kind.SCHEDULE and job.state == State.WAITING:
+        return "recurring"
+    return "imported" if job.kind == Kind.IMPORTED else job.outcome or job.state
+
+
+@dataclass(frozen=True)
+class JobView:
+    job: Job
+    actual: Usage | None  # so far, for a running job
+    warnings: list[str]
+    prospect: Prospect | None = None  # while it runs
+    home: Home | None = None
+
+    @classmethod
+    def of(
+        cls, queue: Queue, job: Job, look_ahead: bool = False, most_samples: int = MOST_SAMPLES
+    ) -> "JobView":
+        """`look_ahead` checks what a waiting job would meet: too slow for a long list."""
+        actual, warnings, ahead = job.actual, job.all_warnings, None
+        if job.state in (State.RUNNING, State.PAUSED):
+            folder = queue.folder(job)
+            actual, _ = price_run(job, folder, folder.run(), most_samples)
+            ahead = prospect(job, folder.run())
+        elif job.state == State.WAITING and look_ahead:
+            warnings += edits.warnings(job.request.digests)
+            present = sum(gpu.uuid in job.request.visible_gpus for gpu in queue.gpus)
+            if job.site == LOCAL and job.gpus > present:
+                warnings.append("The GPUs it was submitted with are absent; it waits for them.")
+        if actual and job.deadline and (job.finished_at or 0) > job.deadline:
+            late = units.duration((job.finished_at or 0) - job.deadline)
+            warnings.append(f"It ended {late} after its deadline.")
+        return cls(job, actual, warnings, ahead, queue.home)
+
+    @property
+    def folder(self) -> JobFolder | None:
+        stored = self.job.kind != Kind.IMPORTED
+        return JobFolder(self.home, self.job) if self.home and stored else None
+
+    @property
+    def status(self) -> str:
+        return status_of(self.job)
+
+    @property
+    def gpus(self) -> int:
+        """Those that the run reserved or used. A foreground run reserves only what it asks for."""
+        job = self.job
+        reserved = job.gpus if job.kind == Kind.QUEUED else job.request.gpus or 0
+        return max(reserved, self.actual.gpus_used if self.actual else 0)
+
+    @property
+    def gpu_hours(self) -> float | None:
+        return self.gpus * self.actual.duration_s / units.HOUR_S if self.actual else None
+
+    @property
+    def transfer_co2_g(self) -> float:
+        return sites.transfer_co2_g(self.job)
+
+    @property
+    def partial(self) -> bool:
+        return self.job.outcome != Outcome.SUCCEEDED
+
+    @property
+    def notes(self) -> list[str]:
+        usage = self.actual or self.job.pilot
+        return self.job.source.notes + (usage.notes if usage else [])
+
+    @property
+    def _compared(self) -> tuple[float | None, float | None]:
+        """Emissions when started at submission, and as scheduled: actual once there is a run."""
+        if self.actual:
+            return self.actual.run_now_co2_g, self.actual.co2_g
+        if (expected := self.job.expected) and self.job.state != State.DONE:
+            return expected.run_now_co2_g, expected.co2_g
+        return None, None
+
+    @property
+    def run_now_co2_g(self) -> float | None:
+        return self._compared[0]
+
+    @property
+    def saved_co2_g(self) -> float | None:
+        run_now_g, scheduled_g = self._compared
+        pilot_g = self.job.pilot.co2_g if self.job.pilot else 0.0
+        if run_now_g is None or scheduled_g is None or pilot_g is None:
+            return None
+        return run_now_g - scheduled_g - pilot_g - self.transfer_co2_g
+
+    def error_pct(self) -> dict[str, float | None] | None:
+        """How far each prediction was above what a whole run used."""
+        estimate, prediction, actual = self.job.estimate, self.job.prediction, self.actual
+        if self.partial or not (estimate and prediction and actual):
+            return None
+        pairs = {
+            "duration": (estimate.duration_s, actual.duration_s),
+            "energy": (estimate.energy_kwh, actual.energy_kwh),
+            "co2": (prediction.co2_g, actual.co2_g),
+        }
+        return {name: 100 * (p / a - 1) if a else None for name, (p, a) in pairs.items()}
+
+
+def known_sum(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+@dataclass(frozen=True)
+class Figure:
+    key: str
+    label: str
+    as_text: Callable[[float], str]
+    predicted: float | None
+    bounds: tuple[float, float] | None  # None where the prediction was a single value
+    actual: float | None
+
+    @property
+    def error_pct(self) -> float | None:
+        known = self.predicted is not None and self.actual
+        return 100 * ((self.predicted or 0) / (self.actual or 1) - 1) if known else None
+
+    @property
+    def held(self) -> bool | None:
+        if self.bounds is None or self.actual is None:
+            return None
+        return self.bounds[0] <= self.actual <= self.bounds[1]
+
+
+def _as_range(ends: tuple[float, float] | None) -> tuple[float, float] | None:
+    return ends if ends and not math.isclose(*ends) else None
+
+
+def figures(view: JobView) -> list[Figure]:
+    estimate, prediction, actual = view.job.estimate, view.job.prediction, view.actual
+    unknown = None, None
+    duration = (estimate.duration_s, estimate.duration_range_s) if estimate else unknown
+    energy = (estimate.energy_kwh, estimate.energy_range_kwh) if estimate else unknown
+    co2 = (prediction.co2_g, prediction.co2_range_g) if prediction else unknown
+    rows = (
+        ("duration", "Duration", units.duration, duration, actual.duration_s if actual else None),
+        ("energy", "Energy", units.energy, energy, actual.energy_kwh if actual else None),
+        ("co2", "CO2", units.mass, co2, actual.co2_g if actual else None),
+    )
+    return [
+        Figure(key, label, as_text, likely, _as_range(ends), used)
+        for key, label, as_text, (likely, ends), used in rows
+    ]

@@ -1,0 +1,107 @@
+"""A back-test, as text and as JSON."""
+
+from typing import Any
+
+from ecosched.data.sources import BASIS_WORDS
+from ecosched.formats import units
+from ecosched.formats.times import iso
+from ecosched.reports.render import terminal
+from ecosched.reports.render.terminal import remarks
+from ecosched.scheduler.backtest.comparison import Comparison
+from ecosched.scheduler.backtest.replay import Rules, Score
+
+
+def _figures(score: Score, run_now: Score) -> dict[str, Any]:
+    return {
+        "co2_g": score.co2_g,
+        "saving_pct": score.saving_pct(run_now),
+        "missed_deadlines": score.missed_deadlines,
+        "mean_wait_s": score.mean_wait_s,
+    }
+
+
+def document(result: Comparison, basis: str | None, notes: list[str]) -> dict[str, Any]:
+    planned, run_now, first_free = result.planned, result.run_now, result.first_free
+    return {
+        "forecast": result.mode,
+        "basis": basis,
+        "run_now_co2_g": run_now.co2_g,
+        "planned_co2_g": planned.co2_g,
+        "saving_pct": planned.saving_pct(run_now),
+        "missed_deadlines": planned.missed_deadlines,
+        "mean_wait_s": planned.mean_wait_s,
+        "share_of_perfect_pct": result.share_of_perfect_pct,
+        "perfect": _figures(result.perfect, run_now),
+        "first_free": first_free and _figures(first_free, run_now),
+        "notes": notes + result.notes,
+        "jobs": [
+            {"submit": iso(job.submit), "segments": [[iso(start), iso(end)] for start, end in ran]}
+            for job, ran in zip(result.workload.jobs, planned.segments, strict=True)
+        ],
+    }
+
+
+def _percent(share_pct: float | None) -> str:
+    return "-" if share_pct is None else f"{round(share_pct, 1) + 0:.1f}%"
+
+
+def _rules(rules: Rules) -> str:
+    gpus = "no limit on GPUs"
+    if rules.gpus is not None:
+        gpus = f"{rules.gpus} GPU{'s' * (rules.gpus != 1)}"
+    pauses = "no pauses"
+    if rules.pausable:
+        pauses = f"a paused job frees its GPUs and draws {100 * rules.paused_share:g}% of its power"
+    return f"{gpus}; minimum saving {rules.min_saving_pct:g}%; {pauses}"
+
+
+def _verdict(result: Comparison) -> list[str]:
+    sentences = []
+    if result.mode != "perfect" and (share_pct := result.share_of_perfect_pct) is not None:
+        if share_pct > 0:
+            sentences.append(f"The plan got {share_pct:.0f}% of what perfect knowledge saves.")
+        else:
+            sentences.append("The plan got none of what perfect knowledge saves.")
+    if result.first_free:
+        saving = _percent(result.planned.saving_pct(result.first_free))
+        sentences.append(
+            f"Starting at once ignores the limit on GPUs; against the first free ones, the plan "
+            f"saved {saving}."
+        )
+    return ["", terminal.paragraph(" ".join(sentences))] if sentences else []
+
+
+def text(result: Comparison, history: str, basis: str | None, notes: list[str]) -> str:
+    jobs = result.workload.jobs
+    first, last = min(job.submit for job in jobs), max(job.submit for job in jobs)
+    scores = {
+        "Starting at once": result.run_now,
+        "First free GPUs": result.first_free,
+        "As planned": result.planned,
+        "Perfect knowledge": result.perfect if result.mode != "perfect" else None,
+    }
+    rows = [
+        [
+            name,
+            units.mass(score.co2_g),
+            _percent(None if score is result.run_now else score.saving_pct(result.run_now)),
+            units.duration(score.mean_wait_s) if score.mean_wait_s else "none",
+            str(score.missed_deadlines),
+        ]
+        for name, score in scores.items()
+        if score
+    ]
+    days = " to ".join(dict.fromkeys(iso(moment)[:10] for moment in (first, last)))
+    lines = [
+        f"Back-test of {len(jobs):,} job{'s' * (len(jobs) != 1)}, submitted {days}",
+        terminal.field(
+            "History", history + (f", {BASIS_WORDS.get(basis, basis)}" if basis else "")
+        ),
+        terminal.field("Jobs", result.workload.description),
+        terminal.field("Forecast", f"{result.mode}: {result.knowledge}"),
+        terminal.field("Rules", _rules(result.rules)),
+        "",
+        terminal.table(["", "CO2", "Saving", "Mean wait", "Missed deadlines"], rows),
+        *_verdict(result),
+    ]
+    return "\n".join(lines + remarks([], notes + result.notes))

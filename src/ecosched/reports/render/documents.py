@@ -1,0 +1,156 @@
+"""The JSON documents. Their keys are a promise: add to them, never rename or remove."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ecosched.formats.times import iso
+from ecosched.reports.figures.account import Account
+from ecosched.reports.figures.rates import Cost, Rates, equivalents
+from ecosched.reports.figures.summary import LABELS, Summary, totals
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.sections import sites
+from ecosched.reports.sections.sources import source_document
+from ecosched.scheduler.accounting.pricing import Prospect
+from ecosched.scheduler.jobs.job import Event, Job, Kind
+from ecosched.scheduler.jobs.records import Usage
+
+Document = dict[str, Any]
+
+
+def _time(moment: float | None) -> str | None:
+    return None if moment is None else iso(moment)
+
+
+def _usage(usage: Usage) -> Document:
+    return {
+        "duration_s": usage.duration_s,
+        "energy_kwh": usage.energy_kwh,
+        "co2_g": usage.co2_g,
+        "cpu_s": usage.cpu_s,
+        "paused_s": usage.paused_s,
+        "paused_energy_kwh": usage.paused_energy_kwh,
+        "peak_memory_bytes": usage.peak_memory_bytes,
+        "peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes,
+        "components": {name: vars(part) for name, part in usage.components.items()},
+        "work": usage.work and vars(usage.work),
+    }
+
+
+def _actual(view: JobView) -> Document | None:
+    if not view.actual:
+        return None
+    unknown = {"cpu_s": None} if view.job.kind == Kind.IMPORTED else {}
+    return _usage(view.actual) | {"partial": view.partial, "gpu_hours": view.gpu_hours} | unknown
+
+
+def _predicted(job: Job) -> Document | None:
+    if not (job.estimate and job.prediction):
+        return None
+    return vars(job.estimate) | {
+        "co2_g": job.prediction.co2_g,
+        "co2_range_g": job.prediction.co2_range_g,
+    }
+
+
+def _progress(ahead: Prospect) -> Document:
+    progress = ahead.progress
+    done, total, unit = progress.counted() if progress else (None, None, None)
+    return {
+        "done": done,
+        "total": total,
+        "unit": unit,
+        "share_done": ahead.share_done,
+        "left_s": ahead.left_s,
+        "estimate": ahead.estimate and asdict(ahead.estimate),
+    }
+
+
+def job_document(view: JobView, events: Sequence[Event] | None = None) -> Document:
+    job, stored = view.job, view.job.kind != Kind.ESTIMATE
+    document = {
+        "id": job.id if stored else None,
+        "name": job.name,
+        "command": job.request.command,
+        "directory": job.request.directory,
+        "project": job.request.project,
+        "imported": job.kind == Kind.IMPORTED,
+        **sites.document(job),
+        "region": job.source.region,
+        "state": job.state if stored else None,
+        "outcome": job.outcome,
+        "exit_code": job.exit_code,
+        "reason": job.reason,
+        "submitted_at": iso(job.submitted_at),
+        "deadline": _time(job.deadline),
+        "not_before": _time(job.request.not_before),
+        "planned_start": _time(job.planned_start),
+        "segments": job.plan and [[iso(start), iso(end)] for start, end in job.plan.segments],
+        "planned_co2_g": job.expected and job.expected.co2_g,
+        "started_at": _time(job.started_at),
+        "finished_at": _time(job.finished_at),
+        "cpus": job.cpus,
+        "gpus": job.gpus,
+        "memory_gb": job.memory_gb or None,
+        "after": job.request.after,
+        "pausable": job.request.pausable,
+        "cron": job.request.recurrence and job.request.recurrence.expression,
+        "next_tick": _time(job.next_tick),
+        "schedule_id": job.schedule_id,
+        "pue": job.request.pue,
+        "max_co2_g": job.request.max_co2_g,
+        "max_energy_kwh": job.request.max_energy_kwh,
+        "attempt": job.attempt,
+        "intensity": source_document(job.source),
+        "predicted": _predicted(job),
+        "progress": view.prospect and _progress(view.prospect),
+        "actual": _actual(view),
+        "pilot": job.pilot and _usage(job.pilot),
+        "earlier_runs": [_usage(usage) for usage in job.earlier_runs],
+        "error_pct": view.error_pct(),
+        "run_now_co2_g": view.run_now_co2_g,
+        "saved_co2_g": view.saved_co2_g,
+        "warnings": view.warnings,
+        "notes": view.notes,
+    }
+    if events is not None:
+        document["events"] = [{"at": iso(event.at), "text": event.text} for event in events]
+    return document
+
+
+def _rated(view: JobView, rates: Rates, cost: Cost | None) -> Document:
+    return {"cost": rates.cost_document(cost), "sci": rates.sci_document(rates.sci(view))}
+
+
+def _equivalents(co2_g: float | None) -> Document | None:
+    return None if co2_g is None else equivalents(co2_g)
+
+
+def account_document(account: Account) -> Document:
+    view = account.view
+    return job_document(view) | {
+        "co2_error_g": account.error_split and asdict(account.error_split),
+        "saving_g": account.saving and asdict(account.saving),
+        "epochs": [vars(epochs) for epochs in account.epochs],
+        "equivalents": _equivalents(view.actual.co2_g if view.actual else None),
+        **_rated(view, account.rates, account.cost),
+    }
+
+
+def ledger_document(book: Summary) -> Document:
+    rates = book.rates
+    groups = [
+        {"key": key or None, **totals(views), "cost": rates.cost_document(book.cost_of(views))}
+        for key, views in book.groups.items()
+    ]
+    more = {
+        "cost": rates.cost_document(book.cost_of(book.ran)),
+        "sci": rates.sci_document(book.sci),
+        "equivalents": _equivalents(book.totals["co2_g"]),
+    }
+    return {
+        "jobs": [job_document(v) | _rated(v, rates, book.costs.get(v.job.key)) for v in book.views],
+        "totals": book.totals | more,
+        "trend": {"by": book.by, "groups": groups},
+        "accuracy": {key: (each := book.accuracy.get(key)) and asdict(each) for key in LABELS},
+    }

@@ -1,0 +1,184 @@
+"""Plans, jobs and reports as readable text."""
+
+import shlex
+from collections.abc import Sequence
+from itertools import pairwise
+
+from ecosched.config import Config
+from ecosched.data.grid import Grid
+from ecosched.formats import units
+from ecosched.formats.times import clock
+from ecosched.reports.figures.account import Account
+from ecosched.reports.figures.rates import Rates
+from ecosched.reports.figures.view import JobView, status_of
+from ecosched.reports.render.listings import noun
+from ecosched.reports.render.terminal import (
+    as_text,
+    chart,
+    field,
+    harmless,
+    paragraph,
+    remarks,
+    table,
+)
+from ecosched.reports.sections import one_job
+from ecosched.reports.sections.one_job import prospect_facts, ranged, saving_line, usage_line
+from ecosched.reports.sections.sites import facts, start_and_co2
+from ecosched.reports.sections.sources import grid_line
+from ecosched.scheduler.jobs import moves
+from ecosched.scheduler.jobs.job import Event, Job, Kind, State
+from ecosched.scheduler.jobs.records import Offer, Siting
+
+_MOST_SEGMENTS = 8
+
+
+def _timetable(job: Job) -> list[str]:
+    lines = []
+    if job.request.recurrence:
+        following = f"; next {clock(job.next_tick)}" if job.next_tick else ""
+        lines.append(field("Ticks", f"'{job.request.recurrence.expression}'{following}"))
+    if job.request.after:
+        lines.append(field("After", ", ".join(f"job {job_id}" for job_id in job.request.after)))
+    segments = job.plan.segments if job.plan and job.state != State.DONE else []
+    if len(segments) > 1 or (segments and job.state == State.PAUSED):
+        pattern = "%a %H:%M" if segments[-1][1] - segments[0][0] > units.HOUR_S else "%H:%M:%S"
+        shown = [f"{clock(a, pattern)} to {clock(b, pattern)}" for a, b in segments]
+        more = [f"and {len(shown) - _MOST_SEGMENTS} more"] if shown[_MOST_SEGMENTS:] else []
+        lines.append(field("Runs", "\n".join(shown[:_MOST_SEGMENTS] + more)))
+    return lines
+
+
+def _title(job: Job) -> str:
+    if job.kind == Kind.ESTIMATE:
+        return f"Estimate for {harmless(job.name)}" if job.request.command else "Estimate"
+    return f"{noun(job)} {job.id}, {harmless(job.name)}: {status_of(job)}"
+
+
+def _saving(view: JobView) -> list[str]:
+    line = saving_line(view)
+    return [field("CO2 saved" if view.actual else "Saving", line)] if line else []
+
+
+def _prediction(view: JobView) -> list[str]:
+    job = view.job
+    if not (job.estimate and job.prediction):
+        return []
+    estimate, prediction = job.estimate, job.prediction
+    return [
+        field("Duration", ranged(estimate.duration_s, estimate.duration_range_s, units.duration)),
+        field("Energy", ranged(estimate.energy_kwh, estimate.energy_range_kwh, units.energy)),
+        field("CO2", ranged(prediction.co2_g, prediction.co2_range_g, units.mass)),
+        field("Basis", estimate.basis),
+    ]
+
+
+def _provenance(job: Job) -> list[str]:
+    lines = [field("Pilot", usage_line(job.pilot))] if job.pilot else []
+    lines += [field("Earlier", usage_line(usage)) for usage in job.earlier_runs]
+    lines += _site_lines(job)
+    return [*lines, field("Grid", f"{grid_line(job.source)}; PUE {job.request.pue:g}")]
+
+
+def plan(view: JobView, grid: Grid, now: float) -> str:
+    """What `submit` and `estimate` print. Warnings are left to the caller, for stderr."""
+    job = view.job
+    assert job.estimate
+    lines = [paragraph(_title(job)), *_prediction(view), *_provenance(job), ""]
+    if not (job.planned_start and job.deadline and job.plan):
+        return "\n".join([*lines, field("Why", job.reason), *remarks([], view.notes)])
+    start, end = job.planned_start, job.plan.segments[-1][1]
+    if job.source.flat_g_per_kwh is None:
+        first, last = min(job.next_tick or now, start), max(job.deadline, end)
+        if grid.rows:
+            last = max(min(last, grid.rows.end), end)
+        rests = [(before[1], after[0]) for before, after in pairwise(job.plan.segments)]
+        lines += [chart(grid.series(first, last), first, last, (start, end), rests), ""]
+    wait = f"in {units.duration(start - now)}" if start - now >= 0.5 else "now"
+    return "\n".join(
+        [
+            *lines,
+            field("Start", f"{wait}, {clock(start)}"),
+            *_timetable(job),
+            field("Deadline", clock(job.deadline)),
+            field("Why", job.reason),
+            *_saving(JobView(job.with_values({"state": State.WAITING}), None, [])),
+            *remarks([], view.notes),
+        ]
+    )
+
+
+def details(view: JobView, events: Sequence[Event]) -> str:
+    job = view.job
+    moments = {
+        "Submitted": job.submitted_at,
+        "Planned": job.planned_start,
+        "Started": job.started_at,
+        "Finished": job.finished_at,
+        "Deadline": job.deadline,
+    }
+    memory = f", {units.size(job.memory_gb * 1e9)}" if job.memory_gb else ""
+    lines = [
+        paragraph(_title(job)),
+        field("Command", harmless(shlex.join(job.request.command))),
+        field("Directory", harmless(job.request.directory)),
+        field("Needs", f"{job.cpus} CPU, {job.gpus} GPU{memory}"),
+        *(field(label, clock(moment)) for label, moment in moments.items() if moment),
+        *_timetable(job),
+        field("Why", job.reason),
+    ]
+    if predicted := _prediction(view):
+        lines += ["Predicted", *predicted]
+    lines += ["Run"]
+    lines += (
+        [field("Used" if job.state == State.DONE else "So far", usage_line(view.actual))]
+        if view.actual
+        else []
+    )
+    lines += [
+        *(field(*fact) for fact in prospect_facts(view)),
+        *_provenance(job),
+        *_saving(view),
+        "History",
+    ]
+    lines += [paragraph(e.text, clock(e.at, "  %d %b %H:%M:%S  "), 19) for e in events]
+    return "\n".join(lines + remarks(view.warnings, view.notes))
+
+
+def report(view: JobView) -> str:
+    """The short form, for the end of a run."""
+    return as_text(_title(view.job), one_job.sections(Account(view, Rates(Config())), brief=True))
+
+
+def _site_row(job: Job, option: Offer) -> list[str]:
+    (start, co2_g), estimate = start_and_co2(job, option), moves.estimate_on(job, option)
+    flags = {"chosen": option.site == job.site, "unreachable": option.unreachable}
+    return [
+        f"  {option.site}",
+        option.source.region or "-",
+        clock(start, "%a %H:%M") if start else "-",
+        units.duration(estimate.duration_s) if estimate else "-",
+        units.energy(estimate.energy_kwh) if estimate else "-",
+        "-" if co2_g is None else units.mass(co2_g + option.send_co2_g),
+        next((word for word, holds in (flags | {"late": option.late}).items() if holds), ""),
+    ]
+
+
+def _site_table(job: Job, siting: Siting) -> list[str]:
+    if len(siting.options) < 2 or not job.estimate:
+        return []
+    header = ["  Site", "Region", "Start", "Duration", "Energy", "CO2", ""]
+    _site_lines = [table(header, [_site_row(job, option) for option in siting.options])]
+    piloted = [option.site for option in siting.options if option.piloted]
+    if not piloted:
+        _site_lines.append(field("Assumes", "The same duration and power on every site."))
+    elif len(piloted) < len(siting.options):
+        hint = "" if siting.pilot_each else " --pilot-each measures each site."
+        assumed = f"The same speed and power on every site as in the pilot on {piloted[-1]}."
+        _site_lines.append(field("Assumes", assumed + hint))
+    return _site_lines
+
+
+def _site_lines(job: Job) -> list[str]:
+    return [field(*fact) for fact in facts(job)] + (
+        _site_table(job, job.siting) if job.siting else []
+    )

@@ -1,0 +1,1 @@
+"""What reports say, apart from how it is shown."""

@@ -1,0 +1,44 @@
+"""What a report says, apart from how the terminal, a page or Markdown shows it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+UNKNOWN = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    may_wrap: int = 0  # the column that gives way
+    numbers_from: int = 1  # this column and those after it
+
+
+@dataclass(frozen=True)
+class Section:
+    key: str
+    title: str
+    table: Table | None = None
+    facts: list[tuple[str, str]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.table or self.facts or self.remarks)
+
+
+def shown(value: float | None, as_text: Callable[[float], str]) -> str:
+    return UNKNOWN if value is None else as_text(value)
+
+
+def signed(value: float, as_text: Callable[[float], str]) -> str:
+    return f"+{as_text(value)}" if value > 0 else as_text(value)
+
+
+def percent(value: float) -> str:
+    if abs(value) < 0.05:
+        return "0.0%"
+    return f"{value:+.1f}%" if abs(value) < 1000 else f"{value:+,.0f}%"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""What runs used and emitted, and the limits on that."""

@@ -1,0 +1,149 @@
+"""A job's estimate: from its pilot, or from the figures that the user gave."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ecosched.errors import InputError
+from ecosched.formats import units
+from ecosched.formats.units import JOULES_PER_KWH
+from ecosched.scheduler.jobs.job import Job
+from ecosched.scheduler.jobs.records import Estimate, Request, Usage
+from ecosched.tracker.meters import hardware
+from ecosched.tracker.progress import pilot
+from ecosched.tracker.progress.estimate import RunEstimate, estimate_repeat
+from ecosched.tracker.progress.reader import Progress
+from ecosched.tracker.run.folder import RunDir, read_status
+
+_MODELLED_RANGE = (0.3, 1.3)  # the model assumes full load, which few jobs hold
+_ASSUMED_GB_PER_CPU = 1.0
+_SPARE_LOAD = 0.25  # helper threads add a little to a single-threaded job
+
+
+def in_kwh(run: RunEstimate, pue: float, basis: str) -> Estimate:
+    low_kwh, kwh, high_kwh = (
+        joules * pue / JOULES_PER_KWH
+        for joules in (run.energy_range_j[0], run.energy_j, run.energy_range_j[1])
+    )
+    return Estimate(run.duration_s, run.duration_range_s, kwh, (low_kwh, high_kwh), basis)
+
+
+def from_figures(request: Request, duration_s: float, cpus: int, gpus: int) -> Estimate:
+    if request.power_w:
+        watts, (low, high) = request.power_w, (1.0, 1.0)
+        basis = "Duration and power are as you gave them."
+    else:
+        ram_w = cpus * _ASSUMED_GB_PER_CPU * hardware.RAM_W_PER_GB
+        watts = hardware.processor().watts(cpus) + ram_w + gpus * request.w_per_gpu
+        low, high = _MODELLED_RANGE
+        basis = (
+            f"Duration is as you gave it. Power is modelled: {units.number(watts)} W for "
+            f"{cpus} CPU and {gpus} GPU at full load."
+        )
+    joules = watts * duration_s
+    run = RunEstimate(duration_s, joules, (duration_s, duration_s), (joules * low, joules * high))
+    return in_kwh(run, request.pue, basis)
+
+
+def from_pilot(request: Request, run: RunDir, usage: Usage, finished: bool) -> Estimate:
+    """Raises InputError, with what was measured, where the pilot gives no estimate."""
+    energy_j_at = [(sample.elapsed_s, sample.energy_j) for sample in run.samples()]
+    status = read_status(run)
+    progress = status.progress if status else None
+    if finished:
+        whole, basis = estimate_repeat(energy_j_at[-1:]), "The job ran to its end within the pilot."
+    elif progress and (extrapolated := pilot.extrapolate(progress, energy_j_at)):
+        whole, basis = extrapolated, _basis(progress)
+    else:
+        raise _no_estimate(usage, progress)
+    return _with_power(whole, request, usage, basis)
+
+
+def from_history(request: Request, earlier: Sequence[Job]) -> Estimate:
+    """`earlier` are jobs that succeeded, the newest first."""
+    runs = [(job.actual, job.request.pue) for job in earlier if job.actual]
+    whole = estimate_repeat(
+        [
+            (u.duration_s, (u.energy_kwh - u.paused_energy_kwh) / pue * JOULES_PER_KWH)
+            for u, pue in runs
+        ]
+    )
+    ids = ", ".join(str(job.id) for job in reversed(earlier))
+    basis = f"Estimated from its history (job{'s' * (len(earlier) > 1)} {ids}), with no pilot."
+    return _with_power(whole, request, runs[0][0], basis)
+
+
+def from_flops(request: Request, flops: float, tflops: float) -> Estimate:
+    """`tflops` and the request's power are each device's, and the devices share the work."""
+    assert request.power_w
+    device_s, devices = flops / (tflops * 1e12), request.gpus or 1
+    duration_s, joules = device_s / devices, device_s * request.power_w
+    basis = (
+        f"From your figures, nothing measured: {device_s / units.DAY_S:,.2f} device-days on "
+        f"{devices:,} device{'s' * (devices > 1)} of {request.power_w:g} W at PUE "
+        f"{request.pue:g} is {joules * request.pue / JOULES_PER_KWH:,.2f} kWh."
+    )
+    run = RunEstimate(duration_s, joules, (duration_s, duration_s), (joules, joules))
+    return in_kwh(run, request.pue, basis)
+
+
+def _with_power(whole: RunEstimate, request: Request, usage: Usage, basis: str) -> Estimate:
+    if watts := request.power_w:
+        low_s, high_s = whole.duration_range_s
+        whole = replace(
+            whole, energy_j=watts * whole.duration_s, energy_range_j=(watts * low_s, watts * high_s)
+        )
+        return in_kwh(whole, request.pue, f"{basis} Power is as you gave it.")
+    methods = ", ".join(f"{name.upper()} {part.method}" for name, part in usage.components.items())
+    return in_kwh(whole, request.pue, f"{basis} Energy: {methods}.")
+
+
+def _basis(progress: Progress) -> str:
+    ranks = f" on {progress.ranks} ranks" if progress.ranks > 1 else ""
+    text = f"Estimated from {progress.describe()}{ranks}, by {progress.source}."
+    if progress.doubt:
+        return f"{text} {progress.doubt}"
+    if progress.may_repeat and progress.unit == "step":
+        return (
+            f"{text} This takes that counter for the whole job; if it is one epoch, give --epochs."
+        )
+    if progress.may_repeat:
+        return f"{text} This takes the job's counter for one epoch; if it is all, give --steps."
+    if progress.within_epoch:
+        return f"{text} Work between epochs, such as validation, may not have been seen."
+    return text
+
+
+def _no_estimate(usage: Usage, progress: Progress | None) -> InputError:
+    watts = usage.energy_kwh * JOULES_PER_KWH / max(usage.duration_s, 1e-9)
+    measured = (
+        f"In {units.duration(usage.duration_s)} the pilot used {units.energy(usage.energy_kwh)} "
+        f"({units.number(watts)} W)"
+    )
+    unit_s = pilot.seconds_per_unit(progress) if progress else None
+    if progress and unit_s and not progress.total:
+        return InputError(
+            f"The pilot found no total, so there is no estimate. {measured}, at "
+            f"{units.duration(unit_s)} per {progress.unit}.",
+            "Give the total with --epochs N (or --steps N), or the whole time with --duration 2h.",
+        )
+    return InputError(
+        f"The pilot saw too little progress for an estimate. {measured}.",
+        "Give the whole time with --duration 2h. If the job prints its progress, give --epochs N "
+        "or --progress PATTERN, and allow a longer pilot with --pilot-time 10m.",
+    )
+
+
+def cpus_used(run: RunDir) -> int:
+    """From the pilot's second half, which is past start-up."""
+    samples = list(run.samples())
+    middle, last = samples[(len(samples) - 1) // 2], samples[-1]
+    load = (last.cpu_s - middle.cpu_s) / max(last.elapsed_s - middle.elapsed_s, 0.1)
+    return max(1, math.ceil(load - _SPARE_LOAD))
+
+
+def cpus_of_history(earlier: Sequence[Job]) -> int:
+    loads = [j.actual.cpu_s / max(j.actual.duration_s, 0.1) for j in earlier if j.actual]
+    asked = [job.cpus for job in earlier if job.pilot and not job.request.cpus]
+    return max(1, math.ceil(statistics.median(loads) - _SPARE_LOAD), *asked)

@@ -1,0 +1,82 @@
+"""Reaching a site. Users' text travels on stdin, so no shell ever reads it."""
+
+import json
+import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+from ecosched.errors import EcoschedError
+from ecosched.scheduler.backends.protocol import PROTOCOL, REPLY_MARK
+from ecosched.scheduler.backends.sites import Site
+
+Message = dict[str, Any]
+_AGENT = ["-E", "-P", "-m", "ecosched.scheduler.sites.far.agent"]
+_SSH_OPTIONS = (
+    "BatchMode=yes",  # also refuses a host whose key is unknown
+    "ConnectTimeout=15",
+    "ServerAliveInterval=10",
+    "ServerAliveCountMax=3",
+    "ClearAllForwardings=yes",
+    "RemoteCommand=none",
+)
+_OF_A_LOGIN = ("HOME", "USER", "LOGNAME", "LANG", "SHELL", "TZ")
+VISIT_TIMEOUT_S = 3600.0  # copying a large project takes time; a dead connection shows sooner
+
+
+class Unreachable(EcoschedError):
+    pass
+
+
+def ssh_command(site: Site) -> list[str]:
+    config = ["-F", site.ssh_config] if site.ssh_config else []
+    return ["ssh", *config, "-T", *(f"-o{option}" for option in _SSH_OPTIONS)]
+
+
+def from_home(path: str) -> str:
+    """A command over ssh starts in the home folder, where quoting would hide a tilde."""
+    return "./" + path[2:] if path.startswith("~/") else path
+
+
+def last_words(output: bytes) -> str:
+    return " ".join(output.decode(errors="replace").strip().splitlines()[-2:])[-400:]
+
+
+def run(
+    site: Site, command: Sequence[str], given: bytes = b"", timeout_s: float = 120.0
+) -> subprocess.CompletedProcess[bytes]:
+    environment = None
+    if site.ssh:
+        command = [*ssh_command(site), "--", site.ssh, shlex.join(command)]
+    else:  # sbatch would copy our whole environment to its controller
+        environment = {name: os.environ[name] for name in _OF_A_LOGIN if name in os.environ}
+        environment["PATH"] = site.path or os.defpath
+    try:
+        done = subprocess.run(
+            command, input=given, capture_output=True, timeout=timeout_s, env=environment, cwd="/"
+        )
+    except subprocess.TimeoutExpired:
+        raise Unreachable(f"no answer within {timeout_s:g} s") from None
+    except OSError as error:
+        raise Unreachable(f"{command[0]} cannot be run: {error.strerror}") from None
+    if site.ssh and done.returncode == 255:
+        raise Unreachable(last_words(done.stderr) or "the connection was closed")
+    return done
+
+
+def ask(site: Site, request: Message, timeout_s: float) -> Message:
+    about = {"root": site.folder, "slurm": site.slurm, "slurm_conf": site.slurm_conf}
+    given = json.dumps(request | about | {"protocol": PROTOCOL}).encode()
+    done = run(site, [from_home(site.python), *_AGENT], given, timeout_s)
+    try:
+        reply: Message = json.loads(done.stdout.rpartition(REPLY_MARK)[2].partition(b"\n")[0])
+    except ValueError:
+        raise Unreachable(f"ecosched did not run there: {last_words(done.stderr)}") from None
+    if "error" in reply:
+        raise Unreachable(reply["error"])
+    return reply
+
+
+def describe(site: Site, timeout_s: float = 90.0) -> Message:
+    return ask(site, {"do": "describe", "partition": site.partition}, timeout_s)

@@ -1,0 +1,1 @@
+"""The queue in motion, and the background processes that keep it so."""

@@ -1,0 +1,157 @@
+"""The process that delivers waiting notifications, in order and at most once each."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ecosched import config
+from ecosched.data.services.access import Access
+from ecosched.formats import units
+from ecosched.formats.times import iso
+from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
+from ecosched.system import atomic, locks, workers
+from ecosched.system.home import Home
+
+_log = logging.getLogger(__name__)
+
+
+def outbox(home: Home) -> Path:
+    return home.state / "notifications"
+
+
+def _event(before: Job, after: Job) -> str | None:
+    if after.kind in (Kind.ESTIMATE, Kind.SCHEDULE) or before.state == after.state:
+        return None
+    if after.state == State.DONE:
+        return "end" if after.outcome in (Outcome.SUCCEEDED, Outcome.CANCELLED) else "fail"
+    return "start" if after.state == State.RUNNING and before.state != State.PAUSED else None
+
+
+def _message(event: str, job: Job) -> dict[str, Any]:
+    usage = job.actual if job.state == State.DONE else None
+    endings = {Outcome.CANCELLED: "was cancelled", Outcome.LOST: "was lost"}
+    endings[Outcome.OVER_BUDGET] = "went over its budget"
+    happened = endings.get(job.outcome, job.outcome) if job.outcome else "started"
+    text = f"Job {job.id}, {units.spelled_out(job.name)}, {happened}"
+    if usage:
+        text += f": {units.duration(usage.duration_s)}, {units.energy(usage.energy_kwh)}"
+        text += "" if usage.co2_g is None else f", {units.mass(usage.co2_g)} CO2"
+    described = {
+        "id": job.id,
+        "name": job.name,
+        "project": job.request.project,
+        "outcome": job.outcome,
+        "exit_code": job.exit_code,
+        "duration_s": usage and usage.duration_s,
+        "energy_kwh": usage and usage.energy_kwh,
+        "co2_g": usage and usage.co2_g,
+    }
+    return {"event": event, "at": iso(time.time()), "text": f"{text}.", "job": described}
+
+
+def announce(home: Home, changes: Sequence[tuple[Job, Job]]) -> None:
+    """Send word of these jobs, each before and after a stored change. Never raises."""
+    try:
+        events = [(event, after) for before, after in changes if (event := _event(before, after))]
+        if not events:
+            return
+        settings = config.load(home.config)
+        wanted = [(event, job) for event, job in events if event in settings.notify_on]
+        if not (wanted and (settings.notify_command or settings.notify_webhook)):
+            return
+        folder, offline = (
+            atomic.make_private_dir(outbox(home)),
+            Access(settings, os.environ).offline,
+        )
+        for number, (event, job) in enumerate(wanted):
+            letter = {"message": _message(event, job), "offline": offline or job.request.offline}
+            atomic.write_json(folder / f"{time.time_ns()}-{number:06}.json", letter, durable=False)
+        if (lock := locks.try_lock(folder / "lock")) is not None:
+            arguments, log = [str(folder), str(home.config)], home.state / "notifications.log"
+            workers.spawn("scheduler.notifier", arguments, log=log, lock=lock)
+    except Exception:
+        _log.exception("Could not send a notification")
+
+
+COMMAND_LIMIT_S = 30
+_WEBHOOK_LIMIT_S = 10
+_log = logging.getLogger("ecosched.notifier")
+
+
+def _run_command(command: str, message: dict[str, Any]) -> str | None:
+    """The job's text reaches the shell only in variables and on stdin, never in the command."""
+    job = message["job"]
+    told = {
+        "ECOSCHED_EVENT": message["event"],
+        "ECOSCHED_MESSAGE": message["text"],
+        "ECOSCHED_JOB_ID": str(job["id"]),
+        "ECOSCHED_JOB_NAME": units.spelled_out(job["name"]),
+        "ECOSCHED_OUTCOME": job["outcome"] or "",
+    }
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    child = subprocess.Popen(
+        command, shell=True, stdin=subprocess.PIPE, env=inherited | told, start_new_session=True
+    )
+    try:
+        child.communicate(json.dumps(message).encode() + b"\n", COMMAND_LIMIT_S)
+    except subprocess.TimeoutExpired:
+        os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+        return f"it was stopped after {COMMAND_LIMIT_S} s"
+    return f"it exited with status {child.returncode}" if child.returncode else None
+
+
+def _too_slow(*_: object) -> None:
+    raise TimeoutError
+
+
+def _post(url: str, message: dict[str, Any]) -> str | None:
+    import html
+
+    import requests
+
+    # Chat services show `text`, and would read <!channel> in it as markup.
+    body = message | {"text": html.escape(message["text"], quote=False)}
+    signal.signal(signal.SIGALRM, _too_slow)  # a reply that drips never meets requests' timeout
+    signal.alarm(_WEBHOOK_LIMIT_S)
+    try:
+        with requests.post(
+            url, json=body, timeout=_WEBHOOK_LIMIT_S, allow_redirects=False, stream=True
+        ) as reply:
+            return None if reply.status_code < 300 else f"it answered {reply.status_code}"
+    finally:
+        signal.alarm(0)
+
+
+def _deliver(letter: dict[str, Any], settings: config.Config) -> None:
+    message = letter["message"]
+    webhook = None if letter["offline"] else settings.notify_webhook
+    ways = {"command": (_run_command, settings.notify_command), "webhook": (_post, webhook)}
+    for name, (send, address) in ways.items():
+        try:
+            trouble = send(address, message) if address else None
+        except Exception as error:
+            trouble = type(error).__name__  # its text would hold the address, which is a secret
+        if trouble:
+            _log.error("notify_%s failed for '%s': %s", name, message["text"], trouble)
+
+
+def main(outbox: str, config_file: str, lock: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    folder = Path(outbox)
+    held: int | None = int(lock)
+    while held is not None:
+        while path := min(folder.glob("[0-9]*.json"), default=None):
+            letter = atomic.read_json(path)
+            path.unlink()
+            if letter:
+                _deliver(letter, config.load(Path(config_file)))
+        os.close(held)
+        # One that was left just now saw our lock and started nobody, so look once more.
+        held = locks.try_lock(folder / "lock") if any(folder.glob("[0-9]*.json")) else None

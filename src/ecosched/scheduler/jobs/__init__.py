@@ -1,0 +1,1 @@
+"""What a job is, how it may change, and where it is stored."""

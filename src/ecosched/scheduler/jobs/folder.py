@@ -1,0 +1,107 @@
+"""The files that belong to one job."""
+
+import json
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from ecosched.data.grid import Grid
+from ecosched.data.series import Series
+from ecosched.scheduler.jobs.job import Job, Kind, State
+from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.system import atomic
+from ecosched.system.atomic import Stamp, stamp_of
+from ecosched.system.home import Home
+from ecosched.tracker.run.folder import RunDir
+
+_USERS_ROWS = ("file", "history")
+
+
+@lru_cache(maxsize=64)
+def _parsed(raw: bytes) -> Series:
+    """By content, so that jobs submitted with one file share one series."""
+    return Series(**json.loads(raw))
+
+
+@lru_cache(maxsize=16384)
+def _stored(path: Path, stamp: Stamp | None) -> Series | None:
+    try:
+        return _parsed(path.read_bytes())
+    except (OSError, TypeError, ValueError):
+        return None
+
+
+class JobFolder:
+    def __init__(self, home: Home, job: Job) -> None:
+        # Planning makes one for every job and opens few, so paths are built on demand.
+        self._home = home
+        self._job = job
+        self._of_site = "" if job.site == LOCAL else f"@{job.site}"
+
+    @cached_property
+    def path(self) -> Path:
+        return self._home.jobs / self._job.key
+
+    @property
+    def launch_file(self) -> Path:
+        """Holds the environment, so may hold secrets."""
+        return self.path / "launch.json"
+
+    @property
+    def intensity_file(self) -> Path:
+        return self.path / f"intensity{self._of_site}.json"
+
+    @property
+    def forecast_file(self) -> Path:
+        """As it stood when predicted."""
+        return self.path / f"forecast{self._of_site}.json"
+
+    @property
+    def snapshot(self) -> Path:
+        return self.path / "snapshot"
+
+    @property
+    def owner_lock(self) -> Path:
+        """Held by the command that waits on an estimate."""
+        return self.path / "owner.lock"
+
+    def of(self, job: Job) -> "JobFolder":
+        """For the same job on another site."""
+        return JobFolder(self._home, job)
+
+    def run(self, name: str | None = None) -> RunDir:
+        """A run by name, or the latest."""
+        return RunDir(self.path / (name or self._job.run_name or "none"))
+
+    def kept_intensity(self) -> Series | None:
+        return _stored(self.intensity_file, stamp_of(self.intensity_file))
+
+    def kept_forecast(self) -> Series | None:
+        return _stored(self.forecast_file, stamp_of(self.forecast_file))
+
+    def keep_forecast(self, series: Series) -> None:
+        """For the report alone, so a failure is passed over. An estimate has no folder."""
+        with suppress(OSError):
+            stored = {"edges": series.edges, "g_per_kwh": series.g_per_kwh}
+            atomic.write_json(self.forecast_file, stored, durable=False)
+
+    def keep_intensity(self, series: Series) -> None:
+        """Store a user's rows, or the slots that priced a run, which then awaits settling."""
+        source = self._job.source
+        if source.kind in _USERS_ROWS and self.intensity_file.exists():
+            return
+        atomic.make_private_dir(self.path)
+        stored = {"edges": series.edges, "g_per_kwh": series.g_per_kwh, "origins": series.origins}
+        atomic.write_json(self.intensity_file, stored)
+        reported = self._job.state != State.DONE and self._job.kind != Kind.ESTIMATE
+        if source.service and not source.offline and reported:
+            mark = atomic.make_private_dir(self._home.unsettled) / self._job.key
+            atomic.write_json(mark, self._job.id, durable=False)
+
+    def grid(self) -> Grid:
+        """Reads only the disk. A finished job keeps the slots that priced it."""
+        source = self._job.source
+        if source.kind in _USERS_ROWS:
+            return Grid(source, self.kept_intensity())
+        kept = self.kept_intensity() if self._job.state == State.DONE else None
+        return Grid(source, cache_folder=self._home.grid, kept=kept)

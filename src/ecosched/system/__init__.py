@@ -1,0 +1,1 @@
+"""Files, locks, the state folder and background processes."""

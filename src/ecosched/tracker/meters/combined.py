@@ -1,0 +1,176 @@
+"""Energy meters. One that fails degrades the record and never stops the job."""
+
+import math
+import time
+from pathlib import Path
+
+from ecosched.tracker import readings
+from ecosched.tracker.meters import amd, apple, hardware
+from ecosched.tracker.meters.charges import (
+    APPORTIONED,
+    METHODS_BEST_FIRST,
+    MODELLED,
+    Charge,
+    ChipSensor,
+    GpuSource,
+)
+from ecosched.tracker.meters.nvidia import GpuMeter
+from ecosched.tracker.meters.rapl import Rapl
+from ecosched.tracker.processes import TreeUsage
+from ecosched.tracker.records import MeterState, Sample
+
+SYSTEM = Path("/sys")
+RAM_MODEL = f"{hardware.RAM_W_PER_GB:g} W per GB resident"
+_SUSPEND_S = 30  # wall time running this far ahead of the monotonic clock
+_CLOCK_AHEAD = "The machine slept or its clock jumped ahead; the duration leaves that time out."
+_CLOCK_BACK = "The clock was set back during the run; the duration and energy are unaffected."
+_UNWAITED = (
+    "The job ignores SIGCHLD and no perf event could count for it, so the CPU time of any brief "
+    "child processes is partly missing."
+)
+
+
+def _peak(known_bytes: int | None, now_bytes: int) -> int | None:
+    """Rounded up to two digits, so that the published state seldom changes."""
+    if now_bytes <= (known_bytes or 0):
+        return known_bytes
+    step = int(10 ** max(len(str(now_bytes)) - 2, 0))
+    return math.ceil(now_bytes / step) * step
+
+
+class Meters:
+    """Turns readings of a process tree into running totals of joules.
+
+    `gpus` are NVIDIA's, by UUID. Other GPUs are found here, and charged only while in use.
+    """
+
+    def __init__(self, gpus: list[str], gpus_reserved: bool, system: Path = SYSTEM) -> None:
+        self._notes: dict[str, None] = {}
+        self._processor = hardware.processor()
+        self._cpu_model = self._processor.describe()
+        self._nvidia = GpuMeter(gpus, gpus_reserved)
+        for uuid in self._nvidia.missing:
+            self.note(f"{uuid} could not be opened, so its energy is missing.")
+        self._gpus: list[GpuSource] = [self._nvidia] if gpus else []
+        if cards := [card for card in amd.find_cards(system) if not card.integrated]:
+            self._gpus.append(amd.AmdGpus(cards, system))
+        self._chip: ChipSensor
+        if monitor := apple.open_monitor():
+            self._chip = apple.AppleChip(monitor)
+            self._gpus.append(apple.AppleGpu(monitor))
+        else:
+            self._chip = rapl = Rapl(system / "class/powercap")
+            if rapl.forbidden:
+                self.note(
+                    "The CPU's energy counters cannot be read, so its energy is modelled. An "
+                    f"administrator can allow reading {rapl.files}: see `ecosched doctor`."
+                )
+        self._earlier = MeterState()
+        self._methods: dict[str, str] = {}
+        self._details: dict[str, dict[str, None]] = {}
+        self._peak_bytes: int | None = None
+        self._peak_gpu_bytes: int | None = None
+
+    def start(self, usage: TreeUsage, earlier: Sample, state: MeterState) -> Sample:
+        """Take baselines. `earlier` and `state` are where a previous supervisor left off."""
+        self._earlier, self._methods = state, dict(state.methods)
+        self._details = {part: dict.fromkeys(t.split("; ")) for part, t in state.details.items()}
+        self._notes |= dict.fromkeys(state.notes)
+        self._peak_bytes = state.peak_memory_bytes
+        self._peak_gpu_bytes = state.peak_gpu_memory_bytes
+        self._clock_s, self._usage = time.monotonic(), usage
+        self._busy_s = readings.machine_busy_s()
+        self._neighbours_s = 0.0
+        self._chip.read()
+        self._read_gpus(usage.pids, 0.0)
+        self._last = earlier
+        return earlier
+
+    def sample(self, usage: TreeUsage) -> Sample:
+        now, clock_s, last = time.time(), time.monotonic(), self._last
+        span_s = max(clock_s - self._clock_s, 1e-9)
+        cpu_s = max(usage.cpu_s - self._usage.cpu_s, 0.0)
+        package_j, dram_j = self._chip.read()
+        if abs(jump_s := now - last.time - span_s) > _SUSPEND_S:
+            self.note(_CLOCK_AHEAD if jump_s > 0 else _CLOCK_BACK)
+            package_j = dram_j = None  # counters may not have survived a sleep
+        cpu_j = self._cpu_j(package_j, cpu_s, span_s)
+        # A job that has just ended holds nothing now, but did until then.
+        memory_bytes = usage.memory_bytes or self._usage.memory_bytes
+        ram_j = self._ram_j(dram_j, memory_bytes, span_s)
+        gpu_j = self._read_gpus(usage.pids, span_s)
+        self._peak_bytes = _peak(self._peak_bytes, max(memory_bytes, usage.largest_ended_bytes))
+        if usage.misses_children:
+            self.note(_UNWAITED)
+
+        self._clock_s, self._usage = clock_s, usage
+        self._last = Sample(
+            now,
+            last.elapsed_s + span_s,
+            last.cpu_s + cpu_s,
+            last.cpu_j + cpu_j,
+            last.gpu_j + gpu_j,
+            last.ram_j + ram_j,
+        )
+        return self._last
+
+    def _cpu_j(self, package_j: float | None, cpu_s: float, span_s: float) -> float:
+        """The job pays for the CPUs by its share of their busy time."""
+        before_s, self._busy_s = self._busy_s, readings.machine_busy_s()
+        # The machine's count moves in ticks: carry a shortfall over, so that rounding cancels.
+        carried_s = max(min(self._neighbours_s, 0.0), -readings.TICK_S * self._processor.threads)
+        self._neighbours_s = self._busy_s - before_s - cpu_s + carried_s
+        # At least one thread's worth, or a dozing job would pay for an idle machine.
+        busy_s = max(cpu_s + max(self._neighbours_s, 0.0), span_s)
+        if package_j is not None:
+            self._label("cpu", APPORTIONED, self._chip.name)
+            return package_j * cpu_s / busy_s
+        self._label("cpu", MODELLED, self._cpu_model)
+        # Priced by the CPU second, since a child's time can turn up after its interval.
+        busy_threads = min(busy_s / span_s, self._processor.threads)
+        return cpu_s * self._processor.watts(busy_threads) / busy_threads
+
+    def _ram_j(self, dram_j: float | None, memory_bytes: int, span_s: float) -> float:
+        if dram_j is not None:
+            self._label("ram", APPORTIONED, self._chip.name)
+            return dram_j * min(1.0, memory_bytes / hardware.memory_bytes())
+        self._label("ram", MODELLED, RAM_MODEL)
+        return memory_bytes / 1e9 * hardware.RAM_W_PER_GB * span_s
+
+    def _read_gpus(self, job_pids: set[int], span_s: float) -> float:
+        if not self._gpus:
+            return 0.0
+        charges: list[Charge] = []
+        for source in self._gpus:
+            try:
+                charges += source.read(job_pids, span_s)
+            except Exception as error:  # the other meters must go on
+                self.note(f"A GPU meter failed ({type(error).__name__}); its record has gaps.")
+        for charge in charges:
+            self._label("gpu", charge.method, charge.detail)
+            if charge.note:
+                self.note(charge.note)
+        held_bytes = sum(charge.memory_bytes or 0 for charge in charges)
+        self._peak_gpu_bytes = _peak(self._peak_gpu_bytes, held_bytes)
+        return sum(charge.joules for charge in charges)
+
+    def _label(self, component: str, method: str, detail: str) -> None:
+        """A total carries the weakest method that went into it, and names all its sources."""
+        if (known := self._methods.get(component, method)) != method:
+            method = max(method, known, key=METHODS_BEST_FIRST.index)
+        self._methods[component] = method
+        self._details.setdefault(component, {})[detail] = None
+
+    def note(self, text: str) -> None:
+        self._notes[text] = None
+
+    def state(self) -> MeterState:
+        return MeterState(
+            dict(self._methods),
+            # NVIDIA's alone: the scheduler reserves this many, and knows no others.
+            max(self._nvidia.used_count(), self._earlier.gpus_used),
+            list(self._notes),
+            self._peak_bytes,
+            self._peak_gpu_bytes,
+            {component: "; ".join(sources) for component, sources in self._details.items()},
+        )

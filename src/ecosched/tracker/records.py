@@ -1,0 +1,103 @@
+"""What a run's folder holds. A field added later needs a default."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple, TypeVar
+
+FORMAT_VERSION = 1
+
+Ending = Literal["exited", "cancelled", "piloted", "over_budget", "not_started", "lost"]
+_Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True)
+class PilotSpec:
+    isolation: Literal["overlay", "copy"]
+    scratch: str
+    state_folder: str
+    copy_limit_bytes: float
+    limit_s: float | None = None
+
+
+@dataclass(frozen=True)
+class ProgressSpec:
+    """What the user says about the job's progress."""
+
+    epochs: int | None = None
+    steps: int | None = None
+    pattern: str | None = None
+    hook: bool = True
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A limit on a run's joules, each weighted by when it was used."""
+
+    description: str
+    limit: float
+    per_joule: list[float]
+    changes_at: list[float] = field(default_factory=list)  # between one weight and the next
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    launch_file: str
+    gpus: list[str] = field(default_factory=list)
+    gpus_reserved: bool = False  # charge them even while they idle
+    visible_gpus: str | None = None  # for CUDA_VISIBLE_DEVICES; None leaves it alone
+    foreground: bool = False
+    snapshot: str | None = None
+    pilot: PilotSpec | None = None
+    progress: ProgressSpec = field(default_factory=ProgressSpec)
+    budgets: list[Budget] = field(default_factory=list)
+    node: str | None = None  # under Slurm, this one's name; `srun`'s steps are then added in
+    version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class MeterState:
+    methods: dict[str, str] = field(default_factory=dict)
+    gpus_used: int = 0
+    notes: list[str] = field(default_factory=list)
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    details: dict[str, str] = field(default_factory=dict)  # each component's sensor or model
+    node_energy_j: dict[str, float] = field(default_factory=dict)  # under Slurm
+
+
+@dataclass(frozen=True)
+class RunResult:
+    ending: Ending
+    finished_at: float
+    exit_code: int | None = None
+    detail: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+class Sample(NamedTuple):
+    time: float
+    elapsed_s: float  # monotonic, so it skips suspends and clock changes
+    cpu_s: float
+    cpu_j: float
+    gpu_j: float
+    ram_j: float
+    paused_s: float = 0.0  # the part of `elapsed_s` that the job spent paused
+
+    @property
+    def energy_j(self) -> float:
+        return self.cpu_j + self.gpu_j + self.ram_j
+
+    @property
+    def active_s(self) -> float:
+        return self.elapsed_s - self.paused_s
+
+
+class StopRequest(NamedTuple):
+    signal_number: int
+    grace_s: float
+    handlers_only: bool
+
+
+def from_stored(kind: type[_Record], stored: dict[str, Any]) -> _Record:
+    """Keys that a later release added are passed over."""
+    known = {f.name for f in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{key: value for key, value in stored.items() if key in known})

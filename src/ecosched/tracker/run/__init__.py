@@ -1,0 +1,1 @@
+"""One run: its folder, and the supervisor that starts and meters it."""

@@ -1,0 +1,250 @@
+"""The run directory: the whole protocol between a supervisor and everyone else.
+
+- `spec.json` is written before a supervisor is started.
+- A live supervisor holds `lock`.
+- Only the process that creates `claim` may start the job, so it starts at most once.
+  Withdrawing a run races for the same name, and makes it a folder.
+- `samples.csv` only grows, its figures are running totals, and a torn line is ignored.
+- `result.json` is written last, and once.
+"""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from ecosched.errors import EcoschedError
+from ecosched.system import atomic, locks
+from ecosched.tracker.processes import Identity
+from ecosched.tracker.progress.estimate import RunEstimate
+from ecosched.tracker.progress.reader import Progress
+from ecosched.tracker.records import (
+    FORMAT_VERSION,
+    Budget,
+    MeterState,
+    PilotSpec,
+    ProgressSpec,
+    RunResult,
+    RunSpec,
+    Sample,
+    StopRequest,
+    from_stored,
+)
+
+GRACE_S = 10.0
+PauseState = Literal["running", "pausing", "paused"]
+
+
+class RunDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.spec_file = path / "spec.json"
+        self.lock = path / "lock"
+        self.claim_file = path / "claim"
+        self.process_file = path / "process.json"
+        self.supervisor_file = path / "supervisor.json"
+        self.samples_file = path / "samples.csv"
+        self.meters_file = path / "meters.json"
+        self.progress_file = path / "progress.json"
+        self.result_file = path / "result.json"
+        self.stop_file = path / "stop.json"
+        self.output = path / "output.log"
+        self.errors = path / "errors.log"  # foreground runs alone keep stderr apart
+        self.supervisor_log = path / "supervisor.log"
+        self.starts_file = path / "starts"
+        self.pause_file = path / "pause"  # exists while a pause is wanted
+        self.paused_file = path / "paused"  # exists while the job may be frozen
+        self.epochs_file = path / "epochs.csv"
+        self.hook_folder = path / "hook"
+        self.steps_folder = path / "steps"  # a run folder for each of srun's steps on each node
+
+    def write_spec(self, spec: RunSpec) -> None:
+        atomic.make_private_dir(self.path)
+        atomic.write_json(self.spec_file, asdict(spec))
+
+    def spec(self) -> RunSpec:
+        stored = atomic.read_json(self.spec_file)
+        if not stored or stored["version"] > FORMAT_VERSION:
+            raise EcoschedError(
+                f"{self.spec_file} is damaged or from a newer ecosched.", "Upgrade ecosched."
+            )
+        parts = {
+            "pilot": stored["pilot"] and from_stored(PilotSpec, stored["pilot"]),
+            "progress": from_stored(ProgressSpec, stored["progress"]),
+            "budgets": [from_stored(Budget, budget) for budget in stored["budgets"]],
+        }
+        return from_stored(RunSpec, stored | parts)
+
+    def claim(self) -> bool:
+        try:
+            os.close(os.open(self.claim_file, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        except FileExistsError:
+            return False
+        self._persist_claim()
+        return True
+
+    def withdraw(self) -> bool:
+        """Make sure that the job never starts. False if it has. Safe to repeat."""
+        with suppress(FileExistsError):
+            os.mkdir(self.claim_file, 0o700)
+        self._persist_claim()
+        return self.is_withdrawn()
+
+    def is_withdrawn(self) -> bool:
+        return self.claim_file.is_dir()
+
+    def _persist_claim(self) -> None:
+        # A claim that a power cut erased would let the job start again.
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def is_supervised(self) -> bool:
+        return locks.is_locked(self.lock)
+
+    def request_stop(
+        self, signal_number: int, grace_s: float = GRACE_S, handlers_only: bool = False
+    ) -> None:
+        """What is left of the job `grace_s` after the signal is killed.
+
+        `handlers_only` spares the launchers and workers of a job that is to save a checkpoint.
+        """
+        request = StopRequest(int(signal_number), grace_s, handlers_only)
+        atomic.write_json(self.stop_file, request, durable=False)
+        self._wake_supervisor()
+
+    def stop_request(self) -> StopRequest | None:
+        stored = atomic.read_json(self.stop_file)
+        return StopRequest(*stored) if stored else None
+
+    def request_pause(self) -> None:
+        self.pause_file.touch(0o600)
+        self._wake_supervisor()
+
+    def request_resume(self) -> None:
+        self.pause_file.unlink(missing_ok=True)
+        self._wake_supervisor()
+
+    def _wake_supervisor(self) -> None:
+        """Only to spare it a second: it looks for requests at each sample anyway."""
+        stored = atomic.read_json(self.supervisor_file)
+        if stored and (supervisor := Identity(**stored).find()):
+            with suppress(OSError):
+                os.kill(supervisor.pid, signal.SIGCHLD)
+
+    def pause_state(self) -> PauseState:
+        if self.paused_file.exists():
+            return "paused"
+        return "pausing" if self.pause_file.exists() else "running"
+
+    def write_result(self, result: RunResult) -> None:
+        atomic.write_json(self.result_file, asdict(result))
+
+    def result(self) -> RunResult | None:
+        stored = atomic.read_json(self.result_file)
+        return from_stored(RunResult, stored) if stored else None
+
+    def meter_state(self) -> MeterState:
+        return from_stored(MeterState, atomic.read_json(self.meters_file) or {})
+
+    def append_sample(self, sample: Sample) -> None:
+        with open(self.samples_file, "a+b", opener=atomic.private_opener) as file:
+            if file.tell() == 0:
+                file.write(",".join(Sample._fields).encode() + b"\n")
+            elif os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                file.write(b"torn\n")
+            file.write(",".join(f"{value:.6f}" for value in sample).encode() + b"\n")
+
+    def samples(self, last_bytes: int | None = None) -> Iterator[Sample]:
+        try:
+            with open(self.samples_file, "rb") as file:
+                if last_bytes:
+                    file.seek(max(0, os.fstat(file.fileno()).st_size - last_bytes))
+                file.readline()  # the header, or the rest of a line
+                for line in file:
+                    try:
+                        if line.endswith(b"\n"):
+                            yield Sample(*map(float, line.split(b",")))
+                    except (ValueError, TypeError):
+                        continue
+        except FileNotFoundError:
+            return
+
+    def append_epoch_end(self, epoch: int, active_s: float) -> None:
+        with open(self.epochs_file, "a", opener=atomic.private_opener) as file:
+            file.write(f"{epoch},{active_s:.6f}\n")
+
+    def epoch_ends(self) -> Iterator[tuple[int, float]]:
+        """Epochs' numbers, and the unpaused seconds that had passed when each ended."""
+        with suppress(FileNotFoundError), open(self.epochs_file) as file:
+            for line in file:
+                with suppress(ValueError):
+                    epoch, active_s = line.split(",")
+                    if line.endswith("\n"):
+                        yield int(epoch), float(active_s)
+
+    def first_sample(self) -> Sample | None:
+        return next(self.samples(), None)
+
+    def last_sample(self) -> Sample | None:
+        recent = list(self.samples(last_bytes=16384))
+        return recent[-1] if recent else None
+
+
+def last_lines(path: Path, count: int) -> list[str]:
+    """The end of a log as a terminal would show it: of a redrawn line, the last state."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 16384))
+            text = file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return []
+    lines = (line.rstrip("\r").rpartition("\r")[2].rstrip() for line in text.split("\n"))
+    return [line for line in lines if line][-count:]
+
+
+@dataclass(frozen=True)
+class Status:
+    elapsed_s: float  # pauses left out, here and in the marks
+    progress: Progress | None
+    target_s: float | None = None  # when a pilot expects to stop
+    estimate: RunEstimate | None = None  # of the whole job, by a full run
+
+
+def write_status(run: RunDir, status: Status) -> None:
+    with suppress(OSError):
+        atomic.write_json(run.progress_file, asdict(status), durable=False)
+
+
+def read_status(run: RunDir) -> Status | None:
+    stored = atomic.read_json(run.progress_file)
+    if not stored:
+        return None
+    parts = {
+        "progress": stored["progress"] and from_stored(Progress, stored["progress"]),
+        "estimate": stored["estimate"] and from_stored(RunEstimate, stored["estimate"]),
+    }
+    return from_stored(Status, stored | parts)
+
+
+def next_part(name: str) -> str:
+    first, _, number = name.partition(".")
+    return f"{first}.{int(number or 1) + 1}"
+
+
+def parts_of(run: RunDir) -> list[RunDir]:
+    """All the parts of the run that this is one of."""
+    found = [RunDir(run.path.with_name(run.path.name.partition(".")[0]))]
+    while (path := run.path.with_name(next_part(found[-1].path.name))).exists():
+        found.append(RunDir(path))
+    return found
+
+
+def time_worked_s(run: RunDir) -> float:
+    """In all its parts, without the pauses."""
+    return sum(last.active_s for part in parts_of(run) if (last := part.last_sample()))

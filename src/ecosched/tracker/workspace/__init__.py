@@ -1,0 +1,1 @@
+"""Views of the user's files: a pilot's overlay or copy, and a snapshot."""

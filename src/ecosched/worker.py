@@ -1,0 +1,32 @@
+"""The one entry point of all background processes: python -m ecosched.worker NAME ARGUMENTS
+
+Service units, batch files and running daemons store this path and these names, so they stay.
+"""
+
+import signal
+import sys
+from importlib import import_module
+
+_WORKERS = {
+    "api.meter": ("api.meter", "main"),
+    "far.agent": ("scheduler.backends.far.agent", "main"),
+    "far.runner": ("scheduler.backends.far.runner", "main"),
+    "scheduler.courier": ("scheduler.daemon.courier", "main"),
+    "scheduler.daemon": ("scheduler.daemon.loop", "main"),
+    "scheduler.grid_upkeep": ("scheduler.daemon.upkeep", "main"),
+    "scheduler.notifier": ("scheduler.daemon.notifier", "main"),
+    "scheduler.resident": ("scheduler.daemon.loop", "reside"),
+    "tracker.steps": ("tracker.run.recorder", "meter_step"),
+    "tracker.supervisor": ("tracker.run.supervisor", "main"),
+}
+
+
+def work(name: str) -> None:
+    # Whoever started us held a lock, and so had this blocked. A job would inherit that.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])
+    module, function = _WORKERS[name]
+    getattr(import_module(f"ecosched.{module}"), function)(*sys.argv[1:])
+
+
+if __name__ == "__main__":
+    work(sys.argv.pop(1))
