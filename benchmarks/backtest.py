@@ -16,9 +16,8 @@ from zones import STANDARD, TEST_START, Zone, fit, load_zone, read, training_zon
 
 from ecosched.data.regions import find_region
 from ecosched.formats.units import DAY_S, HOUR_S
-from ecosched.scheduler.backtest.comparison import Comparison, compare
 from ecosched.scheduler.backtest.foresight import foresee
-from ecosched.scheduler.backtest.replay import Rules, replay, score
+from ecosched.scheduler.backtest.replay import Comparison, Rules, compare, replay, score
 from ecosched.scheduler.backtest.workloads import Arrival, Workload, regular
 
 LAST_SUBMIT = datetime(2024, 12, 27, tzinfo=UTC).timestamp()

@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from ecosched.tracker import estimate_run
-from ecosched.tracker.progress.hook_progress import HookProgress
+from ecosched.tracker.progress.hook_folder import HookProgress
 from ecosched.tracker.progress.pilot import StopRule, extrapolate
 
 Epochs = list[tuple[float, float]]

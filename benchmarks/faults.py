@@ -7,8 +7,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from chaos import run_trial
-from conftest import User
+from support.chaos import run_trial
+from support.user import User
 
 
 def main(kills: int = 500, seed: int = 1) -> None:

@@ -21,7 +21,7 @@ FIRST_HOUR = datetime.fromisoformat("2024-06-11T22:00+02:00").timestamp()
 SLOT_S, SLOTS = 10, 26
 
 sys.path.insert(0, str(ROOT / "tests"))
-import browser  # noqa: E402
+from support import browser  # noqa: E402
 
 
 def make_page(folder: Path) -> Path:

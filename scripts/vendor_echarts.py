@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 VERSION = "6.1.0"
-PAGE = Path(__file__).resolve().parents[1] / "src/ecosched/reports/page"
+PAGE = Path(__file__).resolve().parents[1] / "src/ecosched/reports/render/page"
 
 
 def main() -> None:

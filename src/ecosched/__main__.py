@@ -5,6 +5,8 @@ import gc
 import os
 import sys
 
+from ecosched.errors import EcoschedError, check_system
+
 
 def _drop_users_import_paths() -> None:
     """PYTHONPATH and the working directory are the job's: its click.py must not shadow ours."""
@@ -23,9 +25,18 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     try:
+        check_system()
         _drop_users_import_paths()
+    except EcoschedError as error:
+        sys.exit(f"Error: {error}")
     except FileNotFoundError:
         sys.exit("Error: The current directory no longer exists.\nChange to one that does.")
+    for number in range(3):  # a file of ours must not get a closed stream's number
+        try:
+            os.fstat(number)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    sys.stderr = sys.stderr or os.fdopen(2, "w")
     from ecosched.cli import cli
 
     cli(prog_name="ecosched")

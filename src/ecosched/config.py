@@ -1,95 +1,34 @@
-"""The settings in config.toml."""
+"""The settings in config.toml, each declared once with its parser."""
 
-import difflib
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import tomlkit
-from tomlkit.exceptions import TOMLKitError
-
 from ecosched.errors import InputError
-from ecosched.formats import hours, numbers, tariff
-from ecosched.formats.numbers import parse_number
-from ecosched.formats.times import parse_duration
+from ecosched.formats import hours
+from ecosched.formats.numbers import between, parse_grams, parse_percent, parse_pue, whole
+from ecosched.formats.options import (
+    Parser,
+    as_typed,
+    check_name,
+    declared,
+    one_of,
+    parse_switch,
+    parse_text,
+    parsed,
+    refuse,
+)
+from ecosched.formats.tables.hints import FileHints
+from ecosched.formats.times import parse_duration, parse_zone
 from ecosched.system import atomic
 
-ISOLATION_CHOICES = ("auto", "copy")
-SECRETS = ("electricitymaps_key", "watttime_password", "notify_webhook")
-EVENTS = ("start", "end", "fail")
+if TYPE_CHECKING:
+    import tomlkit
+
+_EVENTS = ("start", "end", "fail")
 _TEXT_OR_NUMBER = ("intensity", "intensity_column", "intensity_time_column")
-
-
-@dataclass(frozen=True)
-class Config:
-    region: str | None = None
-    intensity: str | None = None
-    pue: float = 1.0
-    min_saving: float = 2.0
-    max_cpus: int | None = None
-    max_memory_gb: float | None = None
-    available_hours: str | None = None
-    pilot_time: str | None = None
-    pilot_isolation: str = "auto"
-    pilot_copy_limit_mb: float = 1000.0
-    offline: bool = False
-    service: str | None = None
-    electricitymaps_key: str | None = field(default=None, repr=False)
-    watttime_user: str | None = None
-    watttime_password: str | None = field(default=None, repr=False)
-    electricitymaps_url: str | None = None
-    energinet_url: str | None = None
-    energy_charts_url: str | None = None
-    neso_url: str | None = None
-    watttime_url: str | None = None
-    ip_lookup_url: str | None = None
-    intensity_column: str | None = None
-    intensity_time_column: str | None = None
-    intensity_timezone: str | None = None
-    intensity_dates: str | None = None
-    intensity_decimal: str | None = None
-    intensity_unit: str | None = None
-    intensity_duplicates: str | None = None
-    intensity_where: str | None = None
-    electricity_price: str | None = None
-    gpu_hour_price: float | None = None
-    currency: str | None = None
-    embodied_co2: str | None = None
-    lifetime_years: float = 4.0
-    resource_share: float = 1.0
-    notify_command: str | None = None
-    notify_webhook: str | None = field(default=None, repr=False)
-    notify_on: str = "start, end, fail"
-
-
-def _count(text: str, name: str) -> int:
-    if not (text.isdecimal() and int(text) >= 1):
-        raise InputError(f"{name}: {text!r} cannot be used.", "Give a whole number, 1 or more.")
-    return int(text)
-
-
-def _duration(text: str, name: str) -> str:
-    parse_duration(text, name)
-    return text
-
-
-def _isolation(text: str, name: str) -> str:
-    if text not in ISOLATION_CHOICES:
-        raise InputError(f"{name}: {text!r} cannot be used.", "Give auto or copy.")
-    return text
-
-
-def _text(text: str, name: str) -> str:
-    return text
-
-
-def _switch(text: str, name: str) -> bool:
-    if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
-        raise InputError(f"{name}: {text!r} cannot be used.", "Give true or false.")
-    return text.lower() in ("true", "yes", "1")
 
 
 def parse_url(text: str, name: str) -> str:
@@ -107,15 +46,10 @@ def parse_url(text: str, name: str) -> str:
     return text.strip().rstrip("/")
 
 
-def _mass(text: str, name: str) -> str:
-    numbers.parse_grams(text, name)
-    return text
-
-
 def _events(text: str, name: str) -> str:
     words = re.findall(r"\w+", text.lower())
-    if not words or not set(words) <= set(EVENTS):
-        raise InputError(f"{name}: {text!r} cannot be used.", "Give any of start, end and fail.")
+    if not words or not set(words) <= set(_EVENTS):
+        raise refuse(text, name, "Give any of start, end and fail.")
     return ", ".join(words)
 
 
@@ -125,56 +59,93 @@ def _webhook(text: str, name: str) -> str:
     return text.strip()
 
 
-PARSERS: dict[str, Callable[[str, str], Any]] = {
-    "region": _text,
-    "intensity": _text,
-    "pue": lambda text, name: parse_number(text, name, 1, 10),
-    "min_saving": lambda text, name: parse_number(text.removesuffix("%"), name, 0, 100),
-    "max_cpus": _count,
-    "max_memory_gb": lambda text, name: parse_number(text, name, 0.001),
-    "available_hours": hours.check,
-    "pilot_time": _duration,
-    "pilot_isolation": _isolation,
-    "pilot_copy_limit_mb": lambda text, name: parse_number(text, name, 0),
-    "offline": _switch,
-    "electricity_price": tariff.check,
-    "gpu_hour_price": lambda text, name: parse_number(text, name, 0, 1e9),
-    "currency": _text,
-    "embodied_co2": _mass,
-    "lifetime_years": lambda text, name: parse_number(text, name, 0.01, 100),
-    "resource_share": lambda text, name: parse_number(text, name, 0.0001, 1),
-    "notify_command": _text,
-    "notify_webhook": _webhook,
-    "notify_on": _events,
-    **dict.fromkeys(("service", "watttime_user", *SECRETS), _text),
-    **{key: parse_url for key in Config.__annotations__ if key.endswith("_url")},
-    **{key: _text for key in Config.__annotations__ if key.startswith("intensity_")},
-}
+def _setting(
+    parse: Parser = parse_text,
+    default: object = None,
+    secret: bool = False,
+    new: Parser | None = None,
+) -> Any:
+    """`new` is a stricter parser for a value that is being set: a stored one must still open."""
+    return field(default=default, repr=not secret, metadata={"parse": parse, "new": new or parse})
+
+
+def _hint(keyword: str) -> Any:
+    return _setting(new=declared(FileHints)[keyword].parse)
+
+
+@dataclass(frozen=True)
+class Config:
+    region: str | None = _setting()
+    intensity: str | None = _setting()
+    pue: float = _setting(parse_pue, 1.0)
+    min_saving: float = _setting(parse_percent, 2.0)
+    max_cpus: int | None = _setting(whole(1))
+    max_memory_gb: float | None = _setting(between(0.001))
+    available_hours: str | None = _setting(hours.check)
+    available_hours_zone: str | None = _setting(parse_zone)
+    pilot_time: str | None = _setting(as_typed(parse_duration))
+    pilot_isolation: str = _setting(one_of("auto", "copy"), "auto")
+    pilot_copy_limit_mb: float = _setting(between(0), 1000.0)
+    offline: bool = _setting(parse_switch, False)
+    service: str | None = _setting()
+    electricitymaps_key: str | None = _setting(secret=True)
+    watttime_user: str | None = _setting()
+    watttime_password: str | None = _setting(secret=True)
+    electricitymaps_url: str | None = _setting(parse_url)
+    energinet_url: str | None = _setting(parse_url)
+    energy_charts_url: str | None = _setting(parse_url)
+    neso_url: str | None = _setting(parse_url)
+    watttime_url: str | None = _setting(parse_url)
+    ip_lookup_url: str | None = _setting(parse_url)
+    intensity_column: str | None = _hint("intensity_column")
+    intensity_time_column: str | None = _hint("intensity_time_column")
+    intensity_timezone: str | None = _hint("intensity_timezone")
+    intensity_dates: str | None = _hint("intensity_dates")
+    intensity_decimal: str | None = _hint("intensity_decimal")
+    intensity_unit: str | None = _hint("intensity_unit")
+    intensity_duplicates: str | None = _hint("intensity_duplicates")
+    intensity_where: str | None = _hint("intensity_where")
+    electricity_price: str | None = _setting(hours.check_tariff)
+    gpu_hour_price: float | None = _setting(between(0, 1e9))
+    currency: str | None = _setting()
+    embodied_co2: str | None = _setting(as_typed(parse_grams))
+    lifetime_years: float = _setting(between(0.01, 100), 4.0)
+    resource_share: float = _setting(between(0.0001, 1), 1.0)
+    notify_command: str | None = _setting()
+    notify_webhook: str | None = _setting(secret=True, new=_webhook)
+    notify_on: str = _setting(_events, "start, end, fail")
+
+    def file_hints(self) -> FileHints:
+        return FileHints(**parsed(FileHints, vars(self)))
+
+
+PARSERS: dict[str, Parser] = {each.name: each.metadata["new"] for each in fields(Config)}
+SECRETS = [each.name for each in fields(Config) if not each.repr]
 
 
 def check_key(key: str, where: str = "") -> None:
-    if key not in PARSERS:
-        near = difflib.get_close_matches(key, PARSERS, 1)
-        raise InputError(
-            f"{where}There is no setting {key!r}.",
-            f"Did you mean {near[0]}?" if near else f"The settings are: {', '.join(PARSERS)}.",
-        )
+    check_name(key, PARSERS, "setting", where)
 
 
-def _read(path: Path) -> tomlkit.TOMLDocument:
+def _read(path: Path) -> "tomlkit.TOMLDocument":
+    import tomlkit
+
     try:
         raw = path.read_bytes()
         utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
         return tomlkit.parse(raw.decode("utf-16" if utf16 else "utf-8-sig"))
     except FileNotFoundError:
         return tomlkit.document()
-    except (TOMLKitError, UnicodeError) as error:
+    except (tomlkit.exceptions.TOMLKitError, UnicodeError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}", 'Mend it; a line looks like: region = "DE"'
         ) from error
 
 
 def load(path: Path) -> Config:
+    if not path.exists():
+        return Config()
+    parsers = {each.name: each.metadata["parse"] for each in fields(Config)}
     document, values = _read(path), {}
     lines = document.as_string().split("\n")
     for key, value in document.unwrap().items():
@@ -187,9 +158,9 @@ def load(path: Path) -> Config:
                 'Each setting is one line with one value, under no heading: region = "DE"',
             )
         check_key(key, where)
-        if PARSERS[key] is _text and not isinstance(value, str) and key not in _TEXT_OR_NUMBER:
+        if parsers[key] is parse_text and not isinstance(value, str) and key not in _TEXT_OR_NUMBER:
             raise InputError(f"{where}{key} must be text.", "Put its value in double quotes.")
-        values[key] = PARSERS[key](str(value), where + key)
+        values[key] = parsers[key](str(value), where + key)
     return Config(**values)
 
 
@@ -200,7 +171,12 @@ def save(path: Path, key: str, text: str | None) -> None:
         check_key(key)
     if text is None:
         document.pop(key, None)
+    elif re.search("[\ud800-\udfff]", text):
+        raise InputError(
+            f"{key}: the value has a byte that is not UTF-8, which {path.name} cannot hold.",
+            "Set your terminal to UTF-8, and type it again.",
+        )
     else:
         document[key] = PARSERS[key](text, key)
     atomic.make_private_dir(path.parent)
-    atomic.write_text(path.resolve(), tomlkit.dumps(document))
+    atomic.write_text(path.resolve(), document.as_string())

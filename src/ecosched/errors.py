@@ -1,4 +1,6 @@
-"""Errors that the command line shows as a cause and a remedy."""
+"""Errors, each with a cause and a remedy."""
+
+import sys
 
 
 class EcoschedError(Exception):
@@ -18,5 +20,27 @@ class InputError(EcoschedError):
     exit_status = 2
 
 
+class PilotError(EcoschedError):
+    """The job failed in its pilot."""
+
+    def __init__(self, cause: str, remedy: str = "", output: tuple[str, ...] = ()) -> None:
+        super().__init__(cause, remedy)
+        self.output = output  # its last lines
+
+
 class OverBudget(EcoschedError):
     """A tracked block has used its budget, or is predicted to."""
+
+
+def check_system() -> None:
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        pass
+    else:
+        if sys.platform != "win32":
+            return
+    raise EcoschedError(
+        "ecosched runs on Linux and macOS, not on Windows itself.",
+        "Install WSL (`wsl --install`), and install ecosched there.",
+    )

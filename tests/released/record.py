@@ -16,8 +16,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-from conftest import BIN, User, eventually  # noqa: E402
 from released import surface  # noqa: E402
+from support.user import BIN, User, eventually  # noqa: E402
 
 TRAINING = "for e in 1 2 3 4 5 6; do sleep 0.4; echo Epoch $e/6 loss 0.5; done"
 FAR_AHEAD = ["--intensity=100", "--duration=1h", "--not-before=3500d"]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from ecosched.scheduler.jobs import store
+from ecosched.system.home import Home
 from ecosched.tracker import records
 from ecosched.tracker.run.folder import RunDir
 
@@ -48,8 +49,8 @@ def test_a_stored_queue_opens_whole_and_its_waiting_job_still_runs(user, kept):
     for job, then in zip(user.all_jobs(), shown, strict=True):
         assert holds(job, then), (job, then)
     assert user("logs", 1).stdout.endswith("Epoch 6/6 loss 0.5\n")
-    store.Store(user.root / "fresh.db")
-    assert schema(user.state / "queue.db") == schema(user.root / "fresh.db")
+    store.Store(Home.find(user.root / "fresh")).set_setting("host", "here")
+    assert schema(user.state / "queue.db") == schema(user.root / "fresh/queue.db")
 
     run = RunDir(next(user.state.glob("jobs/*/pilot-1")).with_name("run-1"))
     assert (run.spec().budgets[0].limit, run.result().exit_code) == (1000, 0)

@@ -11,7 +11,8 @@ from typing import Any
 import psutil
 
 from ecosched import __version__, config
-from ecosched.cli.grid_options import GridOptions
+from ecosched.data.choice import pick_grid
+from ecosched.data.sources import GridSpec
 from ecosched.errors import EcoschedError
 from ecosched.reports.sections import sources
 from ecosched.scheduler.daemon import background
@@ -27,8 +28,8 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph
 _LITTLE_SPACE_BYTES = 1e9
 
 
-def examine() -> dict[str, Any]:
-    home, offers = Home.find(), survey()
+def examine(home: Home) -> dict[str, Any]:
+    offers = survey()
     advice = [offer.advice for offer in offers if offer.advice]
     settings = None
     try:
@@ -45,7 +46,7 @@ def examine() -> dict[str, Any]:
         "visible_gpus": _visible_gpus(advice),
         "counts_unwaited_children": _counts_unwaited_children(advice),
         "pilot_isolation": _pilot_isolation(home, settings, advice),
-        "grid": settings and _grid(settings, advice),
+        "grid": settings and _grid(home, settings, advice),
         "state": _state(home, advice),
         "advice": advice,
     }
@@ -117,9 +118,9 @@ def _pilot_isolation(home: Home, settings: config.Config | None, advice: list[st
     return chosen
 
 
-def _grid(settings: config.Config, advice: list[str]) -> dict[str, Any] | None:
+def _grid(home: Home, settings: config.Config, advice: list[str]) -> dict[str, Any] | None:
     try:
-        source = GridOptions().pick(settings).source
+        source = pick_grid(GridSpec(), settings, home).source
     except (EcoschedError, OSError) as error:
         advice.append(_one_line(error))
         return None

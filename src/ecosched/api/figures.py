@@ -1,8 +1,12 @@
-"""What a tracked block shows its program. Energy and CO2 include PUE; unknown is None."""
+"""What a job or a tracked block shows a program. Energy and CO2 include PUE; unknown is None."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ecosched.formats import units
+
+if TYPE_CHECKING:
+    from ecosched.scheduler.jobs.records import Estimate, Prediction
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,10 @@ class Actual(Figures):
 class Predicted(Figures):
     duration_range_s: tuple[float, float]
     energy_range_kwh: tuple[float, float]
+    co2_range_g: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, estimate: "Estimate", priced: "Prediction | None") -> "Predicted":
+        likely = estimate.duration_s, estimate.energy_kwh, priced.co2_g if priced else None
+        ranges = estimate.duration_range_s, estimate.energy_range_kwh
+        return cls(*likely, *ranges, priced.co2_range_g if priced else None)

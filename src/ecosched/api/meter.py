@@ -1,6 +1,6 @@
 """The process that meters a tracked block, and stands in the queue as its supervisor.
 
-It holds the run's lock and claim before the job's row exists, so no tick starts anything for it.
+It holds the run's lock and claim before the job's row exists, so no round starts anything for it.
 """
 
 import json
@@ -8,41 +8,40 @@ import os
 import select
 import signal
 import sys
-import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import astuple, replace
 from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from ecosched import config
 from ecosched.api.figures import Actual, Predicted
-from ecosched.cli import arguments, grid_options, session
-from ecosched.cli.grid_options import GridOptions
+from ecosched.api.session import Session
 from ecosched.data.series import Series
 from ecosched.errors import EcoschedError, InputError
 from ecosched.formats import units
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.accounting import budgets, pricing
-from ecosched.scheduler.admission import estimates, submission
-from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.admission.submission import Admission
+from ecosched.scheduler.jobs import transitions
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind
-from ecosched.scheduler.jobs.records import Prediction, Request
+from ecosched.scheduler.jobs.records import Estimate
 from ecosched.system import atomic, locks
 from ecosched.system.home import Home
+from ecosched.tracker.launch import Surroundings
 from ecosched.tracker.processes import RUN_MARKER, Identity, ProcessTree
 from ecosched.tracker.progress import hook_folder
 from ecosched.tracker.progress.estimate import estimate_run
 from ecosched.tracker.progress.reader import Progress
-from ecosched.tracker.records import Ending, ProgressSpec, RunResult, Sample
-from ecosched.tracker.run.folder import Status, write_status
+from ecosched.tracker.records import Ending, RunResult, Sample
+from ecosched.tracker.run.folder import Status
 from ecosched.tracker.run.recorder import Recorder
 
 _PREDICTING_EPOCHS = 3
 _REREAD_GRID_S = 600.0
-_PUBLISH_S = 1.0
+_PUBLISH_S = _SAMPLE_S = 1.0
 
 
 class Tally:
@@ -63,14 +62,14 @@ class Tally:
                 until = max(sample.time, self._last.time) + _REREAD_GRID_S
                 self._series = self._folder.grid().series(min(sample.time, self._last.time), until)
         if self._series and self._co2_g is not None:
-            self._co2_g += pricing.co2_g([self._last, sample], self._series, self.job.request.pue)
+            self._co2_g += pricing.co2_g([self._last, sample], self._series, self.job.pue)
         else:
             self._co2_g = None
         self._last = sample
 
     @property
     def _energy_kwh(self) -> float:
-        return self._last.energy_j * self.job.request.pue / JOULES_PER_KWH
+        return self._last.energy_j * self.job.pue / JOULES_PER_KWH
 
     def actual(self, methods: dict[str, str]) -> Actual:
         last = self._last
@@ -79,23 +78,23 @@ class Tally:
     @property
     def _last_predicting_epoch(self) -> int:
         """Never the run's last: that would be no prediction."""
-        total = self.job.request.progress.epochs
+        total = self.job.spec.epochs
         return min(_PREDICTING_EPOCHS, total - 1) if total else 0
 
     @property
-    def is_settled(self) -> bool:
+    def has_predicted(self) -> bool:
         return self.epochs_ended >= self._last_predicting_epoch
 
     def end_epoch(self) -> Predicted | None:
         """A new prediction after each of the first epochs."""
         self.epochs_ended += 1
-        last, total = self._last, self.job.request.progress.epochs
+        last, total = self._last, self.job.spec.epochs
         with suppress(OSError):
             self._run.append_epoch_end(self.epochs_ended, last.elapsed_s)
         if last.elapsed_s - self._published_s >= _PUBLISH_S:
             self._published_s = last.elapsed_s
             seen = Progress("epoch", [(last.elapsed_s, self.epochs_ended)], total)
-            write_status(self._run, Status(last.elapsed_s, seen))
+            self._run.write_status(Status(last.elapsed_s, seen))
         if not total or self.epochs_ended > self._last_predicting_epoch:
             return None
         self._first_ends.append(last)
@@ -108,38 +107,25 @@ class Tally:
             for before, after in pairwise(self._first_ends)
         ]
         basis = f"Estimated from {len(epochs)} of {total:,} epochs."
-        estimate = estimates.in_kwh(estimate_run(epochs, total), self.job.request.pue, basis)
+        estimate = Estimate.of(estimate_run(epochs, total), self.job.pue, basis)
         start, prediction = self._first_ends[0].time, None
         with suppress(EcoschedError):
             end = start + estimate.duration_s
-            g_per_kwh = self._folder.grid().series(start, end).mean(start, end)
-            co2_g, low_g, high_g = (
-                kwh * g_per_kwh for kwh in (estimate.energy_kwh, *estimate.energy_range_kwh)
-            )
-            prediction = Prediction(co2_g, (low_g, high_g), co2_g)
-        self.job = self.job.with_values({"estimate": estimate, "prediction": prediction})
-        return Predicted(
-            estimate.duration_s,
-            estimate.energy_kwh,
-            prediction.co2_g if prediction else None,
-            estimate.duration_range_s,
-            estimate.energy_range_kwh,
-        )
+            prediction = estimate.at(self._folder.grid().series(start, end).mean(start, end))
+        self.job = replace(self.job, estimate=estimate, prediction=prediction)
+        return Predicted.of(estimate, prediction)
 
     def budgets(self) -> str:
-        kwh, co2_g = self.job.request.max_energy_kwh, self.job.request.max_co2_g
+        kwh, co2_g = self.job.spec.max_energy_kwh, self.job.spec.max_co2_g
         limits = [kwh and units.energy(kwh), co2_g and f"{units.mass(co2_g)} of CO2"]
         return " or ".join(str(limit) for limit in limits if limit)
 
     def over_budget(self) -> str | None:
-        request = self.job.request
-        used = ((self._energy_kwh, request.max_energy_kwh), (self._co2_g, request.max_co2_g))
+        spec = self.job.spec
+        used = ((self._energy_kwh, spec.max_energy_kwh), (self._co2_g, spec.max_co2_g))
         if any(limit and (amount or 0) >= limit for amount, limit in used):
             return f"The block has reached its budget of {self.budgets()}."
-        return budgets.refusal(self.job) if self.is_settled else None
-
-
-_SAMPLE_S = 1.0
+        return budgets.refusal(self.job) if self.has_predicted else None
 
 
 class Meter:
@@ -147,49 +133,36 @@ class Meter:
         self._pid, self._cleanup = pid, cleanup
         self.running = False
 
-    def start(self, command: list[str], epochs: int | None, **texts: str | None) -> dict[str, Any]:
-        home = Home.find()
-        settings = config.load(home.config)
-        self._grid = GridOptions(texts["region"], texts["intensity"]).pick(settings)
-        request = Request(
-            command=command,
-            directory=os.getcwd(),
-            pue=grid_options.pue(texts["pue"], self._grid, settings),
-            progress=ProgressSpec(epochs),
-            max_co2_g=arguments.grams(texts["max_co2"]),
-            max_energy_kwh=arguments.kwh(texts["max_energy"]),
-            project=os.environ.get("ECOSCHED_PROJECT") or None,
-        )
-        warnings, job = [], None
+    def start(self, command: list[str], **given: object) -> dict[str, Any]:
+        home, warnings, job = Home.find(), [], None
         if RUN_MARKER not in os.environ:  # or else the job around this block is on record already
             try:
-                job = self._register(home, texts["name"], request)
+                job = self._register(home, command, given)
             except InputError:
                 raise
             except (EcoschedError, OSError) as error:
                 warnings.append(f"This run will not be in `ecosched report`. {error}")
         stored_id = job.id if job else None
         if not job:
-            scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
-            job = self._register(Home(scratch, home.config), texts["name"], request)
+            scratch = Home(Path(self._cleanup.enter_context(TemporaryDirectory())), home.config)
+            scratch.grid = home.grid
+            job = self._register(scratch, command, given)
         self._recorder = Recorder(self._run, self._run.spec(), ProcessTree(root=self._pid))
         self._recorder.start(Sample(time.time(), 0, 0, 0, 0, 0), from_birth=False)
-        self._tally = Tally(job, self._queue.folder(job), self._recorder.last)
+        self._tally = Tally(job, self._session.store.folder(job), self._recorder.last)
         self.running = True
         return {"id": stored_id, "warnings": warnings}
 
-    def _register(self, home: Home, name: str | None, request: Request) -> Job:
-        self._queue = Queue(home)
-        self._queue.check_owner()
-        job = submission.draft(self._queue, Kind.TRACKED, name, request, self._grid, time.time())
-        folder = self._queue.folder(job)
-        self._run = folder.run("run-1")
+    def _register(self, home: Home, command: list[str], given: dict[str, object]) -> Job:
+        session = self._session = Session(home)
+        admission = Admission(session.store, session.backends, session.settings())
+        spec = admission.spec("run", command, given)
+        job = admission.prepare(admission.draft(Kind.TRACKED, spec, Surroundings.capture()))
+        self._run = session.store.folder(job).run("run-1")
         atomic.make_private_dir(self._run.path)
         locks.try_lock(self._run.lock)  # held until this process exits
         self._run.claim()
-        if self._grid.rows:
-            folder.keep_intensity(self._grid.rows.between(job.submitted_at, self._grid.rows.end))
-        return submission.run_now(self._queue, job)
+        return session.latest(admission.start_at_once(job))
 
     def read(self) -> dict[str, Any]:
         self._tally.add(self._recorder.sample())
@@ -200,22 +173,20 @@ class Meter:
         predicted = tally.end_epoch()
         self._tell_outer_job()
         if predicted:
-            with suppress(EcoschedError), self._queue.exclusive():
-                job = self._queue.store.get(tally.job.id or 0)
-                values = {"estimate": tally.job.estimate, "prediction": tally.job.prediction}
-                self._queue.store.change(job, None, **values)
+            with suppress(EcoschedError), self._session.queue.exclusive():
+                job = self._session.latest(tally.job)
+                change = transitions.predicted(job, tally.job.estimate, tally.job.prediction)
+                self._session.store.apply(change)
         return reply | {
-            "predicted": predicted and astuple(predicted),
-            "settled": tally.is_settled,
+            "predicted": predicted and astuple(predicted)[:5],
+            "co2_range_g": predicted and predicted.co2_range_g,
+            "settled": tally.has_predicted,
             "over_budget": tally.over_budget(),
         }
 
     def _tell_outer_job(self) -> None:
         """Under `ecosched submit`, the block's epochs serve the pilot as progress."""
-        folder, total = (
-            os.environ.get(hook_folder.VARIABLE),
-            self._tally.job.request.progress.epochs,
-        )
+        folder, total = os.environ.get(hook_folder.VARIABLE), self._tally.job.spec.epochs
         if folder and total:
             bar = f"Epochs: 0%| | {self._tally.epochs_ended}/{total} []"
             marks = Path(folder, f"{os.getpid()}.marks")
@@ -238,9 +209,9 @@ class Meter:
         self._conclude(RunResult("lost", self._recorder.last.time))
 
     def _conclude(self, result: RunResult) -> None:
-        with suppress(EcoschedError, OSError):  # any later command settles it
+        with suppress(EcoschedError, OSError):  # any later command concludes it
             self._run.write_result(result)
-            session.advance(self._queue)
+            self._session.advance()
 
 
 def _answer(meter: Meter, line: bytes) -> None:

@@ -20,7 +20,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, overload
 
 from ecosched.api.figures import Actual, Figures, Predicted
-from ecosched.errors import EcoschedError, InputError, OverBudget
+from ecosched.errors import EcoschedError, InputError, OverBudget, check_system
 from ecosched.system import workers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -150,7 +150,8 @@ class TrackedRun:
         self.per_epoch.append(self._actual.since(self._epoch_began))
         self._epoch_began = self._actual
         if predicted := reply["predicted"]:
-            predicted[-2:] = map(tuple, predicted[-2:])  # JSON made lists of the ranges
+            predicted.append(reply["co2_range_g"])
+            predicted[3:] = (ends and tuple(ends) for ends in predicted[3:])  # JSON made lists
             self.predicted = Predicted(*predicted)
             if reply["settled"]:
                 self._say(f"predicted {self.predicted} for {self._settings['epochs']} epochs.")
@@ -236,6 +237,7 @@ def track(
     With `epochs`, the whole run is predicted from the first ones. The other arguments are the
     command line's options of the same names.
     """
+    check_system()
     if callable(name):
         return track()(name)
     if epochs is not None and not (hasattr(epochs, "__index__") and epochs >= 1):

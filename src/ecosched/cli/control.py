@@ -1,52 +1,32 @@
-"""`start`, `pause`, `resume`, `cancel` and `retry`."""
+"""`start`, `pause`, `resume`, `cancel`, `retry`, `move` and `schedules`."""
 
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
-from ecosched.cli import options
-from ecosched.cli.options import JOB_ID
+from ecosched.api.handles import MOVE_OPTIONS, RETRY_OPTIONS, Job
+from ecosched.cli import console
+from ecosched.cli.console import client, print_json
+from ecosched.errors import InputError
+from ecosched.reports.render import documents, listings
+from ecosched.scheduler.jobs.job import Kind, State
+from ecosched.scheduler.jobs.spec import JobSpec
 
-if TYPE_CHECKING:
-    from ecosched.scheduler.jobs.job import Job
+
+def _job(job_id: int) -> Job:
+    console.session()
+    return client().job(job_id)
 
 
-_PAUSE_PATIENCE_S = 10.0
-
-
-def advance_and_print(
-    job_id: int, as_json: bool, until: "Callable[[Job], bool]" = lambda job: True
-) -> None:
-    from ecosched.cli import handover, session
-    from ecosched.reports.render.listings import standing
-    from ecosched.scheduler.daemon.queue import Queue
-    from ecosched.scheduler.jobs.job import State
-    from ecosched.scheduler.jobs.records import LOCAL
-    from ecosched.system.home import Home
-
-    queue = Queue(Home.find())
-    since = time.time()
-    session.advance(queue)
-    job = session.wait_until(
-        queue,
-        queue.store.get(job_id),
-        lambda j: until(j) or handover.is_cut_off(j, since, queue.home),
-    )
-    if job.site != LOCAL and not job.cancel_requested:
-        job = handover.attend(queue, job)
-    if job.site == LOCAL or job.state == State.DONE:
-        message = standing(job, time.time())
-    else:
-        message = handover.standing(job)
-    session.print_job(queue, job, as_json, message)
-    session.print_warnings([] if job.state == State.DONE else job.all_warnings)
+def _print_standing(job: Job, as_json: bool) -> None:
+    console.print_job(job, as_json, listings.standing(job.record, time.time()))
+    console.warn([] if job.record.state == State.DONE else job.record.all_warnings)
 
 
 @click.command()
-@click.argument("job_id", type=JOB_ID, metavar="ID")
-@options.as_json
+@console.job_id
+@console.as_json
 def start(job_id: int, as_json: bool) -> None:
     """Start a waiting job as soon as a slot is free.
 
@@ -54,16 +34,12 @@ def start(job_id: int, as_json: bool) -> None:
     Example:
       ecosched start 3
     """
-    from ecosched.cli import session
-    from ecosched.scheduler.daemon import control
-
-    control.start(session.open_queue(), job_id)
-    advance_and_print(job_id, as_json)
+    _print_standing(_job(job_id).start(), as_json)
 
 
 @click.command()
-@click.argument("job_id", type=JOB_ID, metavar="ID")
-@options.as_json
+@console.job_id
+@console.as_json
 def pause(job_id: int, as_json: bool) -> None:
     """Pause a running job until `resume`.
 
@@ -74,20 +50,12 @@ def pause(job_id: int, as_json: bool) -> None:
     Example:
       ecosched pause 3
     """
-    from ecosched.cli import session
-    from ecosched.scheduler.daemon import control
-    from ecosched.scheduler.jobs.job import State
-
-    control.pause(session.open_queue(), job_id)
-    give_up_at = time.monotonic() + _PAUSE_PATIENCE_S
-    advance_and_print(
-        job_id, as_json, lambda job: job.state == State.PAUSED or time.monotonic() > give_up_at
-    )
+    _print_standing(_job(job_id).pause(), as_json)
 
 
 @click.command()
-@click.argument("job_id", type=JOB_ID, metavar="ID")
-@options.as_json
+@console.job_id
+@console.as_json
 def resume(job_id: int, as_json: bool) -> None:
     """Run a paused job from now to its end.
 
@@ -95,16 +63,12 @@ def resume(job_id: int, as_json: bool) -> None:
     Example:
       ecosched resume 3
     """
-    from ecosched.cli import session
-    from ecosched.scheduler.daemon import control
-
-    control.resume(session.open_queue(), job_id)
-    advance_and_print(job_id, as_json)
+    _print_standing(_job(job_id).resume(), as_json)
 
 
 @click.command()
-@click.argument("job_id", type=JOB_ID, metavar="ID")
-@options.as_json
+@console.job_id
+@console.as_json
 def cancel(job_id: int, as_json: bool) -> None:
     """Cancel a job. A running one gets SIGTERM, then 10 s to exit.
 
@@ -112,82 +76,81 @@ def cancel(job_id: int, as_json: bool) -> None:
     Example:
       ecosched cancel 3
     """
-    from ecosched.scheduler.daemon import control
-    from ecosched.scheduler.daemon.queue import Queue
-    from ecosched.system.home import Home
-
-    # Before any tick, which could start the very job that is being cancelled.
-    control.cancel(Queue(Home.find()), job_id)
-    advance_and_print(job_id, as_json, until=lambda job: False)
+    # With no round first, which could start the very job that is being cancelled.
+    _print_standing(client().job(job_id).cancel(), as_json)
 
 
 @click.command()
-@click.argument("job_id", type=JOB_ID, metavar="ID")
-@options.deadline
-@options.now
-@options.epochs
-@options.duration
-@options.budgets
-@options.as_json
-def retry(
-    job_id: int,
-    deadline: str | None,
-    now: bool,
-    epochs: int | None,
-    duration: str | None,
-    max_co2: str | None,
-    max_energy: str | None,
-    as_json: bool,
-) -> None:
+@console.job_id
+@console.options(JobSpec, only=RETRY_OPTIONS)
+@console.as_json
+def retry(job_id: int, as_json: bool, **given: Any) -> None:
     """Queue a failed, cancelled or lost job again, under the same id.
 
     \b
     Example:
       ecosched retry 3 --now
     """
-    from ecosched.cli import arguments, session
-    from ecosched.scheduler.daemon import control
-
-    control.retry(
-        session.open_queue(),
-        job_id,
-        now=now,
-        deadline=arguments.when(deadline, "--deadline", time.time()),
-        duration_s=arguments.span_s(duration, "--duration"),
-        epochs=epochs,
-        max_co2_g=arguments.grams(max_co2),
-        max_energy_kwh=arguments.kwh(max_energy),
-    )
-    advance_and_print(job_id, as_json)
+    _print_standing(_job(job_id).retry(**given), as_json)
 
 
 @click.command()
-@click.argument("job_id", type=JOB_ID, metavar="ID")
-@options.site
-@click.option("--not-before", metavar="WHEN", help="The earliest start.")
-@options.deadline
-@options.as_json
-def move(
-    job_id: int, site: tuple[str, ...], not_before: str | None, deadline: str | None, as_json: bool
-) -> None:
+@console.job_id
+@console.options(JobSpec, only=MOVE_OPTIONS)
+@console.as_json
+def move(job_id: int, as_json: bool, **given: Any) -> None:
     """Plan a job that has not started for other times or sites.
 
     \b
     Example:
       ecosched move 3 --site stockholm --not-before 22:00
     """
-    from ecosched.cli import arguments, session
-    from ecosched.errors import EcoschedError
-    from ecosched.scheduler.sites import moving
+    _print_standing(_job(job_id).move(**given), as_json)
 
-    if not (site or not_before or deadline):
-        raise click.UsageError("Give --site, --not-before or --deadline.")
-    queue, now = session.open_queue(), time.time()
-    window = (
-        arguments.when(not_before, "--not-before", now),
-        arguments.when(deadline, "--deadline", now),
-    )
-    moving.move(queue, job_id, list(dict.fromkeys(site)), *window)
-    advance_and_print(job_id, as_json)
-    if site and (job := queue.store.get(job_id)).site not in site and job.started_at:
-        raise EcoschedError(f"Job {job_id} had already started on {job.site}, so it stays there.")
+
+@click.group(invoke_without_command=True)
+@console.as_json
+@click.pass_context
+def schedules(context: click.Context, as_json: bool) -> None:
+    """List or remove the recurring jobs made with `submit --cron`.
+
+    \b
+    Examples:
+      ecosched schedules
+      ecosched schedules remove 4
+    """
+    if not context.invoked_subcommand:
+        context.invoke(list_all, as_json=as_json)
+
+
+@schedules.command("list")
+@console.as_json
+def list_all(as_json: bool) -> None:
+    """List them.
+
+    \b
+    Example:
+      ecosched schedules list
+    """
+    found = [job for job in client().jobs(finished=False) if job.record.kind == Kind.SCHEDULE]
+    if as_json:
+        print_json({"schedules": [documents.job_document(job.view()) for job in found]})
+    elif found:
+        click.echo(listings.schedules([job.record for job in found]))
+    else:
+        click.echo("No schedules. Make one with `ecosched submit --cron '0 1 * * *' backup.py`.")
+
+
+@schedules.command()
+@console.job_id
+@console.as_json
+def remove(job_id: int, as_json: bool) -> None:
+    """Remove one, and cancel its jobs that have not started.
+
+    \b
+    Example:
+      ecosched schedules remove 4
+    """
+    if (schedule := client().job(job_id)).record.kind != Kind.SCHEDULE:
+        raise InputError(f"Job {job_id} is not a schedule.", "`ecosched schedules` lists them.")
+    _print_standing(schedule.cancel(), as_json)

@@ -1,40 +1,59 @@
 """`submit`, `estimate` and `run`."""
 
+import signal
 import sys
-from typing import TYPE_CHECKING, Any
+import time
+from contextlib import suppress
+from typing import Any
 
 import click
 
-from ecosched.cli import options
-from ecosched.cli.grid_options import GridOptions
-
-if TYPE_CHECKING:
-    from ecosched.cli.submitting import Submission
+from ecosched.api.handles import Job
+from ecosched.cli import console
+from ecosched.cli.console import client, print_job, print_json, warn
+from ecosched.errors import EcoschedError
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import documents, listings, text
+from ecosched.scheduler.jobs.job import Kind, Outcome, State
+from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.scheduler.jobs.spec import JobSpec
 
 _COMMAND = "SCRIPT_OR_COMMAND [ARGS]..."
+_ENDS_AT_COMMAND = {"allow_interspersed_args": False}  # everything after the script is the job's
 
 
-def _submission(kind: str, typed: dict[str, Any]) -> "Submission":
-    from ecosched.cli.arguments import JobOptions
-    from ecosched.cli.submitting import Submission
-    from ecosched.scheduler.jobs.job import Kind
+def _heed_one_interrupt() -> None:
+    """A second Ctrl-C would cut short the clearing up after the first."""
 
-    grid = GridOptions.take(typed)
-    return Submission(JobOptions(grid=grid, **typed), Kind(kind))
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, lambda *_: None)
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
 
 
-@click.command(context_settings=options.ENDS_AT_COMMAND)
-@options.planning
-@options.sites
-@options.job
-@click.option(
-    "--cron", metavar="EXPR", help="Run it at each tick, such as '0 1 * * *', within --deadline."
-)
-@click.option("--snapshot", is_flag=True, help="Run a copy of the files as they are now.")
+def _print_plan(job: Job, as_json: bool, more_follows: bool = False) -> None:
+    view = JobView(job.record, None, job.record.all_warnings)
+    if job.grid and not as_json:
+        click.echo(text.plan(view, job.grid, time.time()))
+    elif not more_follows:
+        print_json(documents.job_document(view))
+    warn(view.warnings, view.notes if as_json else [])
+
+
+def _follow(job: Job, as_json: bool) -> None:
+    errors = sys.stderr.buffer
+    job.copy_logs(errors if as_json else console.raw_stdout(), errors, follow=True)
+
+
+@click.command(context_settings=_ENDS_AT_COMMAND)
+@console.options(JobSpec, "submit")
 @click.option("--wait", is_flag=True, help="Stay until the job ends, and print its report.")
 @click.option("--detach", is_flag=True, help="Return before the pilot.")
+@console.as_json
 @click.argument("command", nargs=-1, required=True, metavar=_COMMAND)
-def submit(**typed: Any) -> None:
+def submit(command: tuple[str, ...], wait: bool, as_json: bool, **given: Any) -> None:
     """Pilot a job and queue it for the cleanest window.
 
     Our options come before the script; everything after it is the job's.
@@ -43,22 +62,50 @@ def submit(**typed: Any) -> None:
     Example:
       ecosched submit --deadline 'tomorrow 9am' train.py --lr 0.1
     """
-    if typed["wait"] and typed["detach"]:
-        raise click.UsageError("--wait and --detach contradict each other; give only one.")
-    recurs = typed["cron"] is not None
-    if recurs and (typed["wait"] or typed["after"]):
-        raise click.UsageError("--cron cannot go with --wait or --after.")
-    sys.exit(_submission("schedule" if recurs else "queued", typed).submit())
+    _heed_one_interrupt()
+    job = client().submit(command, wait="plan" if wait else False, **given)
+    if not job.record.estimate:
+        standing = listings.awaiting_pilot(job.record)
+        print_job(job, as_json, standing)
+        if as_json:
+            click.echo(standing, err=True)
+        return warn(job.record.warnings)
+    _print_plan(job, as_json, more_follows=wait)
+    if not wait:
+        return _take_leave(job, as_json, given["detach"])
+    try:
+        _follow(job, as_json)
+    except KeyboardInterrupt:
+        cause = f"Stopped waiting; job {job.id} stays in the queue."
+        raise EcoschedError(cause, f"`ecosched cancel {job.id}` ends it.") from None
+    print_job(job, as_json, "\n" + text.report(job.view()))
+    sys.exit(0 if job.record.outcome == Outcome.SUCCEEDED else 1)
 
 
-@click.command(context_settings=options.ENDS_AT_COMMAND)
-@options.planning
-@options.sites
-@options.job
-@click.option("--flops", metavar="N", help="Operations in all, with nothing to run: 3.14e23.")
-@click.option("--tflops", metavar="N", help="Each device's real speed. --power is then each one's.")
+def _take_leave(job: Job, as_json: bool, detach: bool) -> None:
+    from ecosched.scheduler.daemon.service import reboot_notice
+
+    if job.record.site != LOCAL and job.record.kind == Kind.QUEUED and not detach:
+        with suppress(KeyboardInterrupt):
+            job.wait_for_site()
+        click.echo(listings.standing_on_site(job.record, time.time()), err=True)
+        if job.record.outcome not in (None, Outcome.SUCCEEDED) and not job.record.actual:
+            sys.exit(1)
+    record = job.record
+    waits_here = record.state == State.WAITING and (record.site == LOCAL or record.spec.cron)
+    if waits_here and (notice := reboot_notice(client().session().home)):
+        warn([], [notice])
+    if not as_json and record.kind == Kind.SCHEDULE:
+        click.echo(f"Scheduled. `ecosched schedules remove {job.id}` ends it.")
+    elif not as_json:
+        click.echo(f"Queued. Next: `ecosched logs {job.id} -f`, `ecosched report {job.id}`.")
+
+
+@click.command(context_settings=_ENDS_AT_COMMAND)
+@console.options(JobSpec, "estimate")
+@console.as_json
 @click.argument("command", nargs=-1, metavar=f"[{_COMMAND}]")
-def estimate(**typed: Any) -> None:
+def estimate(command: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Pilot a job and show its plan, but queue nothing.
 
     \b
@@ -67,13 +114,29 @@ def estimate(**typed: Any) -> None:
       ecosched estimate --region DE --duration 4h --power 300
       ecosched estimate --flops 1e21 --tflops 150 --power 400 --gpus 8
     """
-    _submission("estimate", typed).estimate()
+    _heed_one_interrupt()
+    estimates = client().estimates(command, **given)
+    if len(estimates) == 1:
+        return _print_plan(estimates[0], as_json)
+    from ecosched.reports.render import grids
+
+    groups = grids.ranked_by_basis([each.record for each in estimates])
+    if as_json:
+        listed = [
+            documents.job_document(JobView(job, None, job.all_warnings)) | {"rank": rank}
+            for jobs in groups
+            for rank, job in enumerate(jobs, 1)
+        ]
+        return print_json({"estimates": listed})
+    click.echo(grids.estimates_text(groups))
+    warn(list(dict.fromkeys(w for each in estimates for w in each.record.all_warnings)))
 
 
-@click.command(context_settings=options.ENDS_AT_COMMAND)
-@options.job
+@click.command(context_settings=_ENDS_AT_COMMAND)
+@console.options(JobSpec, "run")
+@console.as_json
 @click.argument("command", nargs=-1, required=True, metavar=_COMMAND)
-def run(**typed: Any) -> None:
+def run(command: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Run a job now, in the foreground, and measure it.
 
     Exits with the job's status. The report goes to stderr.
@@ -82,4 +145,26 @@ def run(**typed: Any) -> None:
     Example:
       ecosched run train.py --lr 0.1
     """
-    sys.exit(_submission("foreground", typed).run())
+    console.raw_stdout()
+    job, received = client().run(command, **given), list[int]()
+
+    def forward(number: int, _: object) -> None:
+        # The job has its own session, so the terminal's Ctrl-C does not reach it by itself.
+        received.append(number)
+        job.send_signal(number if len(received) == 1 else signal.SIGKILL)
+
+    signal.signal(signal.SIGINT, forward)
+    signal.signal(signal.SIGTERM, forward)
+    warn(job.record.warnings)
+    try:
+        _follow(job, as_json)
+    except BrokenPipeError:  # `| head` ends the job, as it would without us
+        job.send_signal(signal.SIGTERM)
+        raise
+    if as_json:
+        print_json(documents.job_document(job.view()))
+    else:  # stdout is the job's alone, so that it can be piped
+        click.echo("\n" + text.report(job.view()), err=True)
+    status = job.record.exit_code
+    stopped = job.record.outcome == Outcome.OVER_BUDGET  # even if it then exited cleanly
+    sys.exit(1 if status is None or (stopped and not status) else status)

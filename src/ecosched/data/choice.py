@@ -1,38 +1,27 @@
-"""From the user's wishes to the figures that a command works with.
-
-An option beats the environment, which beats the config.
-"""
+"""From a `GridSpec` to the figures that a command works with."""
 
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from pathlib import Path
 
 from ecosched.config import Config
 from ecosched.data import regions, slots
 from ecosched.data.grid import Grid, bundled
 from ecosched.data.services import SERVICES, live
-from ecosched.data.services.access import Access
+from ecosched.data.services.client import Client, Limit, RequestLog, ServiceError
 from ecosched.data.services.feed import Feed
-from ecosched.data.services.locate import BY_IP, locate
-from ecosched.errors import InputError
+from ecosched.data.services.service import Access
+from ecosched.data.sources import GridSpec
+from ecosched.errors import EcoschedError, InputError
 from ecosched.formats import times
-from ecosched.formats.tables.hints import FileHints
-from ecosched.formats.units import DAY_S
+from ecosched.formats.units import DAY_S, MINUTE_S
+from ecosched.system import atomic
 from ecosched.system.home import Home
 
 _LONGEST_HISTORY_S = 31 * DAY_S
 _NEARLY_ALL = 0.9
 _HOW_TO_SET = "Set yours with `ecosched config set region CODE`; `ecosched regions` lists them."
-
-
-@dataclass(frozen=True)
-class GridSpec:
-    region: str | None = None
-    intensity: str | None = None
-    service: str | None = None
-    offline: bool = False
-    hints: FileHints = field(default_factory=FileHints)
 
 
 def access_for(config: Config, offline: bool = False) -> Access:
@@ -75,20 +64,20 @@ def guessed_region(time_zone: str) -> tuple[regions.Region, list[str]]:
     return regions.all_regions()[regions.WORLD], [note]
 
 
-def pick_grid(wishes: GridSpec, config: Config, home: Home) -> Grid:
+def pick_grid(spec: GridSpec, config: Config, home: Home) -> Grid:
     """The user's own figures, else the best service's, else the bundled ones.
 
     This may ask a service, for a few seconds at most.
     """
-    access = access_for(config, wishes.offline)
-    text = os.environ.get("ECOSCHED_REGION") or None if wishes.region is None else wishes.region
-    intensity, hints, at_home = wishes.intensity, wishes.hints, text is None
-    if intensity is not None and wishes.service not in (None, live.NONE):
+    access = access_for(config, spec.offline)
+    text = os.environ.get("ECOSCHED_REGION") or None if spec.region is None else spec.region
+    intensity, hints, at_home = spec.intensity, spec.hints, text is None
+    if intensity is not None and spec.service not in (None, live.NONE):
         raise InputError("--intensity and --service contradict each other.", "Give only one.")
     if at_home:
         text = config.region
-        if intensity is None and not wishes.service:
-            intensity, hints = config.intensity, hints.over(FileHints.of_config(config))
+        if intensity is None and not spec.service:
+            intensity, hints = config.intensity, hints.over(config.file_hints())
     region, notes = resolve_region(text, access, home) if text is not None else (None, [])
     if at_home and region and region.pue and config.pue != 1:  # both describe the same building
         region = replace(region, pue=config.pue)
@@ -98,7 +87,7 @@ def pick_grid(wishes: GridSpec, config: Config, home: Home) -> Grid:
         return own_figures(intensity, region, hints, notes, time.time())
     if region is None:
         region, notes = guessed_region(str(times.local_zone()))
-    feeds, remarks = live.candidates(region, wishes.service, at_home, access, home.grid)
+    feeds, remarks = live.candidates(region, spec.service, at_home, access, home.grid)
     fallback = bundled(region, notes + remarks + hourly_hint(region))
     return live.best(fallback, feeds, time.time(), live.Patience())
 
@@ -120,18 +109,22 @@ def fetch_history(grid: Grid, start: float, end: float, access: Access) -> list[
     return [f"For the past, {feed.service.title} {trouble}."] if trouble else []
 
 
-def pick_grids(texts: Sequence[str], wishes: GridSpec, config: Config, home: Home) -> list[Grid]:
+def pick_grids(spec: GridSpec, config: Config, home: Home) -> list[Grid]:
     """One for each region, on one basis where that can be had."""
-    if wishes.intensity is not None:
+    if len(spec.regions) < 2:
+        return [pick_grid(spec, config, home)]
+    if spec.intensity is not None:
         raise InputError(
             "--intensity gives every region the same figures, so there is nothing to compare.",
             "Leave it out, or give one --region.",
         )
-    access = access_for(config, wishes.offline)
-    resolved = {r.code: (r, notes) for r, notes in (resolve_region(t, access, home) for t in texts)}
+    access = access_for(config, spec.offline)
+    resolved = {
+        r.code: (r, notes) for r, notes in (resolve_region(t, access, home) for t in spec.regions)
+    }
     averages = [bundled(region, notes + hourly_hint(region)) for region, notes in resolved.values()]
     offers = [
-        live.candidates(region, wishes.service, False, access, home.grid)[0]
+        live.candidates(region, spec.service, False, access, home.grid)[0]
         for region, _ in resolved.values()
     ]
     common = set.intersection(*({feed.service.basis for feed in feeds} for feeds in offers))
@@ -141,7 +134,7 @@ def pick_grids(texts: Sequence[str], wishes: GridSpec, config: Config, home: Hom
         for fallback, feeds in zip(averages, offers, strict=True)
     ]
     one_basis = len({grid.source.basis for grid in grids}) == 1
-    if wishes.service or not any(offers) or (one_basis and (common or access.offline)):
+    if spec.service or not any(offers) or (one_basis and (common or access.offline)):
         return grids
     note = "Live figures were not to be had on one basis for every region, so none are used."
     notes = [[*filter(None, [g.source.fallback]), note] for g in grids]
@@ -149,3 +142,31 @@ def pick_grids(texts: Sequence[str], wishes: GridSpec, config: Config, home: Hom
         Grid(replace(grid.source, notes=grid.source.notes + more))
         for grid, more in zip(averages, notes, strict=True)
     ]
+
+
+BY_IP = "by-ip"
+_DEFAULT_URL = "https://ipinfo.io"
+_BUDGET_S = 3.0
+_REMEDY = "Give the region yourself; `ecosched regions` lists them."
+
+
+def locate(access: Access, folder: Path) -> regions.Region:
+    if access.offline:
+        raise InputError("The region cannot be looked up by IP address while offline.", _REMEDY)
+    ledger = RequestLog(atomic.make_private_dir(folder) / "ip-lookup.limits")
+    url = access.setting("ip_lookup_url") or _DEFAULT_URL
+    try:
+        body = Client(url, ledger, access.environment, [], _BUDGET_S).get(
+            "/json", Limit("all", 30, MINUTE_S)
+        )
+    except ServiceError as error:
+        raise EcoschedError(f"The IP look-up {error}.", _REMEDY) from None
+    place = body if isinstance(body, dict) else {}
+    country = regions.all_regions().get(str(place.get("country")))
+    if not country:
+        raise EcoschedError("The IP look-up named no country that has figures.", _REMEDY)
+    for region in regions.named(str(place.get("region"))):
+        finer = region.hourly or country.code in regions.COUNTRIES_OF_MANY_GRIDS
+        if finer and region.code.startswith(f"{country.code}-") and region.zone == region.code:
+            return region
+    return country

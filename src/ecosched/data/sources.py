@@ -1,10 +1,13 @@
 """Which intensities were asked for, and where those in use came from."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ecosched.data.slots import AFTER_THE_FACT
+from ecosched.errors import InputError
+from ecosched.formats.options import option, parse_text, switch
+from ecosched.formats.tables.hints import FileHints
 
 SourceKind = Literal["live", "typical", "annual", "constant", "file", "history"]
 MARGINAL = "marginal"
@@ -21,6 +24,36 @@ BASIS_WORDS = {
     "energy-charts-average": "Energy-Charts' average",
     MARGINAL: "marginal",
 }
+
+
+@dataclass(frozen=True)
+class GridSpec:
+    """The options that choose the figures. Each beats the environment, which beats the config."""
+
+    regions: tuple[str, ...] = option(
+        "--region",
+        parse_text,
+        "R",
+        "Zone, country, state or cloud region, by code or name; by-ip looks it up.",
+        many=True,
+    )
+    intensity: str | None = option(
+        "--intensity", parse_text, "FILE_OR_NUMBER", "A time,intensity CSV, or a constant in g/kWh."
+    )
+    service: str | None = option(
+        "--service", parse_text, "NAME", "Pin a grid service, or none. Default: auto."
+    )
+    offline: bool = switch("--offline", "Use no grid service.")
+    hints: FileHints = field(default_factory=FileHints)
+
+    @property
+    def region(self) -> str | None:
+        if self.regions[1:]:
+            raise InputError(
+                "--region was given more than once.",
+                "Give one. `ecosched estimate` takes several, and compares them.",
+            )
+        return next(iter(self.regions), None)
 
 
 @dataclass(frozen=True)
@@ -53,8 +86,10 @@ class Source:
     fallback: str | None = None  # why these are not the service's fresh figures; also a note
     settlement: Settlement | None = None
 
-    def unsettled(self) -> "Source":
-        return replace(self, settlement=None)
+    @property
+    def is_users_rows(self) -> bool:
+        """They are copied at submission, and never change."""
+        return self.kind in ("file", "history")
 
 
 def share_heard(source: Source) -> float:
@@ -75,3 +110,7 @@ def is_observed(source: Source) -> bool:
 def summable(sources: Iterable[Source]) -> bool:
     """Marginal and average CO2 must not be added together."""
     return len({source.basis == MARGINAL for source in sources}) < 2
+
+
+def forbids_network(environment: Mapping[str, str]) -> bool:
+    return environment.get("ECOSCHED_OFFLINE", "").strip().lower() not in ("", "0", "false", "no")

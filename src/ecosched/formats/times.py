@@ -1,10 +1,13 @@
-"""Durations and moments as users type them. Moments are Unix seconds everywhere inside."""
+"""Durations, moments and cron expressions as users type them. Inside, moments are Unix seconds."""
 
+import os
 import re
 import warnings
 from datetime import UTC, datetime, time, timedelta, tzinfo
+from functools import cache
 
 from ecosched.errors import InputError
+from ecosched.formats.options import refuse
 from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
 
 LONGEST_S = 3650 * DAY_S
@@ -92,12 +95,41 @@ def parse_when(text: str, option: str, now: float, zone: tzinfo) -> float:
     return moment
 
 
+def parse_moment(text: str, option: str) -> float:
+    zone = local_zone()
+    return parse_when(text, option, datetime.now(UTC).timestamp(), zone)
+
+
+def parse_zone(text: str, option: str) -> str:
+    from zoneinfo import ZoneInfo
+
+    try:
+        return ZoneInfo(text).key
+    except (LookupError, ValueError, OSError):
+        raise refuse(text, option, "Give a time zone's name, such as Europe/Berlin.") from None
+
+
+def zone_named(name: str | None) -> tzinfo:
+    from zoneinfo import ZoneInfo
+
+    return ZoneInfo(name) if name else local_zone()
+
+
+def local_zone_name() -> str | None:
+    return getattr(local_zone(), "key", None)
+
+
 def local_zone() -> tzinfo:
+    return _local_zone(os.environ.get("TZ"))
+
+
+@cache
+def _local_zone(variable: str | None) -> tzinfo:
     import tzlocal
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            return tzlocal.get_localzone()
+            return tzlocal.reload_localzone()
     except (LookupError, ValueError, OSError):  # a POSIX rule in TZ, or a misconfigured system
         from dateutil import tz
 
@@ -110,3 +142,48 @@ def iso(moment: float) -> str:
 
 def clock(moment: float, pattern: str = "%a %d %b %H:%M:%S %Z") -> str:
     return datetime.fromtimestamp(moment, local_zone()).strftime(pattern)
+
+
+_CRON_EXAMPLE = "Give minute, hour, day, month and weekday in quotes, such as --cron '0 1 * * *'."
+_HOURS_IN_A_DAY = 24
+
+
+def check_cron(text: str, now: float, zone: tzinfo) -> str:
+    """The expression as it is stored."""
+    from croniter import croniter  # slow to load, and few commands need it
+
+    # croniter reads the range 5-5 as every value.
+    expression = re.sub(r"\b0*(\w+)-0*\1\b(/\d+)?", r"\1", " ".join(text.lower().split()))
+    if re.search(r"\b[rh]\b", expression):
+        raise InputError(f"--cron: {text!r} has a random field.", "Give a fixed time.")
+    if not croniter.is_valid(expression):
+        raise InputError(f"--cron: {text!r} is not a cron expression.", _CRON_EXAMPLE)
+    if next_tick(expression, now, zone) is None:
+        raise InputError(f"--cron: {text!r} names no date that is still to come.", _CRON_EXAMPLE)
+    return expression
+
+
+def _tick(expression: str, moment: float, zone: tzinfo, backwards: bool) -> float | None:
+    from croniter import croniter
+
+    ticks = croniter(expression, datetime.fromtimestamp(moment, zone))
+    hours = ticks.expanded[1]
+    every_hour = hours == ["*"] or len(hours) == _HOURS_IN_A_DAY
+    while True:
+        try:
+            tick: float = ticks.get_prev(float) if backwards else ticks.get_next(float)
+        except (ValueError, OverflowError):
+            return None
+        # When the clocks go back an hour comes twice. A job for that hour runs in the first.
+        if every_hour or not datetime.fromtimestamp(tick, zone).fold:
+            return tick
+
+
+def next_tick(expression: str, after: float, zone: tzinfo) -> float | None:
+    return _tick(expression, after, zone, backwards=False)
+
+
+def latest_tick(expression: str, due: float, now: float, zone: tzinfo) -> float:
+    """The last one up to `now`, given that the tick at `due` has come."""
+    latest = _tick(expression, int(now) + 1, zone, backwards=True)
+    return latest if latest is not None and due < latest <= now else due

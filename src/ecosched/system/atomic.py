@@ -1,9 +1,10 @@
-"""Private files that readers see whole or not at all."""
+"""Private files that readers see whole or not at all, and removing folders of them."""
 
 import json
 import os
 import shutil
 from pathlib import Path
+from threading import get_native_id
 from typing import Any
 
 
@@ -19,7 +20,7 @@ def private_opener(path: str, flags: int) -> int:
 
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
-    aside = path.with_name(f".{path.name}.{os.getpid()}")
+    aside = path.with_name(f".{path.name}.{os.getpid()}.{get_native_id()}")
     try:
         with open(aside, "w", encoding="utf-8", opener=private_opener) as file:
             file.write(text)

@@ -1,18 +1,35 @@
 """Where state and settings live."""
 
 import os
-from dataclasses import dataclass
+import time
+from contextlib import suppress
 from pathlib import Path
 
+from ecosched.system.atomic import private_opener
 
-@dataclass(frozen=True)
+
 class Home:
-    state: Path
-    config: Path
+    def __init__(self, state: Path, config: Path) -> None:
+        self.state, self.config = state, config
+        self.database = state / "queue.db"
+        self.queue_lock = state / "tick.lock"  # the name that every version locks
+        self.unstored = state / "unstored"  # jobs that have started and have no row yet
+        self.daemon_lock = state / "daemon.lock"
+        self.daemon_identity = state / "daemon.json"
+        self.daemon_log = state / "daemon.log"
+        self.service_lock = state / "service.lock"  # held by a daemon that a service started
+        self.reboot_noticed = state / "reboot-noticed"
+        self.jobs = state / "jobs"
+        self.sites = state / "sites"
+        self.notifications = state / "notifications"
+        self.grid = state / "grid"  # what the grid services have sent
+        self.unsettled = self.grid / "unsettled"  # jobs that wait for observed figures
+        self.upkeep_lock = self.grid / "upkeep.lock"
+        self.upkeep_wanted = self.grid / "upkeep.wanted"  # the refresher leaves when this is gone
 
     @classmethod
-    def find(cls) -> "Home":
-        if chosen := os.environ.get("ECOSCHED_HOME"):
+    def find(cls, chosen: str | os.PathLike[str] | None = None) -> "Home":
+        if chosen := chosen or os.environ.get("ECOSCHED_HOME"):
             state = Path(chosen).expanduser().resolve()
             return cls(state, state / "config.toml")
         import platformdirs
@@ -23,53 +40,11 @@ class Home:
         )
 
     @property
-    def database(self) -> Path:
-        return self.state / "queue.db"
+    def arguments(self) -> list[str]:
+        """For a worker."""
+        return [str(self.state), str(self.config)]
 
-    @property
-    def tick_lock(self) -> Path:
-        return self.state / "tick.lock"
-
-    @property
-    def daemon_lock(self) -> Path:
-        return self.state / "daemon.lock"
-
-    @property
-    def daemon_identity(self) -> Path:
-        return self.state / "daemon.json"
-
-    @property
-    def daemon_log(self) -> Path:
-        return self.state / "daemon.log"
-
-    @property
-    def service_lock(self) -> Path:
-        """Held by a daemon that a service started."""
-        return self.state / "service.lock"
-
-    @property
-    def reboot_noticed(self) -> Path:
-        return self.state / "reboot-noticed"
-
-    @property
-    def jobs(self) -> Path:
-        return self.state / "jobs"
-
-    @property
-    def grid(self) -> Path:
-        """What the grid services have sent, for all commands and the daemon."""
-        return self.state / "grid"
-
-    @property
-    def unsettled(self) -> Path:
-        """A file for each job whose report waits for the grid's observed figures."""
-        return self.grid / "unsettled"
-
-    @property
-    def upkeep_lock(self) -> Path:
-        return self.grid / "upkeep.lock"
-
-    @property
-    def upkeep_wanted(self) -> Path:
-        """The grid's refresher leaves when this file is gone."""
-        return self.grid / "upkeep.wanted"
+    def log(self, text: str) -> None:
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text.rstrip()}\n"
+        with suppress(OSError), open(self.daemon_log, "ab", opener=private_opener) as file:
+            file.write(line.encode(errors="backslashreplace"))

@@ -1,13 +1,14 @@
 """How a job is started: what the user typed, in the surroundings they typed it in."""
 
-import difflib
 import os
 import re
 import resource
 import shlex
 import shutil
+import threading
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ecosched.errors import InputError
@@ -23,6 +24,7 @@ _INTERPRETERS = {
     ".pl": ("perl",),
     ".rb": ("ruby",),
 }
+_ASKING_FOR_UMASK = threading.Lock()
 _INTERPRETER_NAME = re.compile(r"python[\d.]*|bash|sh|Rscript|julia|node|perl|ruby")
 
 
@@ -56,52 +58,123 @@ class Launch:
                 os.sched_setaffinity(0, self.cpu_ids)
 
 
-def capture(command: list[str]) -> Launch:
-    """Resolve a command as this process's shell would, failing now rather than at night."""
-    argv = _resolve(command)
-    umask = os.umask(0o077)
-    os.umask(umask)
-    return Launch(
-        argv,
-        os.getcwd(),
-        without_hook(dict(os.environ)),
-        _script(argv),
-        umask,
-        resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-        sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
-    )
+@dataclass(frozen=True)
+class Surroundings:
+    """Where a command was given: all that its job inherits."""
+
+    directory: str
+    environment: dict[str, str] = field(repr=False)
+    umask: int = 0o022
+    open_files: int | None = None
+    cpu_ids: list[int] | None = None
+
+    @classmethod
+    def capture(
+        cls, cwd: str | os.PathLike[str] | None = None, env: Mapping[str, str] | None = None
+    ) -> "Surroundings":
+        """This process's, in another directory or with more variables if those are given."""
+        directory = os.getcwd() if cwd is None else os.path.realpath(os.path.expanduser(cwd))
+        if not os.path.isdir(directory):
+            raise InputError(f"{directory} is not a folder.", "Give the one to run the job in.")
+        moved = {} if cwd is None else {"PWD": directory}
+        return cls(
+            directory,
+            without_hook({**os.environ, **moved, **(env or {})}),
+            _umask(),
+            resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+            sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+        )
+
+    def launch(self, command: Sequence[str]) -> Launch:
+        """Resolve a command as a shell here would, failing now rather than at night."""
+        argv = self._resolve(list(command))
+        limits = self.umask, self.open_files, self.cpu_ids
+        return Launch(argv, self.directory, self.environment, self._script(argv), *limits)
+
+    def unresolved(self, command: Sequence[str]) -> Launch:
+        """For a job that another machine will resolve."""
+        files = map(os.path.realpath, filter(os.path.isfile, map(self.path, command[:2])))
+        return Launch(list(command), self.directory, self.environment, next(files, None))
+
+    def path(self, name: str) -> str:
+        # Links stay unresolved: a virtual environment's python is one.
+        return str(Path(self.directory, name))
+
+    def _which(self, *names: str) -> str | None:
+        folders = map(self.path, os.get_exec_path(self.environment))
+        return next(filter(None, (shutil.which(n, path=f) for f in folders for n in names)), None)
+
+    def _resolve(self, command: list[str]) -> list[str]:
+        first, *rest = command
+        path, interpreters = self.path(first), _INTERPRETERS.get(Path(first).suffix.lower())
+        # A bare word is a command first; a bare script name is the file here first.
+        is_word = "/" not in first and not (interpreters and os.path.isfile(path))
+        if is_word and (program := self._which(first)):
+            return [program, *rest]
+        if not os.path.isfile(path):
+            raise self.not_found(first)
+        shebang, executable = shebang_of(path), os.access(path, os.X_OK)
+        if interpreters and not (shebang and executable and "/" in first):
+            if not (program := self._which(*interpreters)):
+                raise InputError(
+                    f"{first} needs {interpreters[0]}, which is not on your PATH.",
+                    "Activate the job's environment, or put the interpreter's path before the "
+                    "script.",
+                )
+            return [program, *command]
+        if executable:
+            return [path, *rest]
+        if shebang:
+            return [*shebang, *command]
+        raise InputError(
+            f"{first} is not executable, and its kind is unknown.",
+            f"Put its interpreter before it, or run: chmod +x {shlex.quote(first)}",
+        )
+
+    def not_found(self, name: str) -> InputError:
+        import difflib
+
+        if os.path.isdir(self.path(name)):
+            return InputError(f"{name} is a folder.", "Name the script or command to run.")
+        if " " in name and self._which(name.split(" ")[0]):
+            return InputError(
+                f"There is no script or command named {name!r}.",
+                "Leave out the quotes, or use a shell: sh -c '...'",
+            )
+        (folder, base), near = os.path.split(name), []
+        with suppress(OSError):
+            near = difflib.get_close_matches(base, os.listdir(self.path(folder)), 1)
+        return InputError(
+            f"Cannot find the script or command {name!r} in {self.directory} or on your PATH.",
+            f"Did you mean {Path(folder, near[0])}?" if near else "Check its name and folder.",
+        )
+
+    def _script(self, argv: list[str]) -> str | None:
+        """The file that holds the job's code, where one can be told."""
+        if _INTERPRETER_NAME.fullmatch(os.path.basename(argv[0])):
+            operand = next((arg for arg in argv[1:] if arg not in ("-u", "-O", "-B", "-I")), "-")
+            if not operand.startswith("-"):
+                if not os.path.exists(path := self.path(operand)):
+                    raise self.not_found(operand)
+                return os.path.realpath(path) if os.path.isfile(path) else None
+        installed = os.path.basename(os.path.dirname(argv[0])) in ("bin", "shims")
+        if not installed and shebang_of(argv[0]):
+            return os.path.realpath(argv[0])
+        named = filter(os.path.isfile, map(self.path, filter(names_a_script, argv[1:])))
+        return next(map(os.path.realpath, named), None)
+
+
+def _umask() -> int:
+    """Asking sets it, which other threads would feel. Linux can tell without that."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_bytes().split(b"\nUmask:")[1].split()[0], 8)
+    with _ASKING_FOR_UMASK:
+        os.umask(umask := os.umask(0o077))
+    return umask
 
 
 def names_a_script(word: str) -> bool:
     return Path(word).suffix.lower() in _INTERPRETERS
-
-
-def _resolve(command: list[str]) -> list[str]:
-    first, *rest = command
-    program = shutil.which(first)
-    interpreters = _INTERPRETERS.get(Path(first).suffix.lower())
-    # A bare word is a command first; a bare script name is the file here first.
-    if program and "/" not in first and not (interpreters and os.path.isfile(first)):
-        return [_absolute(program), *rest]
-    if not os.path.isfile(first):
-        raise not_found(first)
-    shebang = shebang_of(first)
-    executable = os.access(first, os.X_OK)
-    if interpreters and not (shebang and executable and "/" in first):
-        return [_on_path(interpreters, first), *command]
-    if executable:
-        return [_absolute(first), *rest]
-    if shebang:
-        return [*shebang, *command]
-    raise InputError(
-        f"{first} is not executable, and its kind is unknown.",
-        f"Put its interpreter before it, or run: chmod +x {shlex.quote(first)}",
-    )
-
-
-def _absolute(path: str) -> str:
-    # Links stay unresolved: a virtual environment's python is one.
-    return str(Path(path).absolute())
 
 
 def shebang_of(path: str) -> list[str]:
@@ -109,45 +182,3 @@ def shebang_of(path: str) -> list[str]:
         if file.read(2) == b"#!":
             return os.fsdecode(file.readline(512)).strip().split(maxsplit=1)
     return []
-
-
-def _on_path(names: tuple[str, ...], script: str) -> str:
-    for directory in os.get_exec_path():
-        for name in names:
-            if found := shutil.which(name, path=directory or "."):
-                return _absolute(found)
-    raise InputError(
-        f"{script} needs {names[0]}, which is not on your PATH.",
-        "Activate the job's environment, or put the interpreter's path before the script.",
-    )
-
-
-def not_found(name: str) -> InputError:
-    if os.path.isdir(name):
-        return InputError(f"{name} is a folder.", "Name the script or command to run.")
-    if " " in name and shutil.which(name.split(" ")[0]):
-        return InputError(
-            f"There is no script or command named {name!r}.",
-            "Leave out the quotes, or use a shell: sh -c '...'",
-        )
-    folder, near = os.path.dirname(name), []
-    with suppress(OSError):
-        near = difflib.get_close_matches(os.path.basename(name), os.listdir(folder or "."), 1)
-    return InputError(
-        f"Cannot find the script or command {name!r} in {os.getcwd()} or on your PATH.",
-        f"Did you mean {os.path.join(folder, near[0])}?" if near else "Check its name and folder.",
-    )
-
-
-def _script(argv: list[str]) -> str | None:
-    """The file that holds the job's code, where one can be told."""
-    if _INTERPRETER_NAME.fullmatch(os.path.basename(argv[0])):
-        operand = next((arg for arg in argv[1:] if arg not in ("-u", "-O", "-B", "-I")), "-")
-        if not operand.startswith("-"):
-            if not os.path.exists(operand):
-                raise not_found(operand)
-            return os.path.realpath(operand) if os.path.isfile(operand) else None
-    if os.path.basename(os.path.dirname(argv[0])) not in ("bin", "shims") and shebang_of(argv[0]):
-        return os.path.realpath(argv[0])
-    named = (a for a in argv[1:] if names_a_script(a) and os.path.isfile(a))
-    return next(map(os.path.realpath, named), None)

@@ -1,11 +1,15 @@
 """What a run's folder holds. A field added later needs a default."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, field, fields, is_dataclass
+from types import UnionType
+from typing import Any, Literal, NamedTuple, TypeVar, cast, get_args, get_origin
 
 FORMAT_VERSION = 1
 
-Ending = Literal["exited", "cancelled", "piloted", "over_budget", "not_started", "lost"]
+Ending = Literal[
+    "exited", "cancelled", "piloted", "over_budget", "not_started", "lost", "evicted", "revoked"
+]
+"""The last two: a site's own scheduler ended it, or someone else cancelled it there."""
 _Record = TypeVar("_Record")
 
 
@@ -97,7 +101,19 @@ class StopRequest(NamedTuple):
     handlers_only: bool
 
 
-def from_stored(kind: type[_Record], stored: dict[str, Any]) -> _Record:
-    """Keys that a later release added are passed over."""
-    known = {f.name for f in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{key: value for key, value in stored.items() if key in known})
+def from_stored(kind: type[_Record], stored: Any) -> _Record:
+    """Typed values from JSON's, with no library: sites have none. Unknown keys are passed over."""
+    origin, inner = get_origin(kind), get_args(kind)
+    value = stored
+    if stored is None:
+        pass
+    elif origin is UnionType:
+        value = from_stored(inner[0], stored)
+    elif origin is list:
+        value = [from_stored(inner[0], item) for item in stored]
+    elif origin is dict:
+        value = {key: from_stored(inner[1], item) for key, item in stored.items()}
+    elif is_dataclass(kind):
+        known = {each.name: cast(Any, each.type) for each in fields(kind) if each.name in stored}
+        value = kind(**{name: from_stored(shape, stored[name]) for name, shape in known.items()})
+    return cast(_Record, value)

@@ -16,9 +16,8 @@ from pathlib import Path
 from ecosched.config import SECRETS
 from ecosched.data import cache
 from ecosched.data.cache import Failure, Record
-from ecosched.data.services.access import Access
 from ecosched.data.services.client import Busy, Client, RequestLog, ServiceError
-from ecosched.data.services.service import Harvest, Service
+from ecosched.data.services.service import Access, Harvest, Service
 from ecosched.data.slots import Origin, Slot
 from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
 from ecosched.system import atomic, locks

@@ -7,8 +7,8 @@ from pathlib import Path
 from ecosched.data.grid import Grid
 from ecosched.data.regions import Region
 from ecosched.data.services import SERVICES
-from ecosched.data.services.access import Access
 from ecosched.data.services.feed import Feed
+from ecosched.data.services.service import Access
 from ecosched.data.sources import MARGINAL, Source
 from ecosched.errors import InputError
 from ecosched.formats import units

@@ -1,17 +1,42 @@
-"""What every service has in common."""
+"""What every service has in common, and how one user reaches them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
+from ecosched.config import Config, parse_url
 from ecosched.data.regions import Region
-from ecosched.data.services.access import Access
 from ecosched.data.services.client import Client
 from ecosched.data.slots import Slot
+from ecosched.data.sources import forbids_network
 from ecosched.formats.numbers import HIGHEST_G_PER_KWH
 from ecosched.formats.units import HOUR_S, MINUTE_S
+
+# The names that WattTime's own client reads.
+_OTHER_VARIABLES = {"watttime_user": "WATTTIME_USER", "watttime_password": "WATTTIME_PASSWORD"}
+
+
+@dataclass(frozen=True)
+class Access:
+    """The environment beats the config. For a queued job it is the submitter's environment."""
+
+    config: Config
+    environment: Mapping[str, str] = field(repr=False)
+
+    @property
+    def offline(self) -> bool:
+        return self.config.offline or forbids_network(self.environment)
+
+    def from_environment(self, key: str) -> str | None:
+        variable = f"ECOSCHED_{key.upper()}"
+        names = (variable, _OTHER_VARIABLES.get(key, variable))
+        text = next(filter(None, map(self.environment.get, names)), None)
+        return parse_url(text, variable) if text and key.endswith("_url") else text
+
+    def setting(self, key: str) -> str:
+        return self.from_environment(key) or getattr(self.config, key) or ""
 
 
 @dataclass

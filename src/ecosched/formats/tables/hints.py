@@ -1,65 +1,70 @@
 """What the user can say about an intensity file, to settle whatever it leaves open."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import UTC, tzinfo
-from typing import TYPE_CHECKING
 
 from ecosched.errors import InputError
+from ecosched.formats.options import one_of, option, parse_text
+from ecosched.formats.times import local_zone
 
-if TYPE_CHECKING:
-    from ecosched.config import Config
+parse_dates, parse_decimal = one_of("day-first", "month-first"), one_of("point", "comma")
 
-CHOICES = {
-    "dates": ("day-first", "month-first"),
-    "decimal": ("point", "comma"),
-    "duplicates": ("first", "last", "mean"),
-}
+
+def parse_timezone(text: str, name: str) -> str:
+    _zone(text, name)
+    return text
+
+
+def _zone(text: str, name: str) -> tzinfo:
+    from zoneinfo import ZoneInfo, available_timezones
+
+    from ecosched.formats.tables.stamps import fixed_offset
+
+    wanted = text.strip().lower()
+    if wanted in ("utc", "local"):
+        return UTC if wanted == "utc" else local_zone()
+    if zone := fixed_offset(wanted):
+        return zone
+    if known := next((n for n in available_timezones() if n.lower() == wanted), None):
+        return ZoneInfo(known)
+    raise InputError(
+        f"{name}: {text!r} is not a time zone.",
+        "Give a name such as Europe/Berlin, an offset such as +01:00, or local.",
+    )
 
 
 @dataclass(frozen=True)
 class FileHints:
-    """Each is an option `--intensity-NAME` and a setting `intensity_NAME`."""
+    """Each is a setting too, under its option's keyword."""
 
-    column: str | None = None
-    time_column: str | None = None
-    timezone: str | None = None
-    dates: str | None = None
-    decimal: str | None = None
-    unit: str | None = None
-    duplicates: str | None = None
-    where: str | None = None
-
-    def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if (text := getattr(self, name)) not in (None, *choices):
-                raise InputError(
-                    f"--intensity-{name}: {text!r} cannot be used.", f"Give {' or '.join(choices)}."
-                )
-        self.zone()
-
-    @classmethod
-    def of_config(cls, config: "Config") -> "FileHints":
-        return cls(**{f.name: getattr(config, f"intensity_{f.name}") for f in fields(cls)})
+    column: str | None = option(
+        "--intensity-column", parse_text, "NAME", "The file's column of intensities, or its number."
+    )
+    time_column: str | None = option(
+        "--intensity-time-column", parse_text, "NAME", "Its column of times."
+    )
+    timezone: str | None = option(
+        "--intensity-timezone", parse_timezone, "ZONE", "Of times that name none. Default: UTC."
+    )
+    dates: str | None = option(
+        "--intensity-dates", parse_dates, "ORDER", "day-first or month-first."
+    )
+    decimal: str | None = option("--intensity-decimal", parse_decimal, "MARK", "point or comma.")
+    unit: str | None = option(
+        "--intensity-unit", parse_text, "UNIT", "Such as lb/MWh, where the header does not say."
+    )
+    duplicates: str | None = option(
+        "--intensity-duplicates",
+        one_of("first", "last", "mean"),
+        "KEEP",
+        "first, last or mean, where a time has several rows.",
+    )
+    where: str | None = option(
+        "--intensity-where", parse_text, "TEXT", "Read only the rows with this cell, such as DE."
+    )
 
     def over(self, others: "FileHints") -> "FileHints":
         return FileHints(**{k: v or getattr(others, k) for k, v in vars(self).items()})
 
     def zone(self) -> tzinfo | None:
-        from zoneinfo import ZoneInfo, available_timezones
-
-        from ecosched.formats.tables.stamps import fixed_offset
-        from ecosched.formats.times import local_zone
-
-        if self.timezone is None:
-            return None
-        wanted = self.timezone.strip().lower()
-        if wanted in ("utc", "local"):
-            return UTC if wanted == "utc" else local_zone()
-        if zone := fixed_offset(wanted):
-            return zone
-        if name := next((n for n in available_timezones() if n.lower() == wanted), None):
-            return ZoneInfo(name)
-        raise InputError(
-            f"--intensity-timezone: {self.timezone!r} is not a time zone.",
-            "Give a name such as Europe/Berlin, an offset such as +01:00, or local.",
-        )
+        return None if self.timezone is None else _zone(self.timezone, "--intensity-timezone")

@@ -44,7 +44,7 @@ class Account:
         view = self.view
         if not (view.folder and view.actual):
             return Trace([], [])
-        return Trace.of(view.folder.run(), view.job.request.pue)
+        return Trace.of(view.folder.run(), view.job.pue)
 
     def series(self, start: float, end: float, elsewhere: Job | None = None) -> Series | None:
         """`elsewhere` is the job as it would be on another site."""
@@ -96,7 +96,7 @@ class Account:
         pauses: float | None = 0.0
         if view.actual and view.actual.paused_energy_kwh:
             pauses = self.record.priced_pauses(self.priced_with) if self.priced_with else None
-        transfer = view.transfer_co2_g
+        transfer = view.job.transfer.co2_g
         return Saving(net + pilot + (pauses or 0) + transfer, pilot, pauses, transfer, net)
 
     @cached_property

@@ -1,14 +1,13 @@
 """Figures that rest on the user's own rates: money, and the SCI score. Also the equivalents."""
 
 from dataclasses import dataclass
-from datetime import tzinfo
 from functools import lru_cache
 from typing import Any
 
 from ecosched.config import Config
 from ecosched.data.series import Series
-from ecosched.formats import numbers, tariff, units
-from ecosched.formats.times import local_zone
+from ecosched.formats import hours, numbers, units
+from ecosched.formats.times import zone_named
 from ecosched.reports.figures.view import JobView, known_sum
 from ecosched.scheduler.accounting.samples import Trace
 
@@ -57,11 +56,8 @@ class Sci:
 
 
 @lru_cache(maxsize=16)
-def _tariff(text: str, zone_name: str | None) -> tariff.Tariff:
-    from zoneinfo import ZoneInfo
-
-    zone: tzinfo = ZoneInfo(zone_name) if zone_name else local_zone()
-    return tariff.parse(text, "electricity_price", zone)
+def _tariff(text: str, zone_name: str | None) -> hours.Tariff:
+    return hours.parse_tariff(text, "electricity_price", zone_named(zone_name))
 
 
 @dataclass(frozen=True)
@@ -82,14 +78,14 @@ class Rates:
 
     def cost(self, view: JobView, record: Trace | None = None) -> Cost | None:
         """Of the run. Without its samples, its energy is spread evenly over its time."""
-        usage, request, electricity = view.actual, view.job.request, None
+        usage, job, electricity = view.actual, view.job, None
         if not usage:
             return None
         start, end = usage.started_at, usage.started_at + usage.duration_s + usage.paused_s
-        if prices := self.prices(start, max(end, view.job.finished_at or 0), request.time_zone):
+        if prices := self.prices(start, max(end, job.finished_at or 0), job.captured.time_zone):
             varies = len(prices.g_per_kwh) > 1
             if varies and view.folder and not record:
-                record = Trace.of(view.folder.run(), request.pue, _COSTED_SAMPLES)
+                record = Trace.of(view.folder.run(), job.pue, _COSTED_SAMPLES)
             if varies and record and record.intervals:
                 electricity = record.priced(prices)
             else:

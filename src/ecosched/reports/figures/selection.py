@@ -1,12 +1,14 @@
 """Which jobs a report is about."""
 
 import re
+import time
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from fnmatch import fnmatchcase
 
 from ecosched.errors import InputError
 from ecosched.formats import times
+from ecosched.formats.options import Parser, option, parse_text
 from ecosched.reports.figures.view import moment_of
 from ecosched.scheduler.jobs.job import Job
 
@@ -53,13 +55,21 @@ def _matches(value: str | None, patterns: tuple[str, ...]) -> bool:
     return not patterns or any(folded == each or fnmatchcase(folded, each) for each in wanted)
 
 
+def _bound(end: int) -> Parser:
+    return lambda text, name: parse_bound(text, name, time.time(), times.local_zone())[end]
+
+
 @dataclass(frozen=True)
 class Selection:
-    since: float | None = None
-    until: float | None = None
-    names: tuple[str, ...] = ()
-    projects: tuple[str, ...] = ()
-    sites: tuple[str, ...] = ()
+    since: float | None = option(
+        "--since", _bound(0), "DATE", "From 2030-01-31, 2030-01, or 30d back."
+    )
+    until: float | None = option(
+        "--until", _bound(1), "DATE", "To the end of that day, month or year."
+    )
+    names: tuple[str, ...] = option("--name", parse_text, "TEXT", "Such as 'unet*'.", many=True)
+    projects: tuple[str, ...] = option("--project", parse_text, "TEXT", "Of this one.", many=True)
+    sites: tuple[str, ...] = option("--site", parse_text, "NAME", "On this one.", many=True)
 
     def __post_init__(self) -> None:
         if self.since is not None and self.until is not None and self.since >= self.until:
@@ -74,6 +84,6 @@ class Selection:
             (self.since is None or moment >= self.since)
             and (self.until is None or moment < self.until)
             and _matches(job.name, self.names)
-            and _matches(job.request.project, self.projects)
+            and _matches(job.spec.project, self.projects)
             and _matches(job.site, self.sites)
         )

@@ -112,7 +112,7 @@ class Summary:
             if self.by in PERIODS:
                 key = _period_of(_day_of(view, zone), self.by)
             else:
-                named = {"name": job.name, "project": job.request.project, "site": job.site}
+                named = {"name": job.name, "project": job.spec.project, "site": job.site}
                 key = named[self.by] or ""
             found[key].append(view)
         return dict(sorted(found.items()))

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from ecosched.formats import units
 from ecosched.formats.numbers import ROUNDING
-from ecosched.reports.sections import sites
 from ecosched.scheduler.accounting.pricing import Prospect, price_run, prospect
 from ecosched.scheduler.accounting.samples import MOST_SAMPLES
-from ecosched.scheduler.admission import edits
-from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.admission import history
+from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.records import LOCAL, Usage
@@ -43,23 +42,29 @@ class JobView:
 
     @classmethod
     def of(
-        cls, queue: Queue, job: Job, look_ahead: bool = False, most_samples: int = MOST_SAMPLES
+        cls,
+        home: Home,
+        job: Job,
+        backends: Backends | None = None,
+        most_samples: int = MOST_SAMPLES,
     ) -> "JobView":
-        """`look_ahead` checks what a waiting job would meet: too slow for a long list."""
+        """With `backends` it checks what a waiting job would meet: too slow for a long list."""
         actual, warnings, ahead = job.actual, job.all_warnings, None
         if job.state in (State.RUNNING, State.PAUSED):
-            folder = queue.folder(job)
+            folder = JobFolder(home, job)
             actual, _ = price_run(job, folder, folder.run(), most_samples)
             ahead = prospect(job, folder.run())
-        elif job.state == State.WAITING and look_ahead:
-            warnings += edits.warnings(job.request.digests)
-            present = sum(gpu.uuid in job.request.visible_gpus for gpu in queue.gpus)
-            if job.site == LOCAL and job.gpus > present:
+        elif job.state == State.WAITING and backends:
+            warnings += history.edit_warnings(job.captured.digests)
+            here = backends.local.gpus if job.gpus and job.site == LOCAL else None
+            if here is not None and job.gpus > sum(
+                g.uuid in job.captured.visible_gpus for g in here
+            ):
                 warnings.append("The GPUs it was submitted with are absent; it waits for them.")
         if actual and job.deadline and (job.finished_at or 0) > job.deadline:
             late = units.duration((job.finished_at or 0) - job.deadline)
             warnings.append(f"It ended {late} after its deadline.")
-        return cls(job, actual, warnings, ahead, queue.home)
+        return cls(job, actual, warnings, ahead, home)
 
     @property
     def folder(self) -> JobFolder | None:
@@ -74,16 +79,12 @@ class JobView:
     def gpus(self) -> int:
         """Those that the run reserved or used. A foreground run reserves only what it asks for."""
         job = self.job
-        reserved = job.gpus if job.kind == Kind.QUEUED else job.request.gpus or 0
+        reserved = job.gpus if job.kind == Kind.QUEUED else job.spec.gpus or 0
         return max(reserved, self.actual.gpus_used if self.actual else 0)
 
     @property
     def gpu_hours(self) -> float | None:
         return self.gpus * self.actual.duration_s / units.HOUR_S if self.actual else None
-
-    @property
-    def transfer_co2_g(self) -> float:
-        return sites.transfer_co2_g(self.job)
 
     @property
     def partial(self) -> bool:
@@ -113,7 +114,7 @@ class JobView:
         pilot_g = self.job.pilot.co2_g if self.job.pilot else 0.0
         if run_now_g is None or scheduled_g is None or pilot_g is None:
             return None
-        return run_now_g - scheduled_g - pilot_g - self.transfer_co2_g
+        return run_now_g - scheduled_g - pilot_g - self.job.transfer.co2_g
 
     def error_pct(self) -> dict[str, float | None] | None:
         """How far each prediction was above what a whole run used."""

@@ -7,8 +7,7 @@ from ecosched.formats import units
 from ecosched.formats.times import iso
 from ecosched.reports.render import terminal
 from ecosched.reports.render.terminal import remarks
-from ecosched.scheduler.backtest.comparison import Comparison
-from ecosched.scheduler.backtest.replay import Rules, Score
+from ecosched.scheduler.backtest.replay import Comparison, Rules, Score
 
 
 def _figures(score: Score, run_now: Score) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The JSON documents. Their keys are a promise: add to them, never rename or remove."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +17,11 @@ from ecosched.scheduler.jobs.job import Event, Job, Kind
 from ecosched.scheduler.jobs.records import Usage
 
 Document = dict[str, Any]
+
+
+def as_parsed(document: Document) -> Document:
+    """With lists for tuples and plain text for names, as a reader of the JSON gets it."""
+    return dict(json.loads(json.dumps(document)))
 
 
 def _time(moment: float | None) -> str | None:
@@ -71,9 +77,9 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
     document = {
         "id": job.id if stored else None,
         "name": job.name,
-        "command": job.request.command,
-        "directory": job.request.directory,
-        "project": job.request.project,
+        "command": job.spec.command,
+        "directory": job.captured.directory,
+        "project": job.spec.project,
         "imported": job.kind == Kind.IMPORTED,
         **sites.document(job),
         "region": job.source.region,
@@ -83,7 +89,7 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "reason": job.reason,
         "submitted_at": iso(job.submitted_at),
         "deadline": _time(job.deadline),
-        "not_before": _time(job.request.not_before),
+        "not_before": _time(job.not_before),
         "planned_start": _time(job.planned_start),
         "segments": job.plan and [[iso(start), iso(end)] for start, end in job.plan.segments],
         "planned_co2_g": job.expected and job.expected.co2_g,
@@ -92,14 +98,14 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "cpus": job.cpus,
         "gpus": job.gpus,
         "memory_gb": job.memory_gb or None,
-        "after": job.request.after,
-        "pausable": job.request.pausable,
-        "cron": job.request.recurrence and job.request.recurrence.expression,
+        "after": job.spec.after,
+        "pausable": job.spec.pausable,
+        "cron": job.spec.cron,
         "next_tick": _time(job.next_tick),
         "schedule_id": job.schedule_id,
-        "pue": job.request.pue,
-        "max_co2_g": job.request.max_co2_g,
-        "max_energy_kwh": job.request.max_energy_kwh,
+        "pue": job.pue,
+        "max_co2_g": job.spec.max_co2_g,
+        "max_energy_kwh": job.spec.max_energy_kwh,
         "attempt": job.attempt,
         "intensity": source_document(job.source),
         "predicted": _predicted(job),
@@ -137,20 +143,22 @@ def account_document(account: Account) -> Document:
     }
 
 
-def ledger_document(book: Summary) -> Document:
-    rates = book.rates
+def summary_document(summary: Summary) -> Document:
+    rates = summary.rates
     groups = [
-        {"key": key or None, **totals(views), "cost": rates.cost_document(book.cost_of(views))}
-        for key, views in book.groups.items()
+        {"key": key or None, **totals(views), "cost": rates.cost_document(summary.cost_of(views))}
+        for key, views in summary.groups.items()
     ]
     more = {
-        "cost": rates.cost_document(book.cost_of(book.ran)),
-        "sci": rates.sci_document(book.sci),
-        "equivalents": _equivalents(book.totals["co2_g"]),
+        "cost": rates.cost_document(summary.cost_of(summary.ran)),
+        "sci": rates.sci_document(summary.sci),
+        "equivalents": _equivalents(summary.totals["co2_g"]),
     }
     return {
-        "jobs": [job_document(v) | _rated(v, rates, book.costs.get(v.job.key)) for v in book.views],
-        "totals": book.totals | more,
-        "trend": {"by": book.by, "groups": groups},
-        "accuracy": {key: (each := book.accuracy.get(key)) and asdict(each) for key in LABELS},
+        "jobs": [
+            job_document(v) | _rated(v, rates, summary.costs.get(v.job.key)) for v in summary.views
+        ],
+        "totals": summary.totals | more,
+        "trend": {"by": summary.by, "groups": groups},
+        "accuracy": {key: (each := summary.accuracy.get(key)) and asdict(each) for key in LABELS},
     }

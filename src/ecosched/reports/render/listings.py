@@ -1,4 +1,4 @@
-"""The table of recurring jobs."""
+"""Lists of jobs, and where one stands."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from ecosched.reports.render.terminal import paragraph, table
 from ecosched.reports.sections import sites
 from ecosched.reports.sections.wording import UNKNOWN, shown
 from ecosched.scheduler.jobs.job import Job, Kind, State
+from ecosched.scheduler.jobs.records import LOCAL
 
 
 def schedules(jobs: Sequence[Job]) -> str:
@@ -16,32 +17,66 @@ def schedules(jobs: Sequence[Job]) -> str:
         [
             str(job.id),
             job.name,
-            recurs.expression,
-            recurs.deadline or "-",
+            job.spec.cron or "",
+            job.spec.cron_deadline or "-",
             clock(job.next_tick, "%a %d %b %H:%M") if job.next_tick else job.state,
             f"~{units.duration(job.estimate.duration_s)}" if job.estimate else "-",
         ]
         for job in jobs
-        if (recurs := job.request.recurrence)
     ]
     return table(["ID", "Name", "Cron", "Deadline", "Next tick", "Duration"], rows, may_wrap=1)
 
 
 def standing(job: Job, now: float) -> str:
     """Where a job stands after a command."""
+    if job.site != LOCAL and (job.state == State.WAITING or job.siting.unreachable):
+        return standing_on_site(job, now)
     if job.state == State.DONE:
         text = "was removed" if job.kind == Kind.SCHEDULE else f"has ended: {job.outcome}"
     elif job.state == State.RUNNING and (job.held or job.checkpointing):
         text = "is saving its state" if job.checkpointing else "will pause after its current step"
     elif job.state == State.PAUSED and not job.held:
         text = "resumes as soon as a slot is free"
-    elif job.slot or job.held:
-        text = f"is {job.state}"
+    elif job.has_processes or job.held:
+        text = f"is {job.state}" + f" on {job.site}" * (job.site != LOCAL)
     elif job.planned_start and job.planned_start > now:
         text = f"will start {clock(job.planned_start)}"
     else:
-        text = "waits for " + ("the jobs before it" if job.request.after else "a free slot")
+        text = "waits for " + ("the jobs before it" if job.spec.after else "a free slot")
     return paragraph(f"{noun(job)} {job.id} {text}.")
+
+
+def standing_on_site(job: Job, now: float) -> str:
+    """Above all, whether this machine may sleep."""
+    start, siting = job.planned_start or 0, job.siting
+    when = clock(start) if start > now else "as soon as it can"
+    if job.state == State.DONE:
+        text = f"Job {job.id} has ended: {job.outcome}. {job.reason}"
+    elif job.cancel_requested:
+        text = f"{job.site} is unreachable. Job {job.id} is cancelled as soon as it answers."
+    elif job.state != State.WAITING or job.site == LOCAL:
+        text = f"Job {job.id} is {job.state} on {job.site}."
+    elif siting.moving_to:
+        text = f"Job {job.id} moves to {siting.moving_to} once {job.site} has given it up."
+    elif job.is_handed_over:
+        text = f"{job.site} has job {job.id} and starts it {when}. This machine may sleep."
+    elif siting.unreachable:
+        text = f"{job.site} is unreachable, so keep this machine awake: {siting.unreachable}"
+    else:
+        text = f"{job.site} does not have job {job.id} yet, so keep this machine awake."
+    return paragraph(text)
+
+
+def awaiting_pilot(job: Job) -> str:
+    if job.siting.unreachable:
+        how = f"is queued; its pilot waits for {job.site}, which is unreachable"
+    elif job.run_name or (job.site != LOCAL and not job.spec.after):
+        how = "is piloting"
+    elif job.spec.after:
+        how = f"is queued. {job.reason.rstrip('.')}"
+    else:
+        how = "is queued; no slot is free, so its pilot waits"
+    return paragraph(f"Job {job.id} {how}. `ecosched show {job.id}` will have its plan.")
 
 
 def noun(job: Job) -> str:
@@ -59,9 +94,9 @@ def queue(views: Sequence[JobView], now: float) -> str:
             duration = shown(actual.duration_s if actual else None, units.duration)
             co2 = shown(actual.co2_g if actual else None, units.mass)
         else:
-            if job.request.after and not (job.slot or job.planned_start):
-                when = f"after job {job.request.after[-1]}"
-            elif not (job.slot or job.started_at) and (job.planned_start or 0) <= now:
+            if job.spec.after and not (job.has_processes or job.planned_start):
+                when = f"after job {job.spec.after[-1]}"
+            elif not (job.has_processes or job.started_at) and (job.planned_start or 0) <= now:
                 when = "next free slot"
             duration = shown(
                 job.estimate.duration_s if job.estimate else None, lambda s: f"~{units.duration(s)}"

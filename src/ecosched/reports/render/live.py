@@ -27,7 +27,7 @@ def power_w(view: JobView, now: float) -> float | None:
         return None
     joules = recent[-1].energy_j - recent[0].energy_j
     seconds = recent[-1].elapsed_s - recent[0].elapsed_s
-    return joules / seconds * view.job.request.pue if seconds > 0 else None
+    return joules / seconds * view.job.pue if seconds > 0 else None
 
 
 def _watts(watts: float) -> str:
@@ -36,7 +36,7 @@ def _watts(watts: float) -> str:
 
 def _progress(view: JobView) -> str:
     ahead = view.prospect
-    unreachable = view.job.siting and view.job.siting.unreachable
+    unreachable = view.job.siting.unreachable
     if view.job.state != State.RUNNING or not ahead or unreachable:
         return sites.state(view.job, view.status)
     if ahead.share_done is None:
@@ -86,7 +86,7 @@ def _coming(views: Sequence[JobView], now: float, most: int) -> list[str]:
         job, start, window = view.job, _start(view, now), _next_window(view, now)
         when = f"{clock(start, '%a %H:%M')}, in {units.duration(round(start - now))}"
         if start < now + 1:
-            when = f"after job {job.request.after[-1]}" if job.request.after else "next free slot"
+            when = f"after job {job.spec.after[-1]}" if job.spec.after else "next free slot"
         rows.append(
             [
                 str(job.id),

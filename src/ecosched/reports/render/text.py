@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from ecosched.config import Config
@@ -25,20 +26,19 @@ from ecosched.reports.sections import one_job
 from ecosched.reports.sections.one_job import prospect_facts, ranged, saving_line, usage_line
 from ecosched.reports.sections.sites import facts, start_and_co2
 from ecosched.reports.sections.sources import grid_line
-from ecosched.scheduler.jobs import moves
 from ecosched.scheduler.jobs.job import Event, Job, Kind, State
-from ecosched.scheduler.jobs.records import Offer, Siting
+from ecosched.scheduler.jobs.records import Offer
 
 _MOST_SEGMENTS = 8
 
 
 def _timetable(job: Job) -> list[str]:
     lines = []
-    if job.request.recurrence:
+    if job.spec.cron:
         following = f"; next {clock(job.next_tick)}" if job.next_tick else ""
-        lines.append(field("Ticks", f"'{job.request.recurrence.expression}'{following}"))
-    if job.request.after:
-        lines.append(field("After", ", ".join(f"job {job_id}" for job_id in job.request.after)))
+        lines.append(field("Ticks", f"'{job.spec.cron}'{following}"))
+    if job.spec.after:
+        lines.append(field("After", ", ".join(f"job {job_id}" for job_id in job.spec.after)))
     segments = job.plan.segments if job.plan and job.state != State.DONE else []
     if len(segments) > 1 or (segments and job.state == State.PAUSED):
         pattern = "%a %H:%M" if segments[-1][1] - segments[0][0] > units.HOUR_S else "%H:%M:%S"
@@ -50,7 +50,7 @@ def _timetable(job: Job) -> list[str]:
 
 def _title(job: Job) -> str:
     if job.kind == Kind.ESTIMATE:
-        return f"Estimate for {harmless(job.name)}" if job.request.command else "Estimate"
+        return f"Estimate for {harmless(job.name)}" if job.spec.command else "Estimate"
     return f"{noun(job)} {job.id}, {harmless(job.name)}: {status_of(job)}"
 
 
@@ -76,7 +76,7 @@ def _provenance(job: Job) -> list[str]:
     lines = [field("Pilot", usage_line(job.pilot))] if job.pilot else []
     lines += [field("Earlier", usage_line(usage)) for usage in job.earlier_runs]
     lines += _site_lines(job)
-    return [*lines, field("Grid", f"{grid_line(job.source)}; PUE {job.request.pue:g}")]
+    return [*lines, field("Grid", f"{grid_line(job.source)}; PUE {job.pue:g}")]
 
 
 def plan(view: JobView, grid: Grid, now: float) -> str:
@@ -101,7 +101,7 @@ def plan(view: JobView, grid: Grid, now: float) -> str:
             *_timetable(job),
             field("Deadline", clock(job.deadline)),
             field("Why", job.reason),
-            *_saving(JobView(job.with_values({"state": State.WAITING}), None, [])),
+            *_saving(JobView(replace(job, state=State.WAITING), None, [])),
             *remarks([], view.notes),
         ]
     )
@@ -119,8 +119,8 @@ def details(view: JobView, events: Sequence[Event]) -> str:
     memory = f", {units.size(job.memory_gb * 1e9)}" if job.memory_gb else ""
     lines = [
         paragraph(_title(job)),
-        field("Command", harmless(shlex.join(job.request.command))),
-        field("Directory", harmless(job.request.directory)),
+        field("Command", harmless(shlex.join(job.spec.command))),
+        field("Directory", harmless(job.captured.directory)),
         field("Needs", f"{job.cpus} CPU, {job.gpus} GPU{memory}"),
         *(field(label, clock(moment)) for label, moment in moments.items() if moment),
         *_timetable(job),
@@ -149,36 +149,31 @@ def report(view: JobView) -> str:
     return as_text(_title(view.job), one_job.sections(Account(view, Rates(Config())), brief=True))
 
 
-def _site_row(job: Job, option: Offer) -> list[str]:
-    (start, co2_g), estimate = start_and_co2(job, option), moves.estimate_on(job, option)
-    flags = {"chosen": option.site == job.site, "unreachable": option.unreachable}
+def _site_row(job: Job, offer: Offer) -> list[str]:
+    (start, co2_g), estimate = start_and_co2(job, offer), job.estimate_on(offer)
+    flags = {"chosen": offer.site == job.site, "unreachable": offer.unreachable}
     return [
-        f"  {option.site}",
-        option.source.region or "-",
+        f"  {offer.site}",
+        offer.source.region or "-",
         clock(start, "%a %H:%M") if start else "-",
         units.duration(estimate.duration_s) if estimate else "-",
         units.energy(estimate.energy_kwh) if estimate else "-",
-        "-" if co2_g is None else units.mass(co2_g + option.send_co2_g),
-        next((word for word, holds in (flags | {"late": option.late}).items() if holds), ""),
+        "-" if co2_g is None else units.mass(co2_g + offer.send_co2_g),
+        next((word for word, holds in (flags | {"late": offer.late}).items() if holds), ""),
     ]
 
 
-def _site_table(job: Job, siting: Siting) -> list[str]:
-    if len(siting.options) < 2 or not job.estimate:
-        return []
-    header = ["  Site", "Region", "Start", "Duration", "Energy", "CO2", ""]
-    _site_lines = [table(header, [_site_row(job, option) for option in siting.options])]
-    piloted = [option.site for option in siting.options if option.piloted]
-    if not piloted:
-        _site_lines.append(field("Assumes", "The same duration and power on every site."))
-    elif len(piloted) < len(siting.options):
-        hint = "" if siting.pilot_each else " --pilot-each measures each site."
-        assumed = f"The same speed and power on every site as in the pilot on {piloted[-1]}."
-        _site_lines.append(field("Assumes", assumed + hint))
-    return _site_lines
-
-
 def _site_lines(job: Job) -> list[str]:
-    return [field(*fact) for fact in facts(job)] + (
-        _site_table(job, job.siting) if job.siting else []
-    )
+    lines, siting = [field(*fact) for fact in facts(job)], job.siting
+    if len(siting.offers) < 2 or not job.estimate:
+        return lines
+    header = ["  Site", "Region", "Start", "Duration", "Energy", "CO2", ""]
+    lines += [table(header, [_site_row(job, offer) for offer in siting.offers])]
+    piloted = [offer.site for offer in siting.offers if offer.piloted]
+    if not piloted:
+        lines.append(field("Assumes", "The same duration and power on every site."))
+    elif len(piloted) < len(siting.offers):
+        hint = "" if job.spec.pilot_each else " --pilot-each measures each site."
+        assumed = f"The same speed and power on every site as in the pilot on {piloted[-1]}."
+        lines.append(field("Assumes", assumed + hint))
+    return lines

@@ -160,7 +160,7 @@ def grid_lines(views: Sequence[JobView]) -> list[str]:
 
 
 def pue_line(views: Sequence[JobView]) -> str:
-    pues = [view.job.request.pue for view in views]
+    pues = [view.job.pue for view in views]
     return " to ".join(dict.fromkeys(f"{pue:g}" for pue in (min(pues), max(pues))))
 
 

@@ -48,8 +48,8 @@ def _run(account: Account) -> Section:
     job, actual = view.job, view.actual
     if job.state == State.DONE and view.partial:
         facts.append(("Ended", job.reason))
-    if job.request.project:
-        facts.append(("Project", job.request.project))
+    if job.spec.project:
+        facts.append(("Project", job.spec.project))
     facts += sites.facts(job)
     if actual:
         facts.append(("Started", clock(actual.started_at, "%a %d %b %Y %H:%M:%S %Z")))
@@ -132,7 +132,7 @@ def saving_line(view: JobView) -> str | None:
     costs = {
         "the pilot": view.job.pilot,
         "pauses": view.actual and view.actual.paused_energy_kwh,
-        "the transfer": view.transfer_co2_g,
+        "the transfer": view.job.transfer.co2_g,
     }
     net = " and ".join(name for name, cost in costs.items() if cost)
     when = "at submission" if view.actual else "now"
@@ -205,7 +205,7 @@ def _components(view: JobView) -> Section:
 def _sources(view: JobView, brief: bool) -> Section:
     job = view.job
     facts = [("Estimate", job.estimate.basis)] if job.estimate and not brief else []
-    facts.append(("Grid", f"{grid_line(job.source)}; PUE {job.request.pue:g}"))
+    facts.append(("Grid", f"{grid_line(job.source)}; PUE {job.pue:g}"))
     cleaned = view.actual and view.folder and not view.folder.run().samples_file.exists()
     remarks = [*view.notes, *caveats(job.source), WALL_NOTE] if view.actual else view.notes
     if cleaned:

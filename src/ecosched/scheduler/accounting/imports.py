@@ -8,10 +8,12 @@ from functools import cache
 from ecosched.data import regions
 from ecosched.data.peers import PeerRun
 from ecosched.data.sources import Source
-from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs import transitions
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
-from ecosched.scheduler.jobs.records import Component, Request, Usage, Work
-from ecosched.system import locks
+from ecosched.scheduler.jobs.records import Component, Usage, Work
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.store import Store
+from ecosched.system import atomic, locks
 
 _AT_A_TIME = 500  # so that the daemon never waits long for the store
 _ROUNDING_S = 1.0  # that a spreadsheet may have done
@@ -64,8 +66,8 @@ def _job(run: PeerRun) -> Job:
     return Job(
         key=_as_uuid(run.identity).hex,
         kind=Kind.IMPORTED,
-        name=run.name,
-        request=Request([], "", pue=run.pue or 1.0, project=run.project),
+        spec=JobSpec(name=run.name, project=run.project),
+        pue=run.pue or 1.0,
         source=Source("constant", f"as priced by {run.tool}", None, code, name, g_per_kwh),
         state=State.DONE,
         outcome=Outcome.SUCCEEDED,
@@ -88,10 +90,10 @@ def _replaces(new: PeerRun, old: Job, correct_times: bool) -> bool:
     return went_on or (correct_times and moved and as_long)
 
 
-def bring_in(queue: Queue, runs: Sequence[PeerRun], correct_times: bool = False) -> Imported:
+def bring_in(store: Store, runs: Sequence[PeerRun], correct_times: bool = False) -> Imported:
     """A known run is updated only if it has gone on since, or to correct its times."""
-    store, counts = queue.store, Imported()
-    with locks.holding(queue.home.state / "import.lock"):
+    counts = Imported()
+    with locks.holding(atomic.make_private_dir(store.home.state) / "import.lock"):
         stored = {run_id(job): job for job in store.jobs(finished_too=True)}
         for at in range(0, len(runs), _AT_A_TIME):
             with store.transaction():
@@ -101,10 +103,7 @@ def bring_in(queue: Queue, runs: Sequence[PeerRun], correct_times: bool = False)
                         stored[run_id(job)] = store.add(job, job.reason)
                         counts.added += 1
                     elif _replaces(run, old, correct_times):
-                        job = _job(run)
-                        moments = ("submitted_at", "queued_at", "started_at", "finished_at")
-                        values = {key: getattr(job, key) for key in ("actual", "source", *moments)}
-                        stored[run_id(job)] = store.change(old, "Imported again.", **values)
+                        stored[run_id(old)] = store.apply(transitions.reimported(old, _job(run)))
                         counts.updated += 1
                     else:
                         counts.known += 1

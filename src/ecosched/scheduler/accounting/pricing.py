@@ -1,4 +1,4 @@
-"""Joules over time, times the grid's intensity and the PUE."""
+"""What a run has used and emitted, and how far it has come."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,14 +8,12 @@ from ecosched.data.series import Series
 from ecosched.errors import EcoschedError
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.accounting.samples import thinned
-from ecosched.scheduler.admission.estimates import in_kwh
-from ecosched.scheduler.jobs import moves
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import Component, Estimate, Usage, Work
 from ecosched.tracker.progress.reader import Progress
 from ecosched.tracker.records import MeterState, Sample
-from ecosched.tracker.run.folder import RunDir, parts_of, read_status, time_worked_s
+from ecosched.tracker.run.folder import RunDir, parts_of, time_worked_s
 
 _DOUBT = {"apportioned": 1, "modelled": 2}
 
@@ -56,13 +54,13 @@ def price_run(
     ]
     if not recorded:
         return None, None
-    started_at, ended_at, pue = recorded[0][1], recorded[-1][2].time, job.request.pue
+    started_at, ended_at, pue = recorded[0][1], recorded[-1][2].time, job.pue
     meters, lasts = [part.meter_state() for part, _, _ in recorded], [r[2] for r in recorded]
     notes = list(dict.fromkeys(note for state in meters for note in state.notes))
     series = emitted_g = run_now_g = None
     try:
         series = folder.grid().series(min(job.queued_at, started_at), max(ended_at, started_at))
-        first_choice, usual = moves.on_first_site(job), series
+        first_choice, usual = job.on_first_site(), series
         if first_choice is not job:
             usual = (
                 folder.of(first_choice).grid().series(job.queued_at, max(ended_at, job.queued_at))
@@ -74,7 +72,7 @@ def price_run(
         for part, began_at, last in recorded:
             emitted_g += co2_g(thinned(part, most_samples), series, pue)
             unbroken = _unbroken(thinned(part, most_samples))
-            run_now_g += co2_g(unbroken, usual, first_choice.request.pue, instead_at - began_at)
+            run_now_g += co2_g(unbroken, usual, first_choice.pue, instead_at - began_at)
             instead_at += last.active_s
         if not series.covers(started_at, ended_at):
             notes.append(
@@ -129,7 +127,7 @@ def _components(
 
 
 def _work_of(run: RunDir) -> Work | None:
-    status = read_status(run)
+    status = run.status()
     if not (progress := status and status.progress):
         return None
     done, total, per_epoch = progress.done, progress.total, progress.steps_per_epoch
@@ -154,13 +152,13 @@ class Prospect:
 
 
 def prospect(job: Job, run: RunDir) -> Prospect:
-    status = read_status(run)
+    status = run.status()
     progress, estimate = status.progress if status else None, None
     # A lone counter may be one stage of the job, where a history or the user covered all of it.
     outranked = progress and progress.may_repeat and job.estimate and not job.pilot
     restarted = len(parts_of(run)) > 1  # so this part has not seen the whole run
     if progress and status and status.estimate and not (outranked or restarted):
-        estimate = in_kwh(status.estimate, job.request.pue, f"From {progress.describe()}.")
+        estimate = Estimate.of(status.estimate, job.pue, f"From {progress.describe()}.")
     expected = estimate or job.estimate
     left_s = expected.duration_s - time_worked_s(run) if expected else 0.0
     return Prospect(None if outranked else progress, estimate, left_s if left_s > 0 else None)

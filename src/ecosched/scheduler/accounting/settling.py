@@ -3,22 +3,22 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ecosched.data import slots
 from ecosched.data.grid import Grid
 from ecosched.data.series import Series
 from ecosched.data.services import SERVICES, live
-from ecosched.data.services.access import Access
 from ecosched.data.services.feed import Feed
+from ecosched.data.services.service import Access
 from ecosched.data.slots import AFTER_THE_FACT, Origin, Slot
 from ecosched.data.sources import BASIS_WORDS, Settlement, Source
 from ecosched.errors import EcoschedError
 from ecosched.formats.units import DAY_S
 from ecosched.scheduler.accounting.pricing import price_run
-from ecosched.scheduler.daemon.queue import Queue
-from ecosched.scheduler.jobs.job import Job, State
+from ecosched.scheduler.jobs import transitions
+from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import Usage
+from ecosched.scheduler.jobs.store import Store
 
 _GAPS_STAY_AFTER_S = 3 * DAY_S
 _ASKED_TOGETHER_S = 3 * DAY_S
@@ -26,7 +26,7 @@ _WHOLE = 1 - 1e-6
 _MARGIN_S = 1e-3  # samples round their times
 
 
-def feed_of(queue: Queue, source: Source, access: Access) -> Feed:
+def feed_of(store: Store, source: Source, access: Access) -> Feed:
     """A job keeps the address that it was submitted with, and stays offline if it was."""
     assert source.service
     assert source.area
@@ -34,7 +34,7 @@ def feed_of(queue: Queue, source: Source, access: Access) -> Feed:
     if source.service_url:
         environment[f"ECOSCHED_{service.url_setting().upper()}"] = source.service_url
     config = replace(access.config, offline=access.config.offline or source.offline)
-    return Feed(service, source.area, queue.home.grid, Access(config, environment))
+    return Feed(service, source.area, store.home.grid, Access(config, environment))
 
 
 def moved_to(feed: Feed, job: Job, now: float) -> Source:
@@ -47,13 +47,6 @@ def moved_to(feed: Feed, job: Job, now: float) -> Source:
         )
         return replace(source, notes=[*source.notes, note])
     return source
-
-
-def awaits_settling(job: Job) -> bool:
-    settlement = job.source.settlement
-    done = settlement and settlement.final and settlement.finished_at == job.finished_at
-    ran = job.state == State.DONE and job.actual and job.finished_at
-    return bool(ran and job.source.service in SERVICES and not done)
 
 
 def _spans(job: Job) -> tuple[tuple[float, float], tuple[float, float]]:
@@ -69,9 +62,9 @@ def _observed_share(known: Sequence[Slot], start: float, end: float) -> float:
     return sum(shares.get(origin, 0) for origin in AFTER_THE_FACT)
 
 
-def _repriced(queue: Queue, job: Job) -> dict[str, Any]:
+def _repriced(store: Store, job: Job) -> Job:
     """Only the CO2 changes. A run whose folder is gone keeps its figures."""
-    folder = queue.folder(job)
+    folder = store.folder(job)
     runs = [folder.run(path.name) for path in folder.path.glob("*-[0-9]*") if path.is_dir()]
     priced = (price_run(job, folder, run)[0] for run in runs)
     by_start = {usage.started_at: usage for usage in priced if usage and usage.co2_g is not None}
@@ -82,13 +75,14 @@ def _repriced(queue: Queue, job: Job) -> dict[str, Any]:
         notes = new.notes if usage.co2_g is None else usage.notes  # they said why it had none
         return replace(usage, co2_g=new.co2_g, run_now_co2_g=new.run_now_co2_g, notes=notes)
 
-    if job.siting and len(job.siting.options) > 1:  # its other runs may have been elsewhere
-        return {"actual": again(job.actual)}
-    earlier = [again(usage) for usage in job.earlier_runs]
-    return {"actual": again(job.actual), "pilot": again(job.pilot), "earlier_runs": earlier}
+    job = replace(job, actual=again(job.actual))
+    if len(job.siting.offers) > 1:  # its other runs may have been elsewhere
+        return job
+    earlier = tuple(again(usage) or usage for usage in job.earlier_runs)
+    return replace(job, pilot=again(job.pilot), earlier_runs=earlier)
 
 
-def _revised(queue: Queue, job: Job, feed: Feed, now: float) -> tuple[Source, Series | None]:
+def _revised(store: Store, job: Job, feed: Feed, now: float) -> tuple[Source, Series | None]:
     """The job's source and slots, by what the cache now holds. No slots: its own stay."""
     assert job.finished_at
     run, whole = _spans(job)
@@ -96,7 +90,7 @@ def _revised(queue: Queue, job: Job, feed: Feed, now: float) -> tuple[Source, Se
     source, observed = job.source, slots.clipped(feed.record().observed, *kept)
     asked_at, gaps_stay_at = feed.asked_at(*whole), run[1] + _GAPS_STAY_AFTER_S
     if source.kind == "live":
-        grid = queue.folder(job).grid()
+        grid = store.folder(job).grid()
     elif _observed_share(observed, *run) >= _WHOLE:  # averages are replaced whole, or not at all
         source = moved_to(feed, job, now)
         grid = Grid(source, cache_folder=feed.folder)
@@ -116,24 +110,23 @@ def _was_heard(source: Source) -> bool:
     return bool(source.settlement and source.settlement.shares.keys() & set(AFTER_THE_FACT))
 
 
-def _settled(queue: Queue, job: Job, feed: Feed, now: float) -> Job:
-    assert job.id is not None
-    folder = queue.folder(job)
-    source, series = _revised(queue, job, feed, now)
+def _settled(store: Store, job: Job, feed: Feed, now: float) -> Job:
+    folder = store.folder(job)
+    source, series = _revised(store, job, feed, now)
     if source == job.source and series in (None, folder.kept_intensity()):
         return job
     if not folder.run().first_sample():
         return job  # with its samples gone, its CO2 stays as it was priced
-    with queue.exclusive():
-        if (latest := queue.store.get(job.id)).revision != job.revision:
+    with store.exclusive():
+        if (latest := store.get(job.id)).revision != job.revision:
             return latest
-        values = {}
+        priced = replace(job, source=source)
         if series:  # first, so that a crash leaves a job that is still to be settled
             folder.keep_intensity(series)
-            values = _repriced(queue, job.with_values({"source": source}))
+            priced = _repriced(store, priced)
         news = _was_heard(source) and not _was_heard(job.source)
         why = f"Priced again with the figures of {feed.service.title}." if news else None
-        return queue.store.change(job, why, source=source, **values)
+        return store.apply(transitions.repriced(job, priced, why))
 
 
 def _requests(jobs: Sequence[Job]) -> list[tuple[float, float]]:
@@ -148,15 +141,15 @@ def _requests(jobs: Sequence[Job]) -> list[tuple[float, float]]:
 
 
 def settle(
-    queue: Queue,
+    store: Store,
     jobs: Sequence[Job],
     access_of: Callable[[Job], Access],
     now: float,
     budget: live.Patience,
 ) -> list[Job]:
     """The jobs, with those settled that can be. A service's trouble leaves them as they are."""
-    feeds = {j.key: feed_of(queue, j.source, access_of(j)) for j in jobs if awaits_settling(j)}
-    if not feeds or queue.foreign_owner():
+    feeds = {j.key: feed_of(store, j.source, access_of(j)) for j in jobs if j.awaits_settling}
+    if not feeds or store.foreign_owner():
         return list(jobs)
     together: dict[tuple[object, ...], list[Job]] = defaultdict(list)
     for job in jobs:
@@ -168,7 +161,7 @@ def settle(
 
     def settled(job: Job) -> Job:
         try:
-            return _settled(queue, job, feeds[job.key], now)
+            return _settled(store, job, feeds[job.key], now)
         except (EcoschedError, OSError):  # a read-only home still gets its report
             return job
 

@@ -5,37 +5,32 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ecosched.data.grid import Grid
 from ecosched.errors import InputError
 from ecosched.formats import units
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.jobs.job import Job
-from ecosched.scheduler.jobs.records import Estimate, Request, Usage
+from ecosched.scheduler.jobs.records import Estimate, Usage
 from ecosched.tracker.meters import hardware
 from ecosched.tracker.progress import pilot
 from ecosched.tracker.progress.estimate import RunEstimate, estimate_repeat
 from ecosched.tracker.progress.reader import Progress
-from ecosched.tracker.run.folder import RunDir, read_status
+from ecosched.tracker.run.folder import RunDir
 
 _MODELLED_RANGE = (0.3, 1.3)  # the model assumes full load, which few jobs hold
 _ASSUMED_GB_PER_CPU = 1.0
+_YEAR_S = 365 * units.DAY_S
 _SPARE_LOAD = 0.25  # helper threads add a little to a single-threaded job
 
 
-def in_kwh(run: RunEstimate, pue: float, basis: str) -> Estimate:
-    low_kwh, kwh, high_kwh = (
-        joules * pue / JOULES_PER_KWH
-        for joules in (run.energy_range_j[0], run.energy_j, run.energy_range_j[1])
-    )
-    return Estimate(run.duration_s, run.duration_range_s, kwh, (low_kwh, high_kwh), basis)
-
-
-def from_figures(request: Request, duration_s: float, cpus: int, gpus: int) -> Estimate:
-    if request.power_w:
-        watts, (low, high) = request.power_w, (1.0, 1.0)
+def from_figures(job: Job, duration_s: float) -> Estimate:
+    cpus, gpus = (count * (job.spec.nodes or 1) for count in (job.cpus, job.gpus))
+    if job.spec.power_w:
+        watts, (low, high) = job.spec.power_w, (1.0, 1.0)
         basis = "Duration and power are as you gave them."
     else:
         ram_w = cpus * _ASSUMED_GB_PER_CPU * hardware.RAM_W_PER_GB
-        watts = hardware.processor().watts(cpus) + ram_w + gpus * request.w_per_gpu
+        watts = hardware.processor().watts(cpus) + ram_w + gpus * job.captured.w_per_gpu
         low, high = _MODELLED_RANGE
         basis = (
             f"Duration is as you gave it. Power is modelled: {units.number(watts)} W for "
@@ -43,13 +38,13 @@ def from_figures(request: Request, duration_s: float, cpus: int, gpus: int) -> E
         )
     joules = watts * duration_s
     run = RunEstimate(duration_s, joules, (duration_s, duration_s), (joules * low, joules * high))
-    return in_kwh(run, request.pue, basis)
+    return Estimate.of(run, job.pue, basis)
 
 
-def from_pilot(request: Request, run: RunDir, usage: Usage, finished: bool) -> Estimate:
+def from_pilot(job: Job, run: RunDir, usage: Usage, finished: bool) -> Estimate:
     """Raises InputError, with what was measured, where the pilot gives no estimate."""
     energy_j_at = [(sample.elapsed_s, sample.energy_j) for sample in run.samples()]
-    status = read_status(run)
+    status = run.status()
     progress = status.progress if status else None
     if finished:
         whole, basis = estimate_repeat(energy_j_at[-1:]), "The job ran to its end within the pilot."
@@ -57,46 +52,59 @@ def from_pilot(request: Request, run: RunDir, usage: Usage, finished: bool) -> E
         whole, basis = extrapolated, _basis(progress)
     else:
         raise _no_estimate(usage, progress)
-    return _with_power(whole, request, usage, basis)
+    return _with_power(whole, job, usage, basis)
 
 
-def from_history(request: Request, earlier: Sequence[Job]) -> Estimate:
+def from_history(job: Job, earlier: Sequence[Job]) -> Estimate:
     """`earlier` are jobs that succeeded, the newest first."""
-    runs = [(job.actual, job.request.pue) for job in earlier if job.actual]
+    runs = [(other.actual, other.pue) for other in earlier if other.actual]
     whole = estimate_repeat(
         [
             (u.duration_s, (u.energy_kwh - u.paused_energy_kwh) / pue * JOULES_PER_KWH)
             for u, pue in runs
         ]
     )
-    ids = ", ".join(str(job.id) for job in reversed(earlier))
+    ids = ", ".join(str(other.id) for other in reversed(earlier))
     basis = f"Estimated from its history (job{'s' * (len(earlier) > 1)} {ids}), with no pilot."
-    return _with_power(whole, request, runs[0][0], basis)
+    return _with_power(whole, job, runs[0][0], basis)
 
 
-def from_flops(request: Request, flops: float, tflops: float) -> Estimate:
-    """`tflops` and the request's power are each device's, and the devices share the work."""
-    assert request.power_w
-    device_s, devices = flops / (tflops * 1e12), request.gpus or 1
-    duration_s, joules = device_s / devices, device_s * request.power_w
+def from_flops(job: Job, flops: float, tflops: float) -> Estimate:
+    """`tflops` and the job's power are each device's, and the devices share the work."""
+    assert job.spec.power_w
+    device_s, devices = flops / (tflops * 1e12), job.spec.gpus or 1
+    duration_s, joules = device_s / devices, device_s * job.spec.power_w
     basis = (
         f"From your figures, nothing measured: {device_s / units.DAY_S:,.2f} device-days on "
-        f"{devices:,} device{'s' * (devices > 1)} of {request.power_w:g} W at PUE "
-        f"{request.pue:g} is {joules * request.pue / JOULES_PER_KWH:,.2f} kWh."
+        f"{devices:,} device{'s' * (devices > 1)} of {job.spec.power_w:g} W at PUE "
+        f"{job.pue:g} is {joules * job.pue / JOULES_PER_KWH:,.2f} kWh."
     )
     run = RunEstimate(duration_s, joules, (duration_s, duration_s), (joules, joules))
-    return in_kwh(run, request.pue, basis)
+    return Estimate.of(run, job.pue, basis)
 
 
-def _with_power(whole: RunEstimate, request: Request, usage: Usage, basis: str) -> Estimate:
-    if watts := request.power_w:
+def at_mean_intensity(job: Job, grid: Grid) -> Job:
+    """For a job too long to plan."""
+    assert job.estimate
+    now, estimate = job.submitted_at, job.estimate
+    end = now + min(estimate.duration_s, _YEAR_S)
+    g_per_kwh = grid.series(now, end).mean(now, end)
+    reason = (
+        "It runs too long for its start to matter, so it is priced at the mean intensity, "
+        f"{units.number(g_per_kwh)} g/kWh."
+    )
+    return replace(job, prediction=estimate.at(g_per_kwh), reason=reason)
+
+
+def _with_power(whole: RunEstimate, job: Job, usage: Usage, basis: str) -> Estimate:
+    if watts := job.spec.power_w:
         low_s, high_s = whole.duration_range_s
         whole = replace(
             whole, energy_j=watts * whole.duration_s, energy_range_j=(watts * low_s, watts * high_s)
         )
-        return in_kwh(whole, request.pue, f"{basis} Power is as you gave it.")
+        return Estimate.of(whole, job.pue, f"{basis} Power is as you gave it.")
     methods = ", ".join(f"{name.upper()} {part.method}" for name, part in usage.components.items())
-    return in_kwh(whole, request.pue, f"{basis} Energy: {methods}.")
+    return Estimate.of(whole, job.pue, f"{basis} Energy: {methods}.")
 
 
 def _basis(progress: Progress) -> str:
@@ -145,5 +153,5 @@ def cpus_used(run: RunDir) -> int:
 
 def cpus_of_history(earlier: Sequence[Job]) -> int:
     loads = [j.actual.cpu_s / max(j.actual.duration_s, 0.1) for j in earlier if j.actual]
-    asked = [job.cpus for job in earlier if job.pilot and not job.request.cpus]
+    asked = [job.cpus for job in earlier if job.pilot and not job.spec.cpus]
     return max(1, math.ceil(statistics.median(loads) - _SPARE_LOAD), *asked)

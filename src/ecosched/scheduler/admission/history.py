@@ -1,10 +1,10 @@
-"""Finding earlier runs of the same command on the same files. In doubt, there are none."""
+"""Whether a job's files have changed: since its earlier runs, or since it was submitted."""
 
+import glob
 import hashlib
 import json
 import os
 import re
-import socket
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -14,7 +14,7 @@ from ecosched.tracker.launch import Launch
 from ecosched.tracker.workspace.mirror import is_environment
 from ecosched.tracker.workspace.paths import argument_paths, is_within
 
-_MOST_RUNS = 5
+MOST_RUNS = 5
 _MOST_ENTRIES = 20_000
 _SCRIPT_BYTES = 1_000_000
 _CLOCK_SLACK_S = 0.05  # file times come from a coarser clock than ours
@@ -33,7 +33,10 @@ def fingerprint(job: Job, launch: Launch) -> str:
     environment = sorted(
         x for x in launch.environment.items() if not _OF_THE_TERMINAL.fullmatch(x[0])
     )
-    where = [socket.gethostname(), launch.directory, launch.cpu_ids, job.request.gpus]
+    spec = job.spec
+    where: list[object] = [os.uname().nodename, launch.directory, launch.cpu_ids, spec.gpus]
+    if spec.sites:
+        where += [spec.sites, spec.exported, spec.nodes, spec.cpus, spec.slurm_options]
     return hashlib.sha256(json.dumps([launch.argv, environment, where]).encode()).hexdigest()[:24]
 
 
@@ -75,14 +78,14 @@ def _relevant_paths(launch: Launch, state_folder: str) -> Iterator[str]:
             yield from _walk(path, state_folder)
 
 
-def earlier_runs(store: Store, job: Job, launch: Launch, state_folder: str) -> list[Job]:
+def earlier_runs(store: Store, job: Job, launch: Launch) -> list[Job]:
     """Successful jobs like this one since which none of its files has changed, newest first."""
-    alike = [j for j in store.successes(job.fingerprint or "", _MOST_RUNS) if j.actual]
-    return still_valid(alike, launch, state_folder) if alike else []
+    alike = store.successes(job, MOST_RUNS)
+    return still_valid(alike, launch, str(store.home.state)) if alike else []
 
 
 def still_valid(alike: list[Job], launch: Launch, state_folder: str) -> list[Job]:
-    spans = [(j.started_at or 0, j.finished_at or 0) for j in alike]
+    spans = [(j.started_at or 0, j.siting.results_at or j.finished_at or 0) for j in alike]
     changed_at = 0.0
     for path in _relevant_paths(launch, state_folder):
         with suppress(OSError):
@@ -90,11 +93,43 @@ def still_valid(alike: list[Job], launch: Launch, state_folder: str) -> list[Job
             is_output = any(
                 start - _CLOCK_SLACK_S <= at <= end + _CLOCK_SLACK_S for start, end in spans
             )
-            was_input = any(path in j.request.digests for j in alike) and not path.endswith(".json")
+            was_input = any(path in j.captured.digests for j in alike) and not path.endswith(
+                ".json"
+            )
             if not is_output or was_input or path.lower().endswith(_CODE):
                 changed_at = max(changed_at, at)
+    # A snapshot and a site both take the files some time before the run starts.
+    taken = (j.submitted_at if j.spec.snapshot or j.siting.offers else j.started_at for j in alike)
+    return [job for job, at in zip(alike, taken, strict=True) if changed_at < (at or 0)]
+
+
+_LARGEST_BYTES = 2_000_000
+_MOST_MODULES = 200
+_WATCHED = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin", ".py", ".sh")
+
+
+def _digest(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.sha256(file.read(_LARGEST_BYTES)).hexdigest()[:16]
+    except OSError:
+        return None
+
+
+def digests(launch: Launch) -> dict[str, str]:
+    """Of the script, the modules beside it and the settings files that its arguments name."""
+    paths = [p for p in argument_paths(launch) if p.endswith(_WATCHED)]
+    if launch.script:
+        beside = glob.glob(os.path.join(glob.escape(os.path.dirname(launch.script)), "*.py"))
+        paths += [launch.script, *sorted(beside)[:_MOST_MODULES]]
+    return {path: digest for path in paths if os.path.isfile(path) and (digest := _digest(path))}
+
+
+def edit_warnings(at_submission: dict[str, str]) -> list[str]:
+    edited = [os.path.basename(p) for p, digest in at_submission.items() if _digest(p) != digest]
+    if not edited:
+        return []
     return [
-        j
-        for j in alike
-        if changed_at < (j.submitted_at if j.request.snapshot else j.started_at or 0)
+        f"Edited after submission: {', '.join(edited[:5])}{' and more' if edited[5:] else ''}. "
+        "A job runs its files as they are when it starts, unless submitted with --snapshot."
     ]

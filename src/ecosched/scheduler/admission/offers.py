@@ -1,4 +1,4 @@
-"""Turning the sites that the user named into a job's options."""
+"""Turning the sites that the user named into a job's offers."""
 
 import os
 import time
@@ -7,40 +7,37 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
+from ecosched import config
 from ecosched.config import Config
 from ecosched.data import regions
-from ecosched.data.choice import GridSpec, pick_grid
+from ecosched.data.choice import pick_grid
 from ecosched.data.grid import Grid, bundled
 from ecosched.data.own_figures import own_figures
-from ecosched.data.sources import BASIS_WORDS
+from ecosched.data.sources import BASIS_WORDS, GridSpec
 from ecosched.errors import EcoschedError, InputError
 from ecosched.formats.tables.hints import FileHints
 from ecosched.scheduler.backends import transfer, transport
-from ecosched.scheduler.backends.far import directives
+from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.backends.sites import Site, Sites
-from ecosched.scheduler.jobs import moves
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job
-from ecosched.scheduler.jobs.records import Offer, Siting, Transfer
+from ecosched.scheduler.jobs.records import LOCAL, Offer, Transfer
+from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.system.home import Home
 from ecosched.tracker import launch
 
 _GOOD_NEWS_HOLDS_S = 60.0
 _PROBE_S = 20.0
-_REFUSED = (
-    ("--array", "-a", "Submit each task as a job."),
-    ("--begin", "-b", "Give --not-before instead."),
-    ("--clusters", "-M", "Add each cluster as a site."),
-    ("--wait", "-W", "Give `submit --wait` instead."),
-    ("--wrap", None, "Give the command itself."),
-    ("hetjob", None, "Submit each part as a job."),
-)
 
 
 def grid_of(site: Site, config: Config, home: Home, offline: bool) -> Grid:
     if site.intensity and not site.region:
         return own_figures(site.intensity, None, FileHints(), [], time.time())
-    grid = pick_grid(GridSpec(site.region, site.intensity, offline=offline), config, home)
+    grid = pick_grid(
+        GridSpec((site.region,) if site.region else (), site.intensity, offline=offline),
+        config,
+        home,
+    )
     if site.region or not site.ssh:
         return grid
     note = f"Site {site.name} has no region, so it is priced as this machine is."
@@ -70,14 +67,14 @@ def on_one_basis(grids: Mapping[str, Grid]) -> dict[str, Grid]:
     return {**grids, **averages}
 
 
-def probe(sites: Sites, named: Sequence[Site]) -> None:
+def _probe(sites: Sites, named: Sequence[Site]) -> None:
     """Ask those that have not been heard from lately, all at once."""
 
     def ask(site: Site) -> None:
         try:
-            sites.note_health(site.name, transport.describe(site, _PROBE_S)["trouble"])
+            sites.note_reply(site.name, transport.describe(site, _PROBE_S))
         except transport.Unreachable as error:
-            sites.note_health(site.name, error.cause)
+            sites.note_trouble(site.name, error.cause)
 
     def is_fresh(site: Site) -> bool:
         health = sites.health(site.name)
@@ -87,45 +84,7 @@ def probe(sites: Sites, named: Sequence[Site]) -> None:
         list(pool.map(ask, [site for site in named if not is_fresh(site)]))
 
 
-def check_slurm_options(options: Sequence[str]) -> None:
-    for long, short, remedy in _REFUSED:
-        if directives.value(options, long, short) is not None:
-            raise InputError(f"Slurm's {long} cannot be used through ecosched.", remedy)
-
-
-def check_site(site: Site, command: Sequence[str], siting: Siting, gpus: int | None) -> None:
-    if not site.slurm and (siting.directives or (siting.nodes or 1) > 1 or siting.slurm_options):
-        raise InputError(
-            f"A batch script, --nodes and --slurm-option need Slurm, which {site.name} lacks.",
-            "Name only sites that were added with --slurm.",
-        )
-    if gpus and site.gpus is not None and gpus > site.gpus:
-        raise InputError(
-            f"--gpus {gpus} is more than the {site.gpus} of {site.name}.", "Ask for fewer."
-        )
-    script = next(filter(launch.names_a_script, command[:2]), "")
-    if not site.shared and os.path.normpath(script).startswith("../"):
-        raise InputError(
-            f"{script} is outside the working directory, so it would not reach {site.name}.",
-            "Submit from a folder that holds it.",
-        )
-
-
-def check_command(command: Sequence[str]) -> list[str]:
-    """The site resolves the command, so this can check little. Returns its #SBATCH lines."""
-    if not command:
-        return []
-    first = command[0]
-    if os.path.basename(first) == "sbatch":
-        raise InputError("ecosched calls sbatch itself.", "Leave it out, and name the script.")
-    if launch.names_a_script(first) and not (os.path.isabs(first) or os.path.isfile(first)):
-        raise launch.not_found(first)
-    lines = directives.read(first) if os.path.isfile(first) else []
-    check_slurm_options(directives.words(lines))
-    return lines
-
-
-def measure_project(home: Home, directory: str, command: Sequence[str]) -> int:
+def _measure_project(home: Home, directory: str, command: Sequence[str]) -> int:
     names = transfer.files_to_send(directory, str(home.state))
     for word in command[:2]:
         name = os.path.relpath(os.path.join(directory, word), directory)
@@ -147,21 +106,62 @@ def transfer_co2_g(size_bytes: int, grids: Sequence[Grid]) -> float:
     return Transfer(size_bytes).energy_kwh * g_per_kwh
 
 
-def option_for(sites: Sites, name: str, grids: Mapping[str, Grid], size_bytes: int) -> Offer:
-    site, source = sites.get(name), grids[name].source
-    send_bytes = 0 if site.shared else size_bytes
-    send_co2_g = transfer_co2_g(send_bytes, list(grids.values()))
-    pue = site.pue or source.pue or 1.0
-    return Offer(name, source, pue, send_bytes, send_co2_g, unreachable=sites.is_down(name))
+def _offers(
+    home: Home, named: Sequence[Site], grids: Mapping[str, Grid], spec: JobSpec, directory: str
+) -> dict[str, Offer]:
+    travels = spec.command and not all(site.shared for site in named)
+    size_bytes = _measure_project(home, directory, spec.command) if travels else 0
+    offers = {}
+    for site in named:
+        source, send_bytes = grids[site.name].source, 0 if site.shared else size_bytes
+        sending = send_bytes, transfer_co2_g(send_bytes, list(grids.values()))
+        pue, down = site.pue or source.pue or 1.0, Sites(home).is_down(site.name)
+        offers[site.name] = Offer(site.name, source, pue, *sending, unreachable=down)
+    return offers
 
 
-def folder_on(home: Home, job: Job, site: str) -> JobFolder:
-    return JobFolder(home, job.with_values(moves.to_site(job, site)))
+def gather(
+    home: Home, spec: JobSpec, directory: str, settings: Config
+) -> tuple[tuple[Offer, ...], dict[str, Grid]]:
+    """An offer for each site that was named, and each one's figures."""
+    of_here = {"--region": spec.grid.regions, "--intensity": spec.grid.intensity}
+    for option, value in {**of_here, "--pue": spec.pue, "--service": spec.grid.service}.items():
+        if value and LOCAL not in spec.sites:
+            raise InputError(f"{option} is each site's own.", "Leave it out.")
+    named = [Sites(home).get(name) for name in spec.sites if name != LOCAL]
+    grids = {site.name: grid_of(site, settings, home, spec.grid.offline) for site in named}
+    if LOCAL in spec.sites:
+        grids[LOCAL] = pick_grid(spec.grid, settings, home)
+    grids = on_one_basis(grids)
+    if spec.command and len(spec.sites) > 1:
+        _probe(Sites(home), named)
+    offers = _offers(home, named, grids, spec, directory)
+    if here := grids.get(LOCAL):
+        offers[LOCAL] = Offer(LOCAL, here.source, spec.pue or here.source.pue or settings.pue)
+    return tuple(offers[name] for name in spec.sites), grids
 
 
-def keep_rows(home: Home, job: Job, grids: Mapping[str, Grid]) -> None:
-    """Copy the figures of each site that has a file of its own."""
-    for name, grid in grids.items():
-        if grid.rows:
-            rows = grid.rows.between(job.submitted_at, grid.rows.end)
-            folder_on(home, job, name).keep_intensity(rows)
+def widened(home: Home, backends: Backends, job: Job, names: Sequence[str]) -> tuple[Offer, ...]:
+    """A job's offers, and those of sites that it was not submitted with. May ask a grid service."""
+    offers = job.siting.offers or (Offer(LOCAL, job.source, job.pue),)
+    if not (new := [name for name in names if name not in (offer.site for offer in offers)]):
+        return offers
+    if LOCAL in new:  # its command was never resolved here
+        raise InputError(f"Job {job.id} was not made to run on {LOCAL}.", "Submit it again.")
+    for name in new:
+        backends.get(name).check(replace(job.spec, gpus=job.gpus), job.captured)
+    named, settings = [Sites(home).get(name) for name in new], config.load(home.config)
+    job = replace(job, siting=replace(job.siting, offers=offers))
+    grids = {offer.site: JobFolder(home, job.on_site(offer.site)).grid() for offer in offers}
+    fresh = {site.name: grid_of(site, settings, home, job.spec.grid.offline) for site in named}
+    agreed = on_one_basis(grids | fresh)
+    if any(agreed[name].source != grid.source for name, grid in grids.items()):
+        raise InputError(
+            f"The figures of {new[0]} cannot be compared with those of job {job.id}.",
+            "Submit it again.",
+        )
+    offers += tuple(_offers(home, named, agreed, job.spec, job.captured.directory).values())
+    job = replace(job, siting=replace(job.siting, offers=offers))
+    for name in new:
+        JobFolder(home, job.on_site(name)).keep_rows(agreed[name])
+    return offers

@@ -14,8 +14,9 @@ import ecosched
 from ecosched.errors import EcoschedError
 from ecosched.formats import units
 from ecosched.scheduler.backends import transfer, transport
+from ecosched.scheduler.backends.protocol import Reply
 from ecosched.scheduler.backends.sites import Site, Sites
-from ecosched.scheduler.backends.transport import Message, Unreachable
+from ecosched.scheduler.backends.transport import Unreachable
 
 _CLOCK_TOLERANCE_S = 10.0
 _INSTALL_TIMEOUT_S = 600.0
@@ -54,9 +55,9 @@ def _ssh_remedy(site: Site, cause: str) -> str:
     return f"Check the name, your network or VPN, and that `{by_hand}` works."
 
 
-def _hardware(seen: Message) -> str:
-    gpus = [f"{count} x {name}" for name, count in Counter[str](seen["gpus"]).items()]
-    return ", ".join([f"{seen['cpus']} CPUs", *gpus])
+def _hardware(seen: Reply) -> str:
+    gpus = [f"{count} x {name}" for name, count in Counter[str](seen.gpus).items()]
+    return ", ".join([f"{seen.cpus} CPUs", *gpus])
 
 
 def _findings(sites: Sites, site: Site) -> Iterator[Finding]:
@@ -72,34 +73,36 @@ def _findings(sites: Sites, site: Site) -> Iterator[Finding]:
         asked_at, seen, answered_at = time.time(), transport.describe(site), time.time()
     except Unreachable as error:
         remedy = f"Run `ecosched site check {name} --install`, or add it again with --python."
-        if "Errno" in error.cause:
+        if isinstance(error, transport.Unusable):
             remedy = "Add it again with --dir, naming a folder that you may write to."
         yield Finding("Install", False, error.cause, remedy)
         return
-    yield Finding("Install", True, f"ecosched {seen['version']}, working in {seen['root']}")
-    ahead_s = seen["time"] - min(max(seen["time"], asked_at), answered_at)
+    sites.note_reply(site.name, seen)
+    advice = sites.upgrade_advice(site.name) or ""
+    yield Finding("Install", True, f"ecosched {seen.version}, working in {seen.root}", advice)
+    ahead_s = seen.time - min(max(seen.time, asked_at), answered_at)
     if abs(ahead_s) > _CLOCK_TOLERANCE_S:
         how = f"{units.duration(abs(ahead_s))} {'ahead of' if ahead_s > 0 else 'behind'} this one"
         remedy = "Jobs would start that far off plan. Turn on NTP on the machine that is wrong."
         yield Finding("Clock", False, how, remedy)
     else:
         yield Finding("Clock", True, "agrees with this one")
-    if not (site.shared or seen["rsync"]):
+    if not (site.shared or seen.rsync):
         yield Finding("Files", False, "rsync is missing there", "Have it installed.")
     if site.slurm:
         remedy = "Check that `sinfo` works there in a non-interactive shell, and the partition."
-        trouble = seen["trouble"]
+        trouble = seen.trouble
         yield Finding("Slurm", not trouble, trouble or "answers", remedy if trouble else "")
     else:  # under Slurm this would be the login node, which says nothing of the others
-        gpus = len(seen["gpus"]) if site.gpus is None else site.gpus
-        sites.put(site.name, replace(site, cpus=site.cpus or seen["cpus"], gpus=gpus))
+        gpus = len(seen.gpus) if site.gpus is None else site.gpus
+        sites.put(site.name, replace(site, cpus=site.cpus or seen.cpus, gpus=gpus))
         yield Finding("Hardware", True, _hardware(seen))
 
 
 def check(sites: Sites, site: Site) -> list[Finding]:
     findings = list(_findings(sites, site))
     failed = (f.detail for f in findings if not f.ok and f.check != "Clock")
-    sites.note_health(site.name, next(failed, None))
+    sites.note_trouble(site.name, next(failed, None))
     return findings
 
 

@@ -1,8 +1,18 @@
-"""What runs on a site. It needs the standard library, psutil and the tracker, and no network."""
+"""What travels to a site's agent and back, as one line of JSON each way.
 
-from dataclasses import dataclass, field
+Either end may be the older one. So a new field needs a default under which all goes as before,
+and each end passes over fields that it does not know.
+"""
 
-PROTOCOL = 1
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from ecosched.tracker.records import RunResult, RunSpec
+
+PROTOCOL = 1  # raised only by a change that an older agent must refuse
+REVISION = 2  # of the agent. From 2 on it can pause a run and ask it to checkpoint
 REPLY_MARK = b"ecosched-reply:"  # a login script may print before us
 
 
@@ -22,3 +32,83 @@ class Order:
     uses_srun: bool = False
     directives: list[str] = field(default_factory=list)  # #SBATCH lines; the later wins
     sbatch_options: list[str] = field(default_factory=list)  # these beat the lines
+
+
+@dataclass(frozen=True)
+class Parcel:
+    order: Order
+    spec: RunSpec
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What a run that the site holds should be doing."""
+
+    want: Literal["run", "stop", "withdraw"]
+    start_at: float | None = None
+    have: dict[str, int] = field(default_factory=dict, compare=False)  # bytes of each log
+    stop: tuple[int, float, bool] | None = None  # a `StopRequest`
+    paused: bool = False
+    resume_at: float | None = None  # by itself, since we may be asleep then
+
+
+@dataclass(frozen=True)
+class Request:
+    do: Literal["describe", "visit"]
+    projects: dict[str, list[str]] = field(default_factory=dict)  # the files that each should have
+    orders: dict[str, Parcel] = field(default_factory=dict)
+    runs: dict[str, Wish] = field(default_factory=dict)
+    forget: list[str] = field(default_factory=list)
+    root: str = ""
+    slurm: bool = False
+    slurm_conf: str | None = None
+    partition: str | None = None
+    protocol: int = PROTOCOL
+
+
+@dataclass(frozen=True)
+class News:
+    stage: Literal["unknown", "gone", "withdrawn", "waiting", "running", "over"]
+    trouble: str | None = None
+    unstarted: bool = False  # of one that is gone: it surely had not started
+    told: float | None = None  # its start
+    waited_s: float | None = None  # past that
+    logs: dict[str, str] = field(default_factory=dict)  # what each has gained, in base64
+    notes: dict[str, Any] = field(default_factory=dict)  # JSON files, whole
+    frozen: bool = False
+    result: RunResult | None = None
+    written: list[str] = field(default_factory=list)
+    slurm_id: str | None = None
+    slurm_reason: str | None = None
+    slurm_ending: str | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    error: str | None = None  # nothing was done
+    trouble: str | None = None  # with its launcher
+    root: str = ""
+    version: str = ""
+    revision: int = 1
+    time: float = 0.0
+    cpus: int = 0
+    gpus: list[str] = field(default_factory=list)
+    rsync: bool = False
+    stored: dict[str, str | None] = field(default_factory=dict)  # by order, why it was not
+    news: dict[str, News] = field(default_factory=dict)
+    more: bool = False  # ask again at once
+
+    def encode(self, slurm: bool) -> bytes:
+        sent = asdict(self)
+        # Version 0.1 goes by whether these two are there at all.
+        if not self.error:
+            del sent["error"]
+        for news in () if slurm else sent["news"].values():
+            del news["slurm_id"]
+        return b"\n" + REPLY_MARK + json.dumps(sent).encode() + b"\n"
+
+
+def moved_into(word: str, directory: str, copy: str) -> str:
+    """An argument that names something in the working directory, for a run in a copy of it."""
+    inside = rf"^([-\w.]+=)?{re.escape(directory)}(?=/|$)"
+    return re.sub(inside, lambda match: (match[1] or "") + copy, word)

@@ -1,16 +1,19 @@
 """The user's sites, in sites.json beside the config, and how each last answered."""
 
-import difflib
 import json
 import re
+import shlex
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter
+import msgspec
 
 from ecosched.errors import InputError
+from ecosched.formats.numbers import parse_pue, whole
+from ecosched.formats.options import option, parse_text, switch
+from ecosched.scheduler.backends.protocol import REVISION, Reply
 from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.system import atomic, locks
 from ecosched.system.home import Home
@@ -20,31 +23,45 @@ _NAME = re.compile(r"[^\W_][^/\x00-\x1f\x7f]{0,39}")
 _BAD_NEWS_HOLDS_S = 900.0
 
 
+def _host(text: str, name: str) -> str:
+    if not text or text[0] in "-/." or any(c in text for c in " \t\n/:"):
+        raise InputError(
+            f"{name}: {text!r} is not a host.",
+            "Give HOST or USER@HOST. A port or a jump host belongs in ~/.ssh/config.",
+        )
+    return text
+
+
+def _text(flag: str, metavar: str, help: str, default: str | None = None, **more: Any) -> Any:
+    return option(flag, parse_text, metavar, help, default, **more)
+
+
 @dataclass(frozen=True)
 class Site:
     name: str
-    folder: str  # on the site
-    python: str  # one that has ecosched
-    region: str | None = None
-    intensity: str | None = None
-    pue: float | None = None
-    cpus: int | None = None
-    gpus: int | None = None
-    ssh: str | None = None
-    ssh_config: str | None = None
-    shared: bool = False  # it sees our files under the same paths
-    setup: str | None = None
-    slurm: bool = False
-    partition: str | None = None
-    account: str | None = None
-    slurm_options: list[str] = field(default_factory=list)
-    slurm_conf: str | None = None
+    folder: str = _text("--dir", "PATH", "Our folder there, seen by all its nodes.", "")
+    python: str = _text("--python", "PATH", "One there with ecosched, or to --install from.", "")
+    region: str | None = _text("--region", "R", "Its zone, country, state or cloud region.")
+    intensity: str | None = _text("--intensity", "FILE_OR_NUMBER", "Its own figures, in g/kWh.")
+    pue: float | None = option("--pue", parse_pue, "X", "Its building's overhead. Default: 1.")
+    cpus: int | None = option("--cpus", whole(1, 10**6), "N", "The most to use at once.")
+    gpus: int | None = option("--gpus", whole(0, 10**5), "N", "The same for GPUs.")
+    ssh: str | None = option("--ssh", _host, "HOST", "Reach it by ssh. Default: it is here.")
+    ssh_config: str | None = _text("--ssh-config", "FILE", "In place of ~/.ssh/config.")
+    shared: bool = switch("--shared", "It sees your files under the same paths: send none.")
+    setup: str | None = _text("--setup", "SHELL", "Run before each job: 'module load cuda'.")
+    slurm: bool = switch("--slurm", "Launch through Slurm. Default: as a plain process.")
+    partition: str | None = _text("--partition", "NAME", "Slurm's partition.")
+    account: str | None = _text("--account", "NAME", "Slurm's account.")
+    slurm_options: tuple[str, ...] = _text("--slurm-option", "OPTION", "For sbatch.", many=True)
+    slurm_conf: str | None = _text("--slurm-conf", "FILE", "Default: $SLURM_CONF, if not by ssh.")
     path: str | None = None  # where Slurm's commands were, for a site without ssh
 
 
 class Health(NamedTuple):
     at: float
     trouble: str | None
+    outdated: str | None = None  # its version, if it is older than ours
 
 
 class Sites:
@@ -54,7 +71,7 @@ class Sites:
 
     def all(self) -> dict[str, Site]:
         try:
-            sites = TypeAdapter(list[Site]).validate_python(json.loads(self._file.read_bytes()))
+            sites = msgspec.convert(json.loads(self._file.read_bytes()), list[Site], strict=False)
         except FileNotFoundError:
             return {}
         except ValueError:
@@ -66,6 +83,8 @@ class Sites:
     def get(self, name: str) -> Site:
         sites = self.all()
         if name not in sites:
+            import difflib
+
             near = difflib.get_close_matches(name, [LOCAL, *sites], 1)
             raise InputError(
                 f"There is no site {name!r}.",
@@ -93,14 +112,30 @@ class Sites:
 
     def folder(self, name: str) -> Path:
         """On this machine."""
-        return atomic.make_private_dir(self._home.state / "sites" / name)
+        return atomic.make_private_dir(self._home.sites / name)
 
     def health(self, name: str) -> Health | None:
-        stored = atomic.read_json(self._home.state / "sites" / name / "health.json")
+        stored = atomic.read_json(self._home.sites / name / "health.json")
         return Health(*stored) if stored else None
 
-    def note_health(self, name: str, trouble: str | None) -> None:
-        atomic.write_json(self.folder(name) / "health.json", [time.time(), trouble], durable=False)
+    def note_trouble(self, name: str, trouble: str | None) -> None:
+        before = self.health(name)
+        self._note(name, Health(time.time(), trouble, before.outdated if before else None))
+
+    def note_reply(self, name: str, reply: Reply) -> None:
+        outdated = reply.version if reply.revision < REVISION else None
+        self._note(name, Health(time.time(), reply.trouble, outdated))
+
+    def _note(self, name: str, health: Health) -> None:
+        atomic.write_json(self.folder(name) / "health.json", health, durable=False)
+
+    def upgrade_advice(self, name: str) -> str | None:
+        if not ((health := self.health(name)) and health.outdated):
+            return None
+        return (
+            f"{name} has the older ecosched {health.outdated}. Its jobs go on, but cannot be "
+            f"paused. `ecosched site check {shlex.quote(name)} --install` upgrades it."
+        )
 
     def is_down(self, name: str) -> bool:
         health = self.health(name)

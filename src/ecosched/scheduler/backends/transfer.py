@@ -76,6 +76,15 @@ def files_to_send(directory: str, state_folder: str) -> list[str]:
     return sorted(os.path.relpath(path, directory) for path in files)
 
 
+def frozen_files(copy: str, directory: str, state_folder: str) -> tuple[list[str], list[str]]:
+    """Those to send from a snapshot, and those that it leaves in the working directory."""
+    names = files_to_send(copy, state_folder)
+    links = {name for name in names if os.path.islink(os.path.join(copy, name))}
+    live = files_to_send(directory, state_folder)
+    linked = [name for name in live if links.intersection(map(str, (name, *Path(name).parents)))]
+    return [name for name in names if name not in links], linked
+
+
 def size_bytes(directory: str, names: Sequence[str]) -> int:
     paths = (Path(directory, name) for name in names)
     return sum(path.lstat().st_size for path in paths if path.is_file())

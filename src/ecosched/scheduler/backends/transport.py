@@ -5,14 +5,15 @@ import os
 import shlex
 import subprocess
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import asdict, replace
+
+import msgspec
 
 from ecosched.errors import EcoschedError
-from ecosched.scheduler.backends.protocol import PROTOCOL, REPLY_MARK
+from ecosched.scheduler.backends.protocol import REPLY_MARK, Reply, Request
 from ecosched.scheduler.backends.sites import Site
 
-Message = dict[str, Any]
-_AGENT = ["-E", "-P", "-m", "ecosched.scheduler.sites.far.agent"]
+_AGENT = ["-E", "-P", "-m", "ecosched.scheduler.sites.far.agent"]  # which every version has
 _SSH_OPTIONS = (
     "BatchMode=yes",  # also refuses a host whose key is unknown
     "ConnectTimeout=15",
@@ -27,6 +28,10 @@ VISIT_TIMEOUT_S = 3600.0  # copying a large project takes time; a dead connectio
 
 class Unreachable(EcoschedError):
     pass
+
+
+class Unusable(Unreachable):
+    """Its agent ran, but cannot use our folder there."""
 
 
 def ssh_command(site: Site) -> list[str]:
@@ -65,18 +70,19 @@ def run(
     return done
 
 
-def ask(site: Site, request: Message, timeout_s: float) -> Message:
-    about = {"root": site.folder, "slurm": site.slurm, "slurm_conf": site.slurm_conf}
-    given = json.dumps(request | about | {"protocol": PROTOCOL}).encode()
+def ask(site: Site, request: Request, timeout_s: float) -> Reply:
+    request = replace(request, root=site.folder, slurm=site.slurm, slurm_conf=site.slurm_conf)
+    given = json.dumps(asdict(replace(request, partition=site.partition))).encode()
     done = run(site, [from_home(site.python), *_AGENT], given, timeout_s)
     try:
-        reply: Message = json.loads(done.stdout.rpartition(REPLY_MARK)[2].partition(b"\n")[0])
+        line = done.stdout.rpartition(REPLY_MARK)[2].partition(b"\n")[0]
+        reply = msgspec.convert(json.loads(line), Reply)
     except ValueError:
         raise Unreachable(f"ecosched did not run there: {last_words(done.stderr)}") from None
-    if "error" in reply:
-        raise Unreachable(reply["error"])
+    if reply.error:
+        raise (Unusable if reply.root else Unreachable)(reply.error)
     return reply
 
 
-def describe(site: Site, timeout_s: float = 90.0) -> Message:
-    return ask(site, {"do": "describe", "partition": site.partition}, timeout_s)
+def describe(site: Site, timeout_s: float = 90.0) -> Reply:
+    return ask(site, Request("describe"), timeout_s)

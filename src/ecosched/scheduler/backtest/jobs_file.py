@@ -1,7 +1,8 @@
 """A user's jobs file: `submit,duration_s,deadline` rows, optionally with `watts` and `gpus`."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +15,84 @@ from ecosched.formats.tables.hints import FileHints
 from ecosched.formats.tables.sheets import Row, read_rows
 from ecosched.formats.tables.stamps import is_time, parse_times
 from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
-from ecosched.scheduler.backtest import quantities, workloads
-from ecosched.scheduler.backtest.quantities import Cells
+from ecosched.scheduler.backtest import workloads
 from ecosched.scheduler.backtest.workloads import Arrival, Workload
+
+Cells = Sequence[tuple[int, str]]
+"""One column: each cell's line and text."""
+
+_MARKS = {"point": ".", "comma": ","}
+_OTHER_MARK = {".": ",", ",": "."}
+_DIGITS = re.compile(r"[\d.,]*\d")
+_DOUBTFUL = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)['\u2019 \u00a0\u202f](?=\d{3}(?!\d))")
+_STOPWATCH = re.compile(r"(\d+):([0-5]\d):([0-5]\d)")
+
+
+def _digits(text: str) -> str:
+    match = _DIGITS.match(_SPACED_THOUSANDS.sub("", text))
+    return match[0] if match else ""
+
+
+def decimal_mark(columns: Sequence[tuple[Cells, float]], hint: str | None, where: str) -> str:
+    """The file's own, from numbers that leave no doubt.
+
+    With each column comes the value below which 1.234 is more likely to mean 1234.
+    """
+    if hint:
+        return _MARKS[hint]
+    shown, doubts = set(), []
+    for cells, least in columns:
+        numbers = [(line, _digits(text)) for line, text in cells]
+        ungrouped = any(re.match(r"\d{4}", digits) for _, digits in numbers)
+        for line, digits in numbers:
+            if not (marks := re.findall("[.,]", digits)):
+                continue
+            if marks.count(marks[-1]) > 1:
+                shown.add(_OTHER_MARK[marks[-1]])
+            elif ungrouped or not _DOUBTFUL.fullmatch(digits):
+                shown.add(marks[-1])
+            elif marks == [","] or float(digits) < least:
+                doubts.append((line, digits))
+    if len(shown) == 1:
+        return shown.pop()
+    if doubts:
+        line, digits = min(doubts)
+        raise InputError(
+            f"{where}, line {line}: the mark in {digits!r} could be for thousands or decimals.",
+            "Say which marks decimals: --jobs-decimal point or comma.",
+        )
+    return "."
+
+
+def _plain(text: str, mark: str) -> str:
+    text = re.sub(rf"(?<=\d)[{_OTHER_MARK[mark]}](?=\d{{3}}(?!\d))", "", text)
+    return _SPACED_THOUSANDS.sub("", text).replace(",", ".").strip().lower()
+
+
+def number(text: str, mark: str) -> float:
+    """NaN, which fails every comparison, where the text is no number."""
+    try:
+        return float(_plain(text, mark))
+    except ValueError:
+        return math.nan
+
+
+def watts(text: str, mark: str, unit_w: float) -> float:
+    if unit := re.search(r"(k?)w(atts?)?$", text, re.I):
+        text, unit_w = text[: unit.start()], 1000 if unit[1] else 1
+    return number(text, mark) * unit_w
+
+
+def seconds(text: str, mark: str, unit_s: float) -> float:
+    """`14400` in the column's unit, or `4h` or `4:00:00` in their own."""
+    if clock := _STOPWATCH.fullmatch(text):
+        return int(clock[1]) * HOUR_S + int(clock[2]) * MINUTE_S + int(clock[3])
+    try:
+        return times.parse_duration(_plain(text, mark), "")
+    except InputError:
+        return number(text, mark) * unit_s
+
 
 _LAYOUT = (
     "It needs the columns submit,duration_s,deadline, and may have watts and gpus, with rows such "
@@ -142,18 +218,18 @@ def _sizes(table: _Table, decimal: str | None, where: str) -> list[tuple[float, 
     """Each job's seconds, watts and GPUs."""
     columns, units = table.columns, {"watts": 1.0} | table.units
     least = {"duration_s": 1000 * (units["duration_s"] == 1), "watts": 10 / units["watts"]}
-    mark = quantities.decimal_mark([(columns[n], low) for n, low in least.items()], decimal, where)
+    mark = decimal_mark([(columns[n], low) for n, low in least.items()], decimal, where)
 
     def duration_s(text: str) -> float | None:
-        value = quantities.seconds(text, mark, units["duration_s"])
+        value = seconds(text, mark, units["duration_s"])
         return value if 1e-3 <= value <= times.LONGEST_S else None
 
     def power_w(text: str) -> float | None:
-        value = quantities.watts(text, mark, units["watts"]) if text else workloads.DEFAULT_POWER_W
+        value = watts(text, mark, units["watts"]) if text else workloads.DEFAULT_POWER_W
         return value if 0 <= value <= _MOST_W else None
 
     def gpus(text: str) -> float | None:
-        value = quantities.number(text, mark) if text else 1.0
+        value = number(text, mark) if text else 1.0
         return value if 0 <= value <= 1e9 and value.is_integer() else None
 
     durations = "Give seconds above 0, or a span such as 4h."

@@ -71,7 +71,7 @@ def past(finished: Sequence["Job"], history: Series) -> Workload:
     jobs = []
     for job in finished:
         if job.finished_at and job.actual and (duration_s := job.actual.duration_s) > 0:
-            submit = max(job.queued_at, job.request.not_before or 0)
+            submit = max(job.queued_at, job.not_before or 0)
             deadline = job.deadline or submit + duration_s + DEFAULT_SLACK_S
             working_kwh = job.actual.energy_kwh - job.actual.paused_energy_kwh
             power_w = working_kwh * units.JOULES_PER_KWH / duration_s

@@ -1,17 +1,22 @@
-"""Starting, finding and stopping the daemon. Its lock, not its pid, says whether it runs."""
+"""Starting, finding and stopping the daemon and the grid's upkeep. Locks say whether they run."""
 
+import os
+import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
-import psutil
-
+from ecosched.data.sources import forbids_network
 from ecosched.errors import EcoschedError
+from ecosched.scheduler.jobs.job import Job, Kind, with_alternatives
 from ecosched.system import atomic, locks, workers
 from ecosched.system.home import Home
 from ecosched.tracker.processes import Identity
 
 _PATIENCE_S = 30.0
+_AFTER_CRASH_S = 60.0
 
 
 def is_running(home: Home) -> bool:
@@ -27,40 +32,63 @@ def take_lock(home: Home) -> int | None:
 
 
 def announce(home: Home, pid: int) -> None:
-    with suppress(OSError, psutil.Error):
+    with suppress(Exception):  # it may have ended already
         atomic.write_json(home.daemon_identity, asdict(Identity.of(pid)), durable=False)
 
 
 def ensure_running(home: Home) -> None:
     if (lock := take_lock(home)) is not None:
-        arguments = [str(home.state), str(home.config)]
-        pid = workers.spawn("scheduler.daemon", arguments, log=home.daemon_log, lock=lock)
+        pid = workers.spawn("scheduler.daemon", home.arguments, log=home.daemon_log, lock=lock)
         announce(home, pid)
 
 
-def find(home: Home) -> psutil.Process | None:
+def find(home: Home) -> Identity | None:
     for _ in range(40):  # a new daemon has its lock a moment before its pid is on file
         if not is_running(home):
             break
         stored = atomic.read_json(home.daemon_identity)
-        if stored and (process := Identity(**stored).find()):
-            return process
+        if stored and (identity := Identity(**stored)).find():
+            return identity
         time.sleep(0.05)
     return None
 
 
 def stop(home: Home) -> None:
-    process = find(home)
-    if not process:
+    if not (identity := find(home)):
         if is_running(home):
             raise EcoschedError("The daemon runs on another host.", "Stop it there.")
         return
-    identity, give_up_at = Identity.of(process.pid), time.monotonic() + _PATIENCE_S
-    with suppress(psutil.NoSuchProcess):
-        process.terminate()
+    give_up_at = time.monotonic() + _PATIENCE_S
+    with suppress(ProcessLookupError):
+        os.kill(identity.pid, signal.SIGTERM)
     while identity.find():
         if time.monotonic() > give_up_at:
             raise EcoschedError(
-                f"The daemon (pid {process.pid}) did not stop.", f"See {home.daemon_log}"
+                f"The daemon (pid {identity.pid}) did not stop.", f"See {home.daemon_log}"
             )
         time.sleep(0.02)
+
+
+def with_live_figures(jobs: Sequence[Job]) -> list[Job]:
+    """Those that upkeep serves. One that may yet move needs the forecasts of all its sites."""
+    real = (job for job in with_alternatives(jobs) if job.kind != Kind.ESTIMATE)
+    return [job for job in real if job.source.service and not job.source.offline]
+
+
+def unsettled(home: Home) -> list[Path]:
+    return list(home.unsettled.glob("[!.]*"))
+
+
+def nudge_upkeep(home: Home, jobs: Sequence[Job]) -> None:
+    """Start it if it is needed and not running. Never waits, and never fails."""
+    with suppress(OSError):
+        if forbids_network(os.environ) or not (with_live_figures(jobs) or unsettled(home)):
+            return
+        atomic.make_private_dir(home.grid)
+        if (lock := locks.try_lock(home.upkeep_lock)) is None:
+            return
+        wanted = home.upkeep_wanted
+        if wanted.exists() and abs(time.time() - wanted.stat().st_mtime) < _AFTER_CRASH_S:
+            return os.close(lock)
+        wanted.touch(mode=0o600)
+        workers.spawn("scheduler.grid_upkeep", home.arguments, log=home.daemon_log, lock=lock)

@@ -1,17 +1,31 @@
-"""Starting, pausing, cancelling and retrying a job by hand."""
+"""What a user may do to a job by hand, and why not."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ecosched.errors import InputError
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.admission import estimates
-from ecosched.scheduler.admission.submission import check_times, pilot_reason
+from ecosched.scheduler.admission import estimates, offers
+from ecosched.scheduler.admission.submission import check_window
 from ecosched.scheduler.daemon.queue import Queue
-from ecosched.scheduler.jobs import dependencies, moves
+from ecosched.scheduler.jobs import dependencies, transitions
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
-from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.scheduler.jobs.records import Hurry
+from ecosched.scheduler.jobs.spec import JobSpec
+
+_STARTED = (State.RUNNING, State.PAUSED)
+
+
+def _cannot_be(job: Job, done: str, remedy: str) -> InputError:
+    return InputError(f"Job {job.id} is {job.state}, so it cannot be {done}.", remedy)
+
+
+def _refuse_tracked(job: Job) -> None:
+    if job.kind == Kind.TRACKED:
+        raise InputError(
+            f"Job {job.id} is a block tracked inside another program.", "Interrupt it there."
+        )
 
 
 def start(queue: Queue, job_id: int) -> None:
@@ -23,162 +37,74 @@ def start(queue: Queue, job_id: int) -> None:
                 "`start` takes the jobs that its ticks queue.",
             )
         if job.state not in (State.WAITING, State.PILOTING):
-            raise InputError(
-                f"Job {job_id} is {job.state}, so it cannot be started.",
-                "`resume` continues a paused job, and `retry` runs a failed one again.",
-            )
-        values: dict[str, Any] = {"request": replace(job.request, now=True, not_before=None)}
-        if job.state == State.WAITING and not job.estimate:
-            values["planned_start"] = time.time()
-        queue.store.change(job, "Asked to start now.", forced=True, plan=None, **values)
+            remedy = "`resume` continues a paused job, and `retry` runs a failed one again."
+            raise _cannot_be(job, "started", remedy)
+        queue.place(queue.store.apply(transitions.start_asked(job)))
 
 
 def pause(queue: Queue, job_id: int) -> None:
     with queue.exclusive():
         job = queue.store.get(job_id)
         _refuse_tracked(job)
-        if job.site != LOCAL:
-            raise InputError(
-                f"Job {job_id} is on {job.site}, so it cannot be paused.", "`cancel` ends it."
-            )
-        if job.state not in (State.RUNNING, State.PAUSED):
-            raise InputError(
-                f"Job {job_id} is {job.state}, so it cannot be paused.",
-                "Only a job that has started can be; `cancel` ends any other.",
-            )
+        if job.state not in _STARTED:
+            remedy = "Only a job that has started can be; `cancel` ends any other."
+            raise _cannot_be(job, "paused", remedy)
+        queue.backends.get(job.site).check_pause(job.spec)
         if not job.held:
-            reason = f"Paused by hand, until `ecosched resume {job_id}`."
-            values = {"held": True, "forced": False, "plan": None, "reason": reason}
-            queue.store.change(job, "Asked to pause.", **values)
+            queue.store.apply(transitions.pause_asked(job))
 
 
 def resume(queue: Queue, job_id: int) -> None:
     with queue.exclusive():
         job = queue.store.get(job_id)
-        if job.state not in (State.RUNNING, State.PAUSED):
-            raise InputError(
-                f"Job {job_id} is {job.state}, so it cannot be resumed.",
-                "`start` runs a waiting job now, and `retry` runs a failed one again.",
-            )
+        if job.state not in _STARTED:
+            remedy = "`start` runs a waiting job now, and `retry` runs a failed one again."
+            raise _cannot_be(job, "resumed", remedy)
         if job.held or job.state == State.PAUSED or job.checkpointing:
-            reason = "Resumed by hand, to run to its end."
-            values = {"held": False, "forced": True, "plan": None, "reason": reason}
-            queue.store.change(job, "Asked to resume.", **values)
-
-
-def _refuse_tracked(job: Job) -> None:
-    if job.kind == Kind.TRACKED:
-        raise InputError(
-            f"Job {job.id} is a block tracked inside another program.", "Interrupt it there."
-        )
+            queue.place(queue.store.apply(transitions.resume_asked(job)))
 
 
 def cancel(queue: Queue, job_id: int) -> None:
-    """End a job that has not started; ask one that has to stop."""
+    """End a job that no back end has; ask one that has it to stop."""
+    store = queue.store
     with queue.exclusive():
-        job = queue.store.get(job_id)
+        job = store.get(job_id)
+        if job.outcome == Outcome.CANCELLED:
+            return
         if job.state == State.DONE:
-            if job.outcome == Outcome.CANCELLED:
-                return
             raise InputError(
                 f"Job {job_id} has already ended: {job.outcome}.",
                 f"`ecosched report {job_id}` shows what it used.",
             )
         _refuse_tracked(job)
-        with queue.store.transaction():
-            _end(queue, job)
-            for run in queue.store.live() if job.kind == Kind.SCHEDULE else ():
-                if run.schedule_id == job.id and run.state == State.WAITING:
-                    _end(queue, run)
+        queued = (j for j in store.live() if j.schedule_id == job.id and j.state == State.WAITING)
+        with store.transaction():
+            for each in (job, *queued):
+                reason = "Removed." if each.kind == Kind.SCHEDULE else "Cancelled."
+                ending = transitions.ended(each, Outcome.CANCELLED, reason, time.time())
+                store.apply(transitions.stop_asked(each) if each.active_run else ending)
         if job.kind == Kind.SCHEDULE:
-            queue.folder(job).launch_file.unlink(missing_ok=True)
+            store.folder(job).launch_file.unlink(missing_ok=True)
 
 
-def _end(queue: Queue, job: Job) -> None:
-    if job.is_underway:
-        queue.store.change(job, "Asked to stop.", cancel_requested=True)
-        return
-    reason = "Removed." if job.kind == Kind.SCHEDULE else "Cancelled."
-    ending = {"state": State.DONE, "outcome": Outcome.CANCELLED, "finished_at": time.time()}
-    queue.store.change(job, reason, reason=reason, next_tick=None, **ending)
-
-
-def retry(
-    queue: Queue,
-    job_id: int,
-    *,
-    now: bool = False,
-    deadline: float | None = None,
-    duration_s: float | None = None,
-    epochs: int | None = None,
-    max_co2_g: float | None = None,
-    max_energy_kwh: float | None = None,
-) -> None:
-    """Queue an unsuccessful job again under its own id. What it used so far stays on record."""
+def retry(queue: Queue, job_id: int, now: bool, given: Mapping[str, object]) -> None:
+    """Queue an unsuccessful job again under its own id, with some options changed."""
     with queue.exclusive(), queue.store.transaction():
         job, moment = queue.store.get(job_id), time.time()
         _check_retry(queue, job)
-        request = job.request
-        if deadline is None and (request.deadline or 0) > moment + job.longest_s:
-            deadline = request.deadline
-        request = replace(
-            request,
-            deadline=deadline,
-            not_before=None if now else request.not_before,
-            now=now or request.now,
-            duration_s=duration_s or request.duration_s,
-            max_co2_g=max_co2_g or request.max_co2_g,
-            max_energy_kwh=max_energy_kwh or request.max_energy_kwh,
-        )
-        check_times(request, moment)
+        outlived = (job.spec.deadline or 0) <= moment + job.longest_s
+        spec = (replace(job.spec, deadline=None) if outlived else job.spec).changed(given)
+        check_window(None if now else spec.not_before, spec.deadline, moment)
         estimate = job.estimate
-        if duration_s:
-            estimate = estimates.from_figures(request, duration_s, job.cpus, job.gpus)
-        elif epochs and request.pilot:
-            request, estimate = (
-                replace(request, progress=replace(request.progress, epochs=epochs)),
-                None,
-            )
-        elif epochs:
+        if given.get("duration") and spec.duration_s:
+            estimate = estimates.from_figures(job, spec.duration_s)
+        elif given.get("epochs") and not job.captured.pilot:
             raise InputError(f"Job {job_id} has no pilot to give --epochs to.", "Use --duration.")
-        pilots_again = estimate is None and request.pilot is not None
-        spent = [job.pilot if pilots_again else None, job.actual]
-        values: dict[str, Any] = {
-            "kind": Kind.QUEUED,
-            "request": request,
-            "source": job.source.unsettled(),
-            "estimate": estimate,
-            "attempt": job.attempt + 1,
-            "queued_at": moment,
-            "deadline": deadline,
-            "cancel_requested": False,
-            "held": False,
-            "forced": False,
-            "warnings": [],
-            "pilot": None if pilots_again else job.pilot,
-            "earlier_runs": job.earlier_runs + [usage for usage in spent if usage],
-        }
-        if job.siting:
-            values["siting"] = moves.for_retry(job.siting, bool(duration_s or pilots_again))
-        values |= dict.fromkeys(
-            (
-                "outcome",
-                "exit_code",
-                "planned_start",
-                "plan",
-                "started_at",
-                "finished_at",
-                "prediction",
-                "actual",
-            )
-        )
-        if pilots_again:
-            values |= {"state": State.PILOTING, "reason": pilot_reason(queue, job)}
-        else:
-            values |= queue.admitted(job.with_values(values), queue.machine())
-        queue.store.change(job, "Retried.", **values)
-        queue.replanner.replan(queue.machine(), moment)
-        if reason := budgets.refusal(queue.store.get(job_id)):
+        elif given.get("epochs"):
+            estimate = None
+        hurry = Hurry.POLITE if now or spec.now else Hurry.NONE
+        job = queue.store.apply(transitions.retried(job, spec, hurry, estimate, moment))
+        if reason := budgets.refusal(queue.place(job)):
             raise InputError(reason, "Give `retry` a larger one with that option.")
 
 
@@ -192,6 +118,33 @@ def _check_retry(queue: Queue, job: Job) -> None:
         )
     if job.outcome == Outcome.SUCCEEDED:
         raise InputError(f"Job {job.id} succeeded.", "To run it again, submit it again.")
-    if not queue.folder(job).launch_file.exists():
+    if not queue.store.folder(job).launch_file.exists():
         raise InputError(f"The saved environment of job {job.id} is gone.", "Submit it again.")
-    dependencies.check(queue.store, job.request.after)
+    dependencies.check(queue.store, job.spec.after)
+
+
+def _movable(queue: Queue, job_id: int) -> Job:
+    job = queue.store.get(job_id)
+    if job.kind != Kind.QUEUED or job.state != State.WAITING or job.cancel_requested:
+        raise _cannot_be(job, "moved", "Only a job that is planned and has not started can be.")
+    return job
+
+
+def move(queue: Queue, job_id: int, given: Mapping[str, object]) -> None:
+    store, asked = queue.store, JobSpec().changed(given)
+    sites = tuple(dict.fromkeys(asked.sites))
+    if not (sites or asked.not_before or asked.deadline):
+        raise InputError("There is nowhere to move it.", "Give --site, --not-before or --deadline.")
+    offered = offers.widened(queue.home, queue.backends, _movable(queue, job_id), sites)
+    with queue.exclusive(), store.transaction():
+        job = _movable(queue, job_id)
+        if asked.not_before or asked.deadline:
+            spec = replace(job.spec, not_before=job.not_before, now=False).changed(
+                {**given, "site": None}
+            )
+            check_window(spec.not_before, spec.deadline, time.time())
+            job = store.apply(transitions.window_moved(job, spec, "Asked to move."))
+        if sites and (job.siting.offers or offered[1:]):
+            known = {offer.site: offer for offer in (*offered, *job.siting.offers)}
+            job = store.apply(transitions.site_moved(job, tuple(known.values()), sites))
+        queue.place(job)

@@ -1,36 +1,42 @@
-"""The loop that ticks the queue on time, for as long as there is unfinished work."""
+"""The daemon: it makes rounds on time, for as long as there is unfinished work."""
 
-import logging
 import math
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+import ecosched
 from ecosched.errors import EcoschedError
-from ecosched.scheduler.daemon import background, upkeep
+from ecosched.scheduler.backends.registry import Backends
+from ecosched.scheduler.daemon import background
 from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.jobs.job import Job
-from ecosched.scheduler.sites import couriers
+from ecosched.scheduler.jobs.store import Store
 from ecosched.system import atomic, locks, workers
 from ecosched.system.atomic import stamp_of
 from ecosched.system.home import Home
 
 _POLL_S = 0.2
 _IDLE_POLL_S = 0.5  # with nothing running, waking up is much of what we cost
-_TICK_AT_LEAST_EVERY_S = 60.0
+_ROUND_AT_LEAST_EVERY_S = 60.0
 _OTHER_HOST_POLL_S = 60.0
 _AFTER_ERROR_S = 5.0
 _INSTALLING_S = 3.0
-_PACKAGE_FILE = Path(__file__)
-_log = logging.getLogger("ecosched.daemon")
+_PACKAGE_FILE = Path(ecosched.__file__)  # which any install writes anew
+
+
+def _is_installed() -> bool:
+    return _PACKAGE_FILE.exists() and os.path.exists(sys.executable)
 
 
 class Daemon:
     def __init__(self, home: Home, lock: int, resident: bool) -> None:
-        self._queue = Queue(home, in_service=resident)
+        store = Store(home)
+        self._queue = Queue(store, Backends(store, in_service=resident))
         self._resident = resident
         self._installed = stamp_of(_PACKAGE_FILE)
         self._home = home
@@ -41,31 +47,47 @@ class Daemon:
         self._stopping = True
 
     def serve(self) -> None:
+        if self._resident:
+            with suppress(EcoschedError), self._queue.exclusive():  # which creates the queue
+                pass
         while not self._stopping and self._home.database.exists():
             try:
                 seen, began = self._changes(), time.time()
-                if stamp_of(_PACKAGE_FILE) not in (self._installed, None):
-                    self._become_the_upgrade()
-                jobs = self._queue.tick()
-                upkeep.nudge(self._queue, jobs)
-                couriers.nudge(self._home, jobs)
+                if not _is_installed() or stamp_of(_PACKAGE_FILE) != self._installed:
+                    return self._give_way()
+                jobs = self._queue.make_round()
+                background.nudge_upkeep(self._home, jobs)
+                self._queue.backends.stay_in_touch(jobs)
                 if jobs or self._resident:
                     self._rest(jobs, seen, began)
                 elif not self._work_arrived_while_leaving():
                     return
             except (EcoschedError, OSError) as error:
-                _log.error("%s", error)
+                self._home.log(str(error))
                 time.sleep(_AFTER_ERROR_S)
-                if self._queue.foreign_owner():
+                if self._queue.store.foreign_owner():
                     sys.exit(self._resident)  # a service is started again, and bides its time
 
-    def _become_the_upgrade(self) -> None:
-        """New code may migrate the store under us. The lock passes on without a gap."""
+    def _give_way(self) -> None:
+        """To an upgrade, which may migrate the store. With our code gone, nothing can start."""
+        home = self._home
         time.sleep(_INSTALLING_S)
+        if not _is_installed():
+            home.log(
+                f"ecosched was removed from {_PACKAGE_FILE.parent}. Waiting jobs stay queued; "
+                "install it again, anywhere, and run `ecosched daemon start`."
+            )
+        elif not self._resident:  # the lock passes on without a gap
+            os.set_inheritable(self._lock, True)
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:-1], str(self._lock)])
         if self._resident:
-            sys.exit("ecosched was upgraded; the service starts the new daemon.")
-        os.set_inheritable(self._lock, True)
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:-1], str(self._lock)])
+            sys.exit("ecosched has changed; the service starts the new daemon.")
+        os.close(self._lock)
+        while home.database.exists() and not (self._stopping or background.is_running(home)):
+            is_back = _is_installed()
+            time.sleep(_INSTALLING_S)
+            if is_back:
+                background.ensure_running(home)
 
     def _changes(self) -> object:
         """Differs once the queue, the settings, a forecast or our own code has been written."""
@@ -85,15 +107,15 @@ class Daemon:
     def _rest(self, jobs: list[Job], seen: object, began: float) -> None:
         """Until something is due. By wall time, since the monotonic clock stops in suspend."""
         moments = (moment for job in jobs for moment in _moments(job) if moment > began)
-        wake_at = min(began + _TICK_AT_LEAST_EVERY_S, min(moments, default=math.inf))
-        active = [job for job in jobs if job.slot]
+        wake_at = min(began + _ROUND_AT_LEAST_EVERY_S, min(moments, default=math.inf))
+        active = [job for job in jobs if job.has_processes]
         poll_s = _POLL_S if active else _IDLE_POLL_S
         while not self._stopping and began <= (now := time.time()) < wake_at:
             time.sleep(min(poll_s, wake_at - now))
             workers.reap()
             if not self._home.database.exists() or self._changes() != seen:
                 return
-            if any(map(self._queue.needs_tick, active)):
+            if any(map(self._queue.backends.needs_round, active)):
                 return
 
 
@@ -105,7 +127,6 @@ def _moments(job: Job) -> Iterator[float]:
 
 
 def run(home: Home, lock: int, resident: bool = False) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     os.set_inheritable(lock, False)
     daemon = Daemon(home, lock, resident)
     signal.signal(signal.SIGTERM, daemon.stop)
@@ -128,5 +149,6 @@ def reside(state: str, config: str) -> None:
     background.announce(home, os.getpid())
     with open(home.daemon_log, "ab", opener=atomic.private_opener) as log:
         os.dup2(log.fileno(), 2)
-    with locks.holding(home.service_lock):
-        run(home, lock, resident=True)
+    while locks.try_lock(home.service_lock) is None:  # held until this process exits
+        time.sleep(_POLL_S)
+    run(home, lock, resident=True)

@@ -1,28 +1,31 @@
-"""The process that delivers waiting notifications, in order and at most once each."""
+"""Telling the user that a job started, ended or failed: in order, and at most once each.
+
+A round only leaves a file and starts a worker, so nothing that a command or a webhook does can
+reach the queue. A message holds figures and names: no arguments, paths or environment.
+"""
 
 import json
-import logging
 import os
 import signal
 import subprocess
+import sys
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ecosched import config
-from ecosched.data.services.access import Access
+from ecosched.data.services.service import Access
 from ecosched.formats import units
 from ecosched.formats.times import iso
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
+from ecosched.scheduler.jobs.transitions import Change
 from ecosched.system import atomic, locks, workers
 from ecosched.system.home import Home
 
-_log = logging.getLogger(__name__)
-
-
-def outbox(home: Home) -> Path:
-    return home.state / "notifications"
+COMMAND_LIMIT_S = 30
+_WEBHOOK_LIMIT_S = 10
 
 
 def _event(before: Job, after: Job) -> str | None:
@@ -45,7 +48,7 @@ def _message(event: str, job: Job) -> dict[str, Any]:
     described = {
         "id": job.id,
         "name": job.name,
-        "project": job.request.project,
+        "project": job.spec.project,
         "outcome": job.outcome,
         "exit_code": job.exit_code,
         "duration_s": usage and usage.duration_s,
@@ -55,10 +58,12 @@ def _message(event: str, job: Job) -> dict[str, Any]:
     return {"event": event, "at": iso(time.time()), "text": f"{text}.", "job": described}
 
 
-def announce(home: Home, changes: Sequence[tuple[Job, Job]]) -> None:
-    """Send word of these jobs, each before and after a stored change. Never raises."""
+def announce(home: Home, changes: Sequence[Change]) -> None:
+    """Send word of these stored changes. Never raises."""
     try:
-        events = [(event, after) for before, after in changes if (event := _event(before, after))]
+        events = [
+            (event, after) for before, after, _ in changes if (event := _event(before, after))
+        ]
         if not events:
             return
         settings = config.load(home.config)
@@ -66,22 +71,17 @@ def announce(home: Home, changes: Sequence[tuple[Job, Job]]) -> None:
         if not (wanted and (settings.notify_command or settings.notify_webhook)):
             return
         folder, offline = (
-            atomic.make_private_dir(outbox(home)),
+            atomic.make_private_dir(home.notifications),
             Access(settings, os.environ).offline,
         )
         for number, (event, job) in enumerate(wanted):
-            letter = {"message": _message(event, job), "offline": offline or job.request.offline}
+            letter = {"message": _message(event, job), "offline": offline or job.spec.grid.offline}
             atomic.write_json(folder / f"{time.time_ns()}-{number:06}.json", letter, durable=False)
         if (lock := locks.try_lock(folder / "lock")) is not None:
             arguments, log = [str(folder), str(home.config)], home.state / "notifications.log"
             workers.spawn("scheduler.notifier", arguments, log=log, lock=lock)
     except Exception:
-        _log.exception("Could not send a notification")
-
-
-COMMAND_LIMIT_S = 30
-_WEBHOOK_LIMIT_S = 10
-_log = logging.getLogger("ecosched.notifier")
+        home.log(f"Could not send a notification.\n{traceback.format_exc()}")
 
 
 def _run_command(command: str, message: dict[str, Any]) -> str | None:
@@ -139,11 +139,11 @@ def _deliver(letter: dict[str, Any], settings: config.Config) -> None:
         except Exception as error:
             trouble = type(error).__name__  # its text would hold the address, which is a secret
         if trouble:
-            _log.error("notify_%s failed for '%s': %s", name, message["text"], trouble)
+            text = f"notify_{name} failed for '{message['text']}': {trouble}"
+            print(iso(time.time()), text, file=sys.stderr)
 
 
 def main(outbox: str, config_file: str, lock: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s")
     folder = Path(outbox)
     held: int | None = int(lock)
     while held is not None:

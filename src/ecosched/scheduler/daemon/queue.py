@@ -1,253 +1,197 @@
-"""One machine's queue: observe, reconcile, apply.
+"""One user's queue, moved on in rounds: observe, reconcile, apply.
 
-- Whoever changes a job holds the tick lock, so slots are never handed out twice. The daemon
-  ticks on time; a command ticks after its own change, and recovery is just the next tick.
+- Whoever changes a job holds the queue's lock, so no share is handed out twice. The daemon makes
+  a round on time, a command makes one after its own change, and recovery is just the next round.
 - A run's spec is on disk before its row says that it runs, and the row before its supervisor
-  starts. A crash in between leaves a state that the next tick carries on from.
-- A row says whether its job should rest, and each tick makes the run agree. So a pause or a
-  resumption that a crash cut short is finished by the next tick.
-- Only the host that owns the queue ticks: pids mean nothing on another that shares the home.
+  starts. A crash in between leaves a state that the next round carries on from.
+- A row says whether its job should rest, and each round makes the run agree. So a pause or a
+  resumption that a crash cut short is finished by the next round.
+- Only the host that owns the queue makes rounds: pids mean nothing on another that shares the home.
 """
 
-import logging
+import os
 import signal
-import socket
-import sys
 import time
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from ecosched import config
-from ecosched.errors import EcoschedError, InputError
-from ecosched.formats import hours
-from ecosched.formats.times import local_zone
+from ecosched.errors import InputError
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.admission import edits, schedules
+from ecosched.scheduler.admission import history, schedules
+from ecosched.scheduler.backends.backend import Seen
+from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.daemon import endings, notifier
-from ecosched.scheduler.daemon.reconcile import Action, Seen, Verb, reconcile
-from ecosched.scheduler.jobs import dependencies, moves
-from ecosched.scheduler.jobs.folder import JobFolder
+from ecosched.scheduler.daemon.reconcile import Action, Verb, reconcile
+from ecosched.scheduler.jobs import dependencies, transitions
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
-from ecosched.scheduler.jobs.records import Capacity, Share
 from ecosched.scheduler.jobs.store import Store, StoreError
 from ecosched.scheduler.planning.replanning import Replanner
-from ecosched.system import locks
-from ecosched.system.atomic import remove_tree
-from ecosched.system.home import Home
-from ecosched.tracker.meters import hardware, nvidia
-from ecosched.tracker.run.folder import RunDir, next_part
+from ecosched.system import atomic, locks
 
-_log = logging.getLogger(__name__)
+_BLIND_DEADLINE = (
+    "Its duration is unknown until its pilot, so the jobs that it waits for may run too late for "
+    "its deadline. With --duration they are planned together."
+)
 
 
 class Queue:
-    def __init__(self, home: Home, in_service: bool = False) -> None:
-        self.home = home
-        self._in_service = in_service
-        self.store = Store(home.database)
-        self.replanner = Replanner(home, self.store)
-        self._config = config.Config()
-        self._gpus: list[nvidia.Gpu] = []
-
-    def folder(self, job: Job) -> JobFolder:
-        return JobFolder(self.home, job)
-
-    @property
-    def gpus(self) -> list[nvidia.Gpu]:
-        # Asking wakes a laptop's GPU, so ask again only while the driver has not come up.
-        self._gpus = self._gpus or nvidia.list_gpus()
-        return self._gpus
-
-    def machine(self) -> Capacity:
-        try:
-            self._config = config.load(self.home.config)
-        except InputError as error:  # a slip in the config file must not stall tonight's jobs
-            _log.warning("%s", error.cause)
-        settings, available = self._config, None
-        if settings.available_hours:
-            # Not this process's zone, which may differ between the daemon and each command.
-            jobs = self.store.live()
-            zone = jobs[-1].request.zone() if jobs else local_zone()
-            available = hours.parse(settings.available_hours, "available_hours", zone)
-        cpus, memory_gb = hardware.usable_cpus(), hardware.memory_bytes() / 1e9
-        return Capacity(
-            min(cpus, settings.max_cpus or cpus),
-            [gpu.uuid for gpu in self.gpus],
-            min(memory_gb, settings.max_memory_gb or memory_gb),
-            available,
-        )
-
-    def foreign_owner(self) -> str | None:
-        """The other host that has unfinished work in this queue, if one has."""
-        owner = self.store.owner()
-        return owner if owner not in (None, socket.gethostname()) and self.store.live() else None
-
-    def check_owner(self) -> None:
-        if owner := self.foreign_owner():
-            raise EcoschedError(
-                f"This queue has unfinished jobs on the host {owner}.",
-                "Use it from there, or set ECOSCHED_HOME to a folder for this host. If that "
-                "host is gone or was renamed, run `ecosched daemon start --take-over`.",
-            )
+    def __init__(self, store: Store, backends: Backends | None = None) -> None:
+        self.store, self.home, self.backends = store, store.home, backends or Backends(store)
+        self.replanner = Replanner(store, self.backends.capacity)
+        store.load_writer()
 
     @contextmanager
     def exclusive(self, take_over: bool = False) -> Iterator[None]:
-        with locks.holding(self.home.tick_lock):
-            if not take_over:
-                self.check_owner()
-            if self.store.owner() != socket.gethostname():
-                self.store.set_owner(socket.gethostname())
+        store = self.store
+        with store.exclusive(take_over):
             try:
+                with store.transaction():  # which migrates an older queue
+                    store.set_setting("host", os.uname().nodename)
+                    unstored = store.unstored()
+                    for job in sorted(unstored.values(), key=lambda job: job.submitted_at):
+                        self._store_started(job)
+                for path in unstored:
+                    path.unlink()
                 yield
             finally:
-                changes, self.store.state_changes = self.store.state_changes, []
+                changes, store.state_changes = store.state_changes, []
                 notifier.announce(self.home, changes)
 
-    def tick(self) -> list[Job]:
-        """Do all that is due. Returns the jobs that are not finished."""
-        with self.exclusive():
-            machine = self.machine()
-            self._clear_abandoned()
-            # One transaction, so that no reader sees a job between its pilot and its plan.
-            with self.store.transaction():
-                self._bring_up_to_date(machine)
-            actions = self._reconcile(machine)
-            if missed := next((a.job for a in actions if a.verb == Verb.REPLAN), None):
-                self.attempt("plan", partial(self.replanner.replan, machine, time.time(), missed))
-                actions = self._reconcile(machine, may_replan=False)
-            for action in actions:
-                what = f"{action.verb.name.lower()} job {action.job.id}"
-                self.attempt(what, partial(self._apply, action))
-            return self.store.live()
+    def _store_started(self, job: Job) -> None:
+        if not self.store.find(job.key):
+            job = self.store.add(replace(job, state=State.WAITING), "Submitted.")
+            self.store.apply(transitions.started(job, job.run_name or "", job.queued_at, job.share))
 
-    def _bring_up_to_date(self, machine: Capacity) -> None:
-        for job in self.store.live():
-            if job.slot and endings.observe(self.folder(job).run()) == Seen.OVER:
-                self.attempt(f"settle job {job.id}", partial(self.settle, job, machine))
-        for job in self.store.live():
-            if job.state == State.WAITING and job.next_tick and job.next_tick <= time.time():
-                work = partial(schedules.tick, self, job, machine, time.time())
-                self.attempt(f"tick schedule {job.id}", work)
-        dependencies.end_the_stranded(self.store)
-        self.attempt("plan", partial(self.replanner.replan, machine, time.time()))
-
-    def _reconcile(self, machine: Capacity, may_replan: bool = True) -> list[Action]:
-        jobs = self.store.live()
-        seen = {job.key: endings.observe(self.folder(job).run()) for job in jobs if job.slot}
-        return reconcile(jobs, seen, machine, time.time(), may_replan)
-
-    def needs_tick(self, job: Job) -> bool:
-        if not job.slot:
-            return False
-        seen = endings.observe(self.folder(job).run())
-        just_frozen = seen == Seen.FROZEN and job.state == State.RUNNING
-        return just_frozen or seen in (Seen.UNSUPERVISED, Seen.OVER)
-
-    def _clear_abandoned(self) -> None:
-        """Clear away estimates whose command has gone."""
-        for job in self.store.live():
-            if job.kind != Kind.ESTIMATE or locks.is_locked(self.folder(job).owner_lock):
-                continue
-            if not job.is_underway:
-                self.discard(job)
-            elif not job.cancel_requested:
-                self.store.change(job, None, cancel_requested=True)
-
-    def attempt(self, what: str, work: Callable[[], object]) -> None:
-        """One job's trouble must not hold up the rest; a later tick tries it again."""
+    @contextmanager
+    def _attempt(self, what: str) -> Iterator[None]:
+        """One job's trouble must not hold up the rest; a later round tries it again."""
         try:
-            work()
+            yield
         except StoreError:
             raise
-        except Exception:
-            _log.exception("Could not %s", what)
+        except Exception as error:
+            self.home.log(f"Could not {what}.\n{traceback.format_exc()}")
+            self.store.say(f"Could not {what}: {error}. See {self.home.daemon_log}")
 
-    def _apply(self, action: Action) -> None:
-        job, run = action.job, self.folder(action.job).run()
-        why = ", as you asked" if job.held else ", as planned"
-        if action.verb == Verb.SUPERVISE:
-            self._supervise(run)
-        elif action.verb == Verb.STOP:
-            if not (asked := run.stop_request()) or asked.handlers_only:
-                run.request_stop(signal.SIGTERM)
-        elif action.verb == Verb.CHECKPOINT and (checkpoint := job.request.checkpoint):
-            # The row first: without it, the run's ending would read as a cancellation.
-            if not job.checkpointing:
-                self.store.change(job, f"Signalled to checkpoint{why}.", checkpointing=True)
-            if not run.stop_request():
-                run.request_stop(checkpoint.signal_number, checkpoint.grace_s, handlers_only=True)
-        elif action.verb == Verb.FREEZE:
-            run.request_pause()
-        elif action.verb == Verb.MARK_PAUSED and job.slot:
-            run.request_pause()
-            kept = replace(job.slot, cpus=0)
-            self.store.change(job, f"Paused{why}.", state=State.PAUSED, slot=kept)
-        elif action.verb == Verb.THAW:
-            if action.slot:
-                self.store.change(job, "Resumed.", state=State.RUNNING, slot=action.slot)
-            run.request_resume()
-        elif action.verb == Verb.LAUNCH and action.slot:
-            self.launch(job, action.slot)
+    def enqueue(self, job: Job) -> Job:
+        """Store a prepared job and give it its place. One that is refused leaves no trace."""
+        store = self.store
+        if job.state == State.PILOTING and job.deadline and dependencies.unfinished(store, job):
+            job = replace(job, warnings=(*job.warnings, _BLIND_DEADLINE))
+        try:
+            with self.exclusive(), store.transaction():
+                self.backends.local.pin_hours_zone()
+                job = self.place(store.add(job, "Submitted."))
+                budgets.check(job)
+                return job
+        except InputError:
+            atomic.remove_tree(store.folder(job).path)
+            raise
 
-    def launch(self, job: Job, slot: Share, stdin: bool = False) -> Job:
-        folder, name, event = self.folder(job), f"run-{job.attempt}", "Started."
-        values: dict[str, Any] = {"slot": slot, "state": State.RUNNING}
-        if job.state == State.PILOTING:
-            name, event = f"pilot-{job.attempt}", "Pilot started."
-            values |= {"state": State.PILOTING, "reason": "The pilot is running."}
-        else:
-            edited = edits.warnings(job.request.digests)
-            values["warnings"] = list(dict.fromkeys(job.warnings + edited))
-            values["started_at"] = job.started_at or time.time()
-        if job.state == State.PAUSED and job.run_name:
-            name, event = next_part(job.run_name), "Restarted."
-        folder.run(name).write_spec(endings.spec_for(job, folder, slot))
-        job = self.store.change(job, event, run_name=name, **values)
-        self._supervise(folder.run(name), stdin)
-        return job
+    def place(self, job: Job) -> Job:
+        """Plan a job that has just been stored or changed."""
+        self._admit(job)
+        self.replanner.replan(time.time())
+        return self.store.get(job.id)
 
-    def _supervise(self, run: RunDir, stdin: bool = False) -> None:
-        # Left to the service's next tick where there is one: logout may end all that we start.
-        if stdin or self._in_service or not locks.is_locked(self.home.service_lock):
-            endings.supervise(run, stdin)
+    def _admit(self, job: Job) -> None:
+        """What the planner leaves, since it plans only queued jobs that have an estimate."""
+        store, now = self.store, time.time()
+        if job.state == State.PILOTING and not job.active_run:
+            reason = "The pilot waits for a free slot."
+            if awaited := dependencies.unfinished(store, job):
+                reason = f"The pilot waits for job {awaited[0]}, which may make its input."
+            store.apply(transitions.unplanned(job, reason))
+        elif job.state == State.WAITING and not job.estimate:
+            reason = "It has no estimate, so it starts as soon as it can."
+            store.apply(transitions.unplanned(job, reason, max(now, job.not_before or 0)))
+        elif job.state == State.WAITING and job.kind != Kind.QUEUED:
+            recurs, planner = job.kind == Kind.SCHEDULE, self.replanner
+            placed = schedules.upcoming(planner, job, now) if recurs else planner.preview(job, now)
+            if refusal := budgets.refusal(placed):
+                store.apply(transitions.refused(job, refusal, now, placed.prediction))
+            elif recurs:
+                schedules.advance(store, job, placed, None, now)
+            else:
+                store.apply(transitions.planned(job, placed, None))
 
-    def settle(
-        self, job: Job, machine: Capacity, verdict: tuple[Outcome, str] | None = None
-    ) -> None:
-        """Record an ended run. A `verdict` is a site's, which knows better how it ended."""
-        folder = self.folder(job)
-        values = endings.conclude(job, folder, machine.cpus if job.slot else sys.maxsize, verdict)
-        if job.siting and job.state == State.PILOTING:
-            values = moves.after_pilot(job, values)
-            if values.get("state") == State.PILOTING:  # the next site's pilot needs the name
-                folder.run().path.rename(folder.path / f"pilot@{job.attempt}@{job.site}")
-        if "state" not in values:
-            values |= self.admitted(job.with_values(values), machine)
-            if reason := budgets.refusal(job.with_values(values)):
-                values |= {"state": State.DONE, "outcome": Outcome.OVER_BUDGET, "reason": reason}
-                values |= {"planned_start": None, "finished_at": time.time()}
-        events = {State.PAUSED: "Paused: it has exited.", State.WAITING: "Pilot finished."}
-        events[State.PILOTING] = f"Pilot finished on {job.site}."
-        job = self.store.change(job, events.get(values["state"]) or values["reason"], **values)
-        if job.outcome == Outcome.SUCCEEDED:
+    def make_round(self) -> list[Job]:
+        """Do all that is due. Returns the jobs that are not finished."""
+        with self.exclusive():
+            self.catch_up()
+            actions = self._reconcile()
+            if missed := next((a.job for a in actions if a.verb == Verb.REPLAN), None):
+                with self._attempt("plan"):
+                    self.replanner.replan(time.time(), missed)
+                actions = self._reconcile(may_replan=False)
+            for action in actions:
+                with self._attempt(f"{action.verb.name.lower()} job {action.job.id}"):
+                    self._apply(action)
+            return self.store.live()
+
+    def catch_up(self) -> None:
+        """In one transaction, so that no reader sees a job between its pilot and its plan."""
+        store = self.store
+        with store.transaction():
+            for job in store.live():
+                if job.kind == Kind.ESTIMATE and not locks.is_locked(store.folder(job).owner_lock):
+                    if not job.active_run:  # its command has gone
+                        store.discard(job)
+                    elif not job.cancel_requested:
+                        job = store.apply(transitions.stop_asked(job))
+                if job.active_run and self.backends.observe(job) == Seen.OVER:
+                    with self._attempt(f"conclude job {job.id}"), store.transaction():
+                        self._conclude(job)
+            for job in store.live():
+                if job.state == State.WAITING and job.next_tick and job.next_tick <= time.time():
+                    with self._attempt(f"tick schedule {job.id}"), store.transaction():
+                        schedules.tick(store, self.replanner, job, time.time())
+            dependencies.end_the_stranded(store)
+            with self._attempt("plan"):
+                self.replanner.replan(time.time())
+
+    def _conclude(self, job: Job) -> None:
+        folder, most_cpus = self.store.folder(job), self.backends.capacity(job.site).cpus
+        after = self.store.apply(endings.conclusion(job, folder, most_cpus))
+        self._admit(after)
+        if after.state == State.PILOTING:  # the next site's pilot needs the name
+            folder.run(job.active_run).path.rename(folder.path / f"pilot@{job.attempt}@{job.site}")
+        if after.outcome == Outcome.SUCCEEDED:
             folder.launch_file.unlink(missing_ok=True)
 
-    def admitted(self, job: Job, machine: Capacity) -> dict[str, Any]:
-        """The columns for a job that has its estimate. One that will run gets its place later."""
-        if job.kind == Kind.SCHEDULE:
-            return schedules.upcoming(self, job, machine, time.time())
-        if job.kind == Kind.ESTIMATE:
-            return self.replanner.preview(job, machine, time.time())
-        if job.estimate:
-            return {"state": State.WAITING, "reason": ""}
-        start = max(time.time(), job.request.not_before or 0)
-        reason = "It has no estimate, so it starts as soon as it can."
-        return {"state": State.WAITING, "planned_start": start, "reason": reason}
+    def _reconcile(self, may_replan: bool = True) -> list[Action]:
+        jobs = self.store.live()
+        seen = {job.key: self.backends.observe(job) for job in jobs if job.active_run}
+        return reconcile(jobs, seen, self.backends.capacity, time.time(), may_replan)
 
-    def discard(self, job: Job) -> None:
-        """Forget a job that was never accepted."""
-        self.store.remove(job)
-        remove_tree(self.folder(job).path)
+    def _apply(self, action: Action) -> None:
+        job, store, backend = action.job, self.store, self.backends.get(action.job.site)
+        run = store.folder(job).run(job.active_run)
+        match action.verb:
+            case Verb.SUPERVISE:
+                backend.supervise(run)
+            case Verb.STOP if not (asked := run.stop_request()) or asked.handlers_only:
+                atomic.make_private_dir(run.path)
+                run.request_stop(signal.SIGTERM)
+            case Verb.CHECKPOINT if job.spec.checkpoint_signal:
+                # The row first: without it, the run's ending would read as a cancellation.
+                if not job.checkpointing:
+                    store.apply(transitions.checkpoint_asked(job))
+                if not run.stop_request():
+                    run.request_stop(job.spec.checkpoint_signal, job.spec.checkpoint_grace_s, True)
+            case Verb.FREEZE:
+                run.request_pause()
+            case Verb.MARK_PAUSED:
+                store.apply(transitions.paused(job))
+            case Verb.THAW:
+                if job.state == State.PAUSED:
+                    store.apply(transitions.resumed(job, action.share))
+                run.request_resume()
+            case Verb.LAUNCH if share := action.share:
+                run = self.backends.local.prepare(job, share)
+                edited = history.edit_warnings(job.captured.digests)
+                store.apply(transitions.started(job, run.path.name, time.time(), share, edited))
+                backend.supervise(run)
+        backend.stay_in_touch(eager=True)

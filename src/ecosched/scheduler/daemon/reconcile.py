@@ -1,26 +1,20 @@
-"""What to do next, given the queue and what its runs are doing. Pure."""
+"""What to do next, given the queue and what its runs are doing, on every back end. Pure."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ecosched.formats.units import DAY_S
+from ecosched.scheduler.backends.backend import Seen
 from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Job, Kind, State
-from ecosched.scheduler.jobs.records import LOCAL, Capacity, Share
+from ecosched.scheduler.jobs.records import Share
+from ecosched.scheduler.planning.model import Capacity
 from ecosched.tracker.progress.pilot import LIMIT_S
 
 _MEMORY_ROUNDING_GB = 0.01
-
-
-class Seen(Enum):
-    SUPERVISED = auto()
-    PAUSING = auto()  # supervised too, as is the next
-    FROZEN = auto()
-    UNSUPERVISED = auto()
-    OVER = auto()  # it has a result, or its folder is gone
 
 
 class Verb(Enum):
@@ -38,54 +32,60 @@ class Verb(Enum):
 class Action:
     verb: Verb
     job: Job
-    slot: Share | None = None
+    share: Share | None = None
 
 
 class _Free:
-    def __init__(self, machine: Capacity, held: Sequence[Share], jobs: Sequence[Job]) -> None:
-        self._machine = machine
-        self.cpus, self._memory_gb, self._gpus = machine.cpus, machine.memory_gb, machine.gpus
-        for slot in held:
-            self.take(slot)
+    def __init__(self, capacity: Capacity, held: Sequence[Share], jobs: Sequence[Job]) -> None:
+        self._capacity = capacity
+        self.cpus, self._memory_gb, self._gpus = (
+            capacity.cpus,
+            capacity.memory_gb,
+            list(capacity.gpu_ids),
+        )
+        for share in held:
+            self.take(share)
         # A job that can use any GPU leaves alone those that others are confined to.
-        lists = (job.request.visible_gpus for job in jobs if job.gpus and not job.slot)
+        lists = (job.captured.visible_gpus for job in jobs if job.gpus and not job.share)
         self._wanted = Counter(uuid for uuids in lists for uuid in uuids)
 
     def gpus_for(self, job: Job) -> list[str]:
-        return [uuid for uuid in job.request.visible_gpus if uuid in self._gpus]
+        return [uuid for uuid in job.captured.visible_gpus if uuid in self._gpus]
 
     def _share(self, job: Job, cpus: int, gpus: int) -> Share:
         free = self.gpus_for(job)
         chosen = sorted(free, key=self._wanted.__getitem__)[:gpus]
         # Capacity may have shrunk since submission; such a job gets the whole machine.
-        memory_gb = min(job.memory_gb, self._machine.memory_gb)
-        return Share(min(cpus, self._machine.cpus), sorted(chosen, key=free.index), memory_gb)
+        memory_gb = min(job.memory_gb, self._capacity.memory_gb)
+        return Share(int(min(cpus, self._capacity.cpus)), sorted(chosen, key=free.index), memory_gb)
 
     def fit(self, job: Job, cpus: int, gpus: int) -> Share | None:
-        if job.slot:  # frozen, so it has all but its CPUs
-            slot = Share(min(cpus, self._machine.cpus), [])
-            return slot if slot.cpus <= self.cpus else None
-        slot = self._share(job, cpus, gpus)
-        has_memory = slot.memory_gb <= max(self._memory_gb, 0) + _MEMORY_ROUNDING_GB
-        return slot if slot.cpus <= self.cpus and len(slot.gpus) == gpus and has_memory else None
+        if job.share:  # frozen, so it has all but its CPUs
+            share = Share(int(min(cpus, self._capacity.cpus)), [])
+            return share if share.cpus <= self.cpus else None
+        share = self._share(job, cpus, gpus)
+        has_memory = share.memory_gb <= max(self._memory_gb, 0) + _MEMORY_ROUNDING_GB
+        return share if share.cpus <= self.cpus and len(share.gpus) == gpus and has_memory else None
 
-    def take(self, slot: Share) -> None:
-        self.cpus -= slot.cpus
-        self._memory_gb -= slot.memory_gb
-        self._gpus = [uuid for uuid in self._gpus if uuid not in slot.gpus]
+    def take(self, share: Share) -> None:
+        self.cpus -= share.cpus
+        self._memory_gb -= share.memory_gb
+        self._gpus = [uuid for uuid in self._gpus if uuid not in share.gpus]
 
     def hold_for(self, job: Job) -> None:
-        self.take(Share(job.cpus, []) if job.slot else self._share(job, job.cpus, job.gpus))
+        self.take(Share(job.cpus, []) if job.share else self._share(job, job.cpus, job.gpus))
 
 
 def due_at(job: Job, now: float) -> float | None:
     """When the stretch of running began, or begins, that the job is in or comes to next."""
     if job.held:
         return None
+    if job.state == State.PILOTING:
+        return job.queued_at
     if job.state == State.WAITING:
         # Should planning itself fail, the job must still run.
         last_chance = job.deadline - job.longest_s if job.deadline else job.queued_at + DAY_S
-        return job.planned_start or max(last_chance, job.request.not_before or 0)
+        return job.planned_start or max(last_chance, job.not_before or 0)
     if not job.plan:
         return now
     spans = job.plan.reserved
@@ -94,16 +94,16 @@ def due_at(job: Job, now: float) -> float | None:
 
 def _rests(job: Job, now: float) -> bool:
     due = due_at(job, now)
-    return due is None or (due > now and job.request.pausable)
+    return due is None or (due > now and job.spec.pausable)
 
 
 def _tend(job: Job, seen: Seen, now: float) -> Iterator[Verb]:
     """Bring a run into line with its row and its plan."""
     if job.cancel_requested:
         yield Verb.STOP
-    elif job.state != State.PILOTING:
+    elif job.state != State.PILOTING and job.has_processes:
         rests = _rests(job, now)
-        if job.checkpointing or (rests and job.request.checkpoint):
+        if job.checkpointing or (rests and job.spec.checkpoint_signal):
             yield Verb.CHECKPOINT
         elif rests and seen == Seen.SUPERVISED:
             yield Verb.FREEZE
@@ -115,44 +115,52 @@ def _tend(job: Job, seen: Seen, now: float) -> Iterator[Verb]:
         yield Verb.SUPERVISE
 
 
+def ready(jobs: Sequence[Job]) -> list[Job]:
+    """Those that nothing but time and room keeps from running."""
+    awaited = dependencies.awaited(jobs)
+    return [j for j in jobs if j.is_runnable and j.key not in awaited and not j.cancel_requested]
+
+
 def reconcile(
     jobs: Sequence[Job],
     runs: Mapping[str, Seen],
-    machine: Capacity,
+    capacity_of: Callable[[str], Capacity],
     now: float,
     may_replan: bool = True,
 ) -> list[Action]:
-    """`runs` has an entry, by job key, for each job that holds a slot."""
-    active = [job for job in jobs if job.slot and runs[job.key] != Seen.OVER]
+    """`runs` has an entry, by job key, for each job with an active run."""
+    active = [job for job in jobs if job.active_run and runs[job.key] != Seen.OVER]
     actions = [Action(verb, job) for job in active for verb in _tend(job, runs[job.key], now)]
-    free = _Free(machine, [job.slot for job in jobs if job.slot], jobs)
-    awaited = dependencies.awaited(jobs)
-    ready = [
-        job
-        for job in jobs
-        if job.site == LOCAL
-        and job.key not in awaited
-        and not job.cancel_requested
-        and runs.get(job.key) != Seen.OVER
-    ]
-    frozen = [job.slot for job in jobs if job.slot and job.state == State.PAUSED]
-    actions += _starts(ready, free, _Free(machine, frozen, ()), now, may_replan)
+    candidates = [job for job in ready(jobs) if runs.get(job.key) != Seen.OVER]
+    for site in dict.fromkeys(job.site for job in candidates):
+        capacity, theirs = capacity_of(site), [job for job in candidates if job.site == site]
+        if capacity.has_own_queue:  # its courier hands `ready` jobs over, with their `due_at`
+            due = (job for at, job in _line(theirs, now) if at <= now)
+            actions += [Action(Verb.THAW, job) for job in due if job.has_processes]
+        else:
+            there = [job for job in jobs if job.site == site]
+            actions += _share_out(there, theirs, capacity, now, may_replan)
+    return actions
 
-    pilots = [job for job in ready if job.state == State.PILOTING and not job.slot]
+
+def _share_out(
+    jobs: Sequence[Job], ready: Sequence[Job], capacity: Capacity, now: float, may_replan: bool
+) -> Iterator[Action]:
+    free = _Free(capacity, [job.share for job in jobs if job.share], jobs)
+    frozen = [job.share for job in jobs if job.share and job.state == State.PAUSED]
+    yield from _starts(ready, free, _Free(capacity, frozen, ()), now, may_replan)
+    pilots = [job for job in ready if job.state == State.PILOTING and not job.share]
     if pilots:
-        limits_s = (job.request.pilot.limit_s if job.request.pilot else None for job in pilots)
-        until = now + max(limit_s or LIMIT_S for limit_s in limits_s)
+        until = now + max(job.spec.pilot_time_s or LIMIT_S for job in pilots)
         for job in _cannot_wait(ready, now, until):
             free.hold_for(job)
     for job in pilots:
         # What the job needs is not known yet, so its pilot takes all that is free.
-        request = job.request
-        some_gpus = max(len(free.gpus_for(job)), bool(request.visible_gpus))
-        gpus = some_gpus if request.gpus is None else request.gpus
-        if slot := free.fit(job, request.cpus or max(free.cpus, 1), gpus):
-            actions.append(Action(Verb.LAUNCH, job, slot))
-            free.take(slot)
-    return actions
+        some_gpus = max(len(free.gpus_for(job)), bool(job.captured.visible_gpus))
+        gpus = some_gpus if job.spec.gpus is None else job.spec.gpus
+        if share := free.fit(job, job.spec.cpus or int(max(free.cpus, 1)), gpus):
+            yield Action(Verb.LAUNCH, job, share)
+            free.take(share)
 
 
 def _line(ready: Sequence[Job], now: float) -> list[tuple[float, Job]]:
@@ -173,17 +181,17 @@ def _starts(
     someone_is_blocked = False
     due_now = [(due, job) for due, job in _line(ready, now) if due <= now]
     # Frozen jobs go first, since the others may be waiting for what they hold.
-    for due, job in sorted(due_now, key=lambda entry: not entry[1].slot):
-        if job.kind == Kind.FOREGROUND and job.slot:
-            yield Action(Verb.THAW, job, replace(job.slot, cpus=job.cpus))
-        elif slot := free.fit(job, job.cpus, job.gpus):
-            free.take(slot)
+    for due, job in sorted(due_now, key=lambda entry: not entry[1].share):
+        if job.kind == Kind.FOREGROUND and job.share:
+            yield Action(Verb.THAW, job, replace(job.share, cpus=job.cpus))
+        elif share := free.fit(job, job.cpus, job.gpus):
+            free.take(share)
             if may_replan and job.plan and now - due > job.leeway_s:
                 yield Action(Verb.REPLAN, job)
-            elif job.slot:
-                yield Action(Verb.THAW, job, replace(job.slot, cpus=slot.cpus))
+            elif job.share:
+                yield Action(Verb.THAW, job, replace(job.share, cpus=share.cpus))
             else:
-                yield Action(Verb.LAUNCH, job, slot)
+                yield Action(Verb.LAUNCH, job, share)
         elif not someone_is_blocked and eventually.fit(job, job.cpus, job.gpus):
             # The first in line keeps its share, or a stream of small jobs would starve it.
             free.hold_for(job)

@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 
 from ecosched.errors import InputError
-from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
+from ecosched.scheduler.jobs import transitions
+from ecosched.scheduler.jobs.job import Job, Kind, Outcome
 from ecosched.scheduler.jobs.store import Store
 
 _ENDINGS = {
@@ -22,13 +23,18 @@ def awaited(jobs: Sequence[Job]) -> dict[str, list[Job]]:
     latest_run: dict[int, Job] = {}
     found = {}
     for job in jobs:
-        others = [by_id[job_id] for job_id in job.request.after if job_id in by_id]
+        others = [by_id[job_id] for job_id in job.spec.after if job_id in by_id]
         if job.schedule_id:  # two runs of one command would write over each other's files
             others += [latest_run[job.schedule_id]] if job.schedule_id in latest_run else []
             latest_run[job.schedule_id] = job
         if others and job.started_at is None:
             found[job.key] = others
     return found
+
+
+def unfinished(store: Store, job: Job) -> list[int]:
+    """The ids of the jobs that it still waits for."""
+    return sorted(n for n, outcome in store.outcomes(job.spec.after).items() if outcome is None)
 
 
 def check(store: Store, after: Sequence[int]) -> None:
@@ -49,14 +55,13 @@ def end_the_stranded(store: Store) -> None:
     """End the jobs that wait for one that did not succeed, and so on down the chain."""
     jobs = store.live()
     unfinished = {job.id for job in jobs}
-    waiting = [job for job in jobs if job.request.after and not job.slot and not job.started_at]
-    outcomes = store.outcomes({n for job in waiting for n in job.request.after} - unfinished)
+    waiting = [job for job in jobs if job.spec.after and not (job.active_run or job.started_at)]
+    outcomes = store.outcomes({n for job in waiting for n in job.spec.after} - unfinished)
     for job in waiting:
-        ended = (job_id for job_id in job.request.after if job_id not in unfinished)
+        ended = (job_id for job_id in job.spec.after if job_id not in unfinished)
         if culprit := next((n for n in ended if outcomes.get(n) != Outcome.SUCCEEDED), None):
-            reason = f"Not run, as job {culprit}, which it waited for, "
-            reason += f"{_ENDINGS[outcomes.get(culprit)]}."
-            ending = {"state": State.DONE, "outcome": Outcome.CANCELLED, "finished_at": time.time()}
-            store.change(job, reason, reason=reason, **ending)
+            how = _ENDINGS[outcomes.get(culprit)]
+            reason = f"Not run, as job {culprit}, which it waited for, {how}."
+            store.apply(transitions.ended(job, Outcome.CANCELLED, reason, time.time()))
             unfinished.discard(job.id)
-            outcomes[job.id or 0] = Outcome.CANCELLED
+            outcomes[job.id] = Outcome.CANCELLED

@@ -12,9 +12,7 @@ from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.system import atomic
 from ecosched.system.atomic import Stamp, stamp_of
 from ecosched.system.home import Home
-from ecosched.tracker.run.folder import RunDir
-
-_USERS_ROWS = ("file", "history")
+from ecosched.tracker.run.folder import RunDir, next_part
 
 
 @lru_cache(maxsize=64)
@@ -58,7 +56,7 @@ class JobFolder:
 
     @property
     def snapshot(self) -> Path:
-        return self.path / "snapshot"
+        return self._home.jobs / (self._job.captured.snapshot_of or self._job.key) / "snapshot"
 
     @property
     def owner_lock(self) -> Path:
@@ -72,6 +70,17 @@ class JobFolder:
     def run(self, name: str | None = None) -> RunDir:
         """A run by name, or the latest."""
         return RunDir(self.path / (name or self._job.run_name or "none"))
+
+    def next_run(self) -> RunDir:
+        job = self._job
+        if job.state == State.PAUSED and job.run_name:
+            return self.run(next_part(job.run_name))
+        return self.run(f"{'pilot' if job.state == State.PILOTING else 'run'}-{job.attempt}")
+
+    def keep_rows(self, grid: Grid) -> None:
+        """Copy the user's own figures, so that the job does not depend on their file."""
+        if grid.rows:
+            self.keep_intensity(grid.rows.between(self._job.submitted_at, grid.rows.end))
 
     def kept_intensity(self) -> Series | None:
         return _stored(self.intensity_file, stamp_of(self.intensity_file))
@@ -88,7 +97,7 @@ class JobFolder:
     def keep_intensity(self, series: Series) -> None:
         """Store a user's rows, or the slots that priced a run, which then awaits settling."""
         source = self._job.source
-        if source.kind in _USERS_ROWS and self.intensity_file.exists():
+        if source.is_users_rows and self.intensity_file.exists():
             return
         atomic.make_private_dir(self.path)
         stored = {"edges": series.edges, "g_per_kwh": series.g_per_kwh, "origins": series.origins}
@@ -101,7 +110,7 @@ class JobFolder:
     def grid(self) -> Grid:
         """Reads only the disk. A finished job keeps the slots that priced it."""
         source = self._job.source
-        if source.kind in _USERS_ROWS:
+        if source.is_users_rows:
             return Grid(source, self.kept_intensity())
         kept = self.kept_intensity() if self._job.state == State.DONE else None
         return Grid(source, cache_folder=self._home.grid, kept=kept)

@@ -1,33 +1,33 @@
-"""The queue's tables."""
+"""A job, as a frozen value. `transitions` makes the next one, and `store` keeps it."""
 
-import json
-import secrets
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from functools import cache
-from typing import Any
-
-from pydantic import TypeAdapter
-from sqlalchemy import Column, Dialect, Text, TypeDecorator
-from sqlmodel import Field, SQLModel
+from typing import NamedTuple
 
 from ecosched.data.sources import Source
 from ecosched.scheduler.jobs.records import (
     LOCAL,
+    Captured,
     Estimate,
+    Hurry,
+    Offer,
     Plan,
     Prediction,
-    Request,
     Share,
     Siting,
+    Transfer,
     Usage,
 )
+from ecosched.scheduler.jobs.spec import JobSpec
 
 
 class Kind(StrEnum):
     QUEUED = "queued"
     FOREGROUND = "foreground"  # `ecosched run`
     TRACKED = "tracked"  # `ecosched.track()`, in a process that is not ours to start or stop
-    ESTIMATE = "estimate"  # only holds a slot for its pilot; never listed, never run
+    ESTIMATE = "estimate"  # only holds a share for its pilot; never listed, never run
     SCHEDULE = "schedule"  # `--cron`: never run, but each tick queues a job made from it
     IMPORTED = "imported"  # a finished run from another tracker's history; it has no folder
 
@@ -48,86 +48,91 @@ class Outcome(StrEnum):
     LOST = "lost"
 
 
-@cache
-def _adapter(shape: Any) -> TypeAdapter[Any]:
-    """Slow to build, and most commands need few of them."""
-    return TypeAdapter(shape)
+class Event(NamedTuple):
+    at: float
+    text: str
 
 
-class _Json(TypeDecorator[Any]):
-    impl = Text
-    cache_ok = True
-
-    def __init__(self, shape: Any) -> None:
-        super().__init__()
-        self.shape = shape
-
-    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
-        # The json module, unlike pydantic's, keeps arguments that are not valid UTF-8.
-        return None if value is None else json.dumps(_adapter(self.shape).dump_python(value))
-
-    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
-        return None if value is None else _adapter(self.shape).validate_python(json.loads(value))
-
-
-def _json(shape: Any, **default: Any) -> Any:
-    return Field(sa_column=Column(_Json(shape)), **default)
-
-
-class Job(SQLModel, table=True):
-    id: int | None = Field(default=None, primary_key=True)
-    key: str = Field(default_factory=lambda: secrets.token_hex(6), unique=True)  # its folder
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    id: int = 0  # until it is stored
+    key: str = field(default_factory=lambda: os.urandom(6).hex())  # names its folder
     revision: int = 0
-    kind: Kind = Field(default=Kind.QUEUED, index=True)
-    name: str = _json(str)
-    request: Request = _json(Request)
-    source: Source = _json(Source)
-    fingerprint: str | None = Field(default=None, index=True)  # shared by jobs launched alike
+    kind: Kind = Kind.QUEUED
+    spec: JobSpec
+    captured: Captured = field(default_factory=Captured)
+    fingerprint: str | None = None  # shared by jobs launched alike
+    schedule_id: int | None = None  # that queued it
 
-    state: State = Field(index=True)
+    state: State
     outcome: Outcome | None = None
     exit_code: int | None = None
+    attempt: int = 1
+    hurry: Hurry = Hurry.NONE  # of this attempt
     cancel_requested: bool = False
     held: bool = False  # paused by hand
-    forced: bool = False  # started or resumed by hand
     checkpointing: bool = False  # its run is being stopped, to be restarted later
-    reason: str = _json(str, default="")  # why it is where it is
-    warnings: list[str] = _json(list[str], default_factory=list)
+    reason: str = ""  # why it is where it is; for people, never for code
+    warnings: tuple[str, ...] = ()
 
-    submitted_at: float
-    queued_at: float  # submission, or the latest retry
+    submitted_at: float = 0.0
+    queued_at: float = 0.0  # submission, or the latest retry
     deadline: float | None = None
     planned_start: float | None = None
-    plan: Plan | None = _json(Plan, default=None)
+    plan: Plan | None = None
     next_tick: float | None = None  # of a schedule
-    schedule_id: int | None = Field(default=None, index=True)  # that queued it
     started_at: float | None = None
     finished_at: float | None = None
 
-    site: str = LOCAL  # where it is, or is planned; `source` and the request's PUE are that site's
-    siting: Siting | None = _json(Siting, default=None)  # if it was submitted with --site
+    site: str = LOCAL  # where it is, or is planned; the next two are that site's
+    source: Source
+    pue: float = 1.0
+    siting: Siting = field(default_factory=Siting)
 
     cpus: int = 1
     gpus: int = 0
     memory_gb: float = 0.0
-    attempt: int = 1
-    run_name: str | None = None  # the latest run's folder
-    slot: Share | None = _json(Share, default=None)  # held while a run is active
+    run_name: str | None = None  # the folder of the latest run that has started
+    share: Share | None = None  # held while a run is active here
 
-    estimate: Estimate | None = _json(Estimate, default=None)
-    prediction: Prediction | None = _json(Prediction, default=None)
-    pilot: Usage | None = _json(Usage, default=None)
-    actual: Usage | None = _json(Usage, default=None)
-    earlier_runs: list[Usage] = _json(list[Usage], default_factory=list)
+    estimate: Estimate | None = None
+    prediction: Prediction | None = None
+    pilot: Usage | None = None
+    actual: Usage | None = None
+    earlier_runs: tuple[Usage, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.spec.name or ""
+
+    @property
+    def not_before(self) -> float | None:
+        return self.spec.not_before if self.hurry == Hurry.NONE else None
 
     @property
     def longest_s(self) -> float:
         return self.estimate.duration_range_s[1] if self.estimate else 0.0
 
     @property
-    def is_underway(self) -> bool:
-        """A supervisor here or a site has its run, so only they can end it."""
-        return bool(self.slot or (self.siting and self.siting.handover))
+    def active_run(self) -> str | None:
+        """The run that a back end has. Only that back end can end it."""
+        handover = self.siting.handover
+        return handover.run_name if handover else self.run_name if self.share else None
+
+    @property
+    def has_processes(self) -> bool:
+        """Its active run has started. A site may hold one long before that."""
+        return bool(self.active_run and self.active_run == self.run_name)
+
+    @property
+    def is_runnable(self) -> bool:
+        """A back end is to give it a run, or has."""
+        queued = self.kind == Kind.QUEUED or self.state == State.PILOTING
+        return self.state != State.DONE and (queued or bool(self.active_run))
+
+    @property
+    def needs_daemon(self) -> bool:
+        return self.kind in (Kind.QUEUED, Kind.SCHEDULE)
 
     @property
     def leeway_s(self) -> float:
@@ -144,18 +149,85 @@ class Job(SQLModel, table=True):
         of_plan = self.plan.warning if self.plan and self.state != State.DONE else None
         return [*self.warnings, *filter(None, [of_plan])]
 
-    def with_values(self, values: dict[str, Any]) -> "Job":
-        """An unsaved copy with some columns changed."""
-        return Job(**{name: getattr(self, name) for name in Job.model_fields} | values)
+    @property
+    def awaits_settling(self) -> bool:
+        """A grid service may yet say what the grid did during its run."""
+        settlement = self.source.settlement
+        done = settlement and settlement.final and settlement.finished_at == self.finished_at
+        ran = self.state == State.DONE and self.actual and self.finished_at
+        return bool(ran and self.source.service and not done)
+
+    @property
+    def is_handed_over(self) -> bool:
+        """Its site will start it on plan with no further word from here."""
+        handover = self.siting.handover
+        return bool(handover and handover.told is not None and handover.told == self.planned_start)
+
+    @property
+    def transfer(self) -> Transfer:
+        """What has travelled, and what is yet to be sent."""
+        so_far = self.siting.transfer
+        if self.state == State.DONE or not self.siting.offers:
+            return so_far
+        offer = self.siting.offer(self.site)
+        return Transfer(so_far.size_bytes + offer.send_bytes, so_far.co2_g + offer.send_co2_g)
+
+    def afresh(self, spec: JobSpec, at: float) -> "Job":
+        """Queued anew, with nothing of an earlier attempt but its estimate."""
+        return Job(
+            id=self.id,
+            key=self.key,
+            revision=self.revision,
+            spec=spec,
+            captured=self.captured,
+            fingerprint=self.fingerprint,
+            schedule_id=self.schedule_id,
+            state=State.WAITING,
+            hurry=Hurry.POLITE if spec.now else Hurry.NONE,
+            submitted_at=self.submitted_at,
+            queued_at=at,
+            deadline=spec.deadline,
+            site=self.site,
+            source=replace(self.source, settlement=None),
+            pue=self.pue,
+            cpus=self.cpus,
+            gpus=self.gpus,
+            memory_gb=self.memory_gb,
+            estimate=self.estimate,
+        )
+
+    def estimate_on(self, offer: Offer) -> Estimate | None:
+        return offer.estimate or (self.estimate and self.estimate.scaled(offer.pue / self.pue))
+
+    def on_site(self, site: str) -> "Job":
+        """As it would be there, before it is planned."""
+        siting = self.siting.with_offer(replace(self.siting.offer(self.site), source=self.source))
+        offer = siting.offer(site)
+        return replace(
+            self,
+            site=site,
+            source=offer.source,
+            pue=offer.pue,
+            estimate=None if self.state == State.PILOTING else self.estimate_on(offer),
+            siting=replace(siting, moving_to=None, unreachable=None, hindrance=None, slurm_id=None),
+            plan=None,
+            planned_start=None,
+            prediction=None,
+        )
+
+    def on_first_site(self) -> "Job":
+        """As savings are counted against it."""
+        first = self.siting.offers[0].site if self.siting.offers else self.site
+        return self if first == self.site else self.on_site(first)
 
 
-class Event(SQLModel, table=True):
-    id: int | None = Field(default=None, primary_key=True)
-    job_id: int | None = Field(foreign_key="job.id", index=True, nullable=False)
-    at: float
-    text: str = _json(str)
-
-
-class Setting(SQLModel, table=True):
-    name: str = Field(primary_key=True)
-    value: str
+def with_alternatives(jobs: Sequence[Job]) -> list[Job]:
+    """The jobs, and a stand-in for each live forecast that might yet draw one to another site."""
+    found = {
+        (offer.source.service, offer.source.area, offer.source.offline): (job, offer.site)
+        for job in jobs
+        if job.state == State.WAITING
+        for offer in job.siting.open_offers
+        if offer.site != job.site and offer.source.kind == "live"
+    }
+    return [*jobs, *(job.on_site(site) for job, site in found.values())]

@@ -1,74 +1,38 @@
-"""What a job's row holds about sites. A field added later needs a default."""
+"""The values that make up a job, beside its spec. A field added later needs a default."""
 
-import math
-from dataclasses import dataclass, field
-from datetime import tzinfo
-from zoneinfo import ZoneInfo
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 
 from ecosched.data.sources import Source
-from ecosched.formats.hours import Hours
-from ecosched.formats.times import local_zone
-from ecosched.tracker.records import PilotSpec, ProgressSpec
+from ecosched.formats.units import JOULES_PER_KWH
+from ecosched.tracker.progress.estimate import RunEstimate
+from ecosched.tracker.records import PilotSpec
+
+LOCAL = "local"
+# Fixed-line networks in 2015: Aslan, Mayers, Koomey and France, J. Ind. Ecol. 22(4), 2018.
+TRANSFER_KWH_PER_GB = 0.06
+
+
+class Hurry(StrEnum):
+    """A job in a hurry takes the soonest start, whatever the grid and the available hours."""
+
+    NONE = "none"
+    POLITE = "polite"  # --now: unless that costs another job its deadline
+    FIRST = "first"  # started or resumed by hand: behind running jobs only
 
 
 @dataclass(frozen=True)
-class Work:
-    epochs: float | None = None
-    steps: float | None = None
-    total_epochs: float | None = None
-    total_steps: float | None = None
+class Captured:
+    """What was found at submission. The environment is in the job's launch file instead."""
 
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """How to pause a job that saves its own state: signal it, and later run it again."""
-
-    signal_number: int
-    grace_s: float
-    restart_s: float | None = None
-
-
-@dataclass(frozen=True)
-class Recurrence:
-    expression: str
-    deadline: str | None = None  # as typed; it counts from each tick
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for, with None where they left it to us."""
-
-    command: list[str]
-    directory: str
-    pue: float = 1.0
-    min_saving_pct: float = 2.0
-    deadline: float | None = None
-    not_before: float | None = None
-    now: bool = False
-    duration_s: float | None = None
-    power_w: float | None = None
-    cpus: int | None = None
-    gpus: int | None = None
-    visible_gpus: list[str] = field(default_factory=list)
-    w_per_gpu: float = 0.0
-    pilot: PilotSpec | None = None
-    progress: ProgressSpec = field(default_factory=ProgressSpec)
-    max_co2_g: float | None = None
-    max_energy_kwh: float | None = None
-    snapshot: bool = False
-    digests: dict[str, str] = field(default_factory=dict)  # of the job's files at submission
-    snapshot_folder: str | None = None  # its schedule's, if it has none of its own
-    memory_gb: float | None = None
-    after: list[int] = field(default_factory=list)
-    pausable: bool = False
-    checkpoint: Checkpoint | None = None
-    recurrence: Recurrence | None = None
+    directory: str = ""
     time_zone: str | None = None  # the submitter's, where it has a name
-    project: str | None = None
-    offline: bool = False  # submitted so, which forbids webhooks about it
-
-    def zone(self) -> tzinfo:
-        return ZoneInfo(self.time_zone) if self.time_zone else local_zone()
+    visible_gpus: tuple[str, ...] = ()
+    w_per_gpu: float = 0.0
+    digests: dict[str, str] = field(default_factory=dict)  # of the job's files
+    directives: tuple[str, ...] = ()  # a batch script's #SBATCH lines
+    pilot: PilotSpec | None = None
+    snapshot_of: str | None = None  # its schedule's key, if it shares that one's snapshot
 
 
 @dataclass(frozen=True)
@@ -80,6 +44,24 @@ class Estimate:
     energy_kwh: float
     energy_range_kwh: tuple[float, float]
     basis: str
+
+    @classmethod
+    def of(cls, run: RunEstimate, pue: float, basis: str) -> "Estimate":
+        in_joules = cls(
+            run.duration_s, run.duration_range_s, run.energy_j, run.energy_range_j, basis
+        )
+        return in_joules.scaled(pue / JOULES_PER_KWH)
+
+    def at(self, g_per_kwh: float) -> "Prediction":
+        """Of a run that starts at once, and meets this mean intensity."""
+        low, high = self.energy_range_kwh
+        co2_g = self.energy_kwh * g_per_kwh
+        return Prediction(co2_g, (low * g_per_kwh, high * g_per_kwh), co2_g)
+
+    def scaled(self, factor: float) -> "Estimate":
+        low, high = self.energy_range_kwh
+        bounds = low * factor, high * factor
+        return replace(self, energy_kwh=self.energy_kwh * factor, energy_range_kwh=bounds)
 
 
 @dataclass(frozen=True)
@@ -96,6 +78,14 @@ class Component:
     energy_kwh: float
     method: str
     detail: str = ""  # the sensor or model
+
+
+@dataclass(frozen=True)
+class Work:
+    epochs: float | None = None
+    steps: float | None = None
+    total_epochs: float | None = None
+    total_steps: float | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +107,20 @@ class Usage:
     peak_gpu_memory_bytes: int | None = None
     work: Work | None = None
 
+    def after(self, earlier: "Usage | None") -> "Usage":
+        """Both together, for pilots on several sites."""
+        if not earlier:
+            return self
+        known = earlier.co2_g is not None and self.co2_g is not None
+        return replace(
+            self,
+            duration_s=earlier.duration_s + self.duration_s,
+            cpu_s=earlier.cpu_s + self.cpu_s,
+            energy_kwh=earlier.energy_kwh + self.energy_kwh,
+            co2_g=(earlier.co2_g or 0) + (self.co2_g or 0) if known else None,
+            components={},
+        )
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -126,26 +130,16 @@ class Plan:
     crowded: bool = False
     warning: str | None = None
     prediction: Prediction | None = None  # for this plan, if it was made before the job started
+    why: str = ""
 
 
 @dataclass(frozen=True)
 class Share:
+    """The part of this machine that a run holds."""
+
     cpus: int
     gpus: list[str]
     memory_gb: float = 0.0
-
-
-@dataclass(frozen=True)
-class Capacity:
-    cpus: int
-    gpus: list[str]
-    memory_gb: float = math.inf
-    hours: Hours | None = None
-
-
-LOCAL = "local"
-# Fixed-line networks in 2015: Aslan, Mayers, Koomey and France, J. Ind. Ecol. 22(4), 2018.
-TRANSFER_KWH_PER_GB = 0.06
 
 
 @dataclass(frozen=True)
@@ -170,7 +164,8 @@ class Offer:
 class Handover:
     """A run that the job's site holds. Until that site gives it up, no other may have one."""
 
-    name: str
+    name: str  # there
+    run_name: str  # of the folder here that mirrors it
     files_as_of: float
     told: float | None = None  # the start that the site has confirmed
 
@@ -187,25 +182,26 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Siting:
-    options: list[Offer]  # savings are counted against the first
-    exported: list[str] = field(default_factory=list)  # names of environment variables
-    nodes: int | None = None
-    slurm_options: list[str] = field(default_factory=list)
-    directives: list[str] = field(default_factory=list)  # of a batch script
-    pilot_each: bool = False
-    only: list[str] | None = None  # the options that `move` has left open
+    """Empty for a job that was never offered a site."""
+
+    offers: tuple[Offer, ...] = ()  # savings are counted against the first
+    only: tuple[str, ...] | None = None  # those that `move` has left open
     handover: Handover | None = None
     moving_to: str | None = None
     unreachable: str | None = None  # why
     hindrance: str | None = None  # what else it waits for
     slurm_id: str | None = None
     queue_wait_s: float | None = None  # from when it was due until the site started it
-    transfer: Transfer = field(default_factory=Transfer)
+    transfer: Transfer = Transfer()
+    results_at: float | None = None  # when they came home
     node_energy_kwh: dict[str, float] = field(default_factory=dict)
 
-    def option(self, site: str) -> Offer:
-        return next(option for option in self.options if option.site == site)
+    def offer(self, site: str) -> Offer:
+        return next(offer for offer in self.offers if offer.site == site)
+
+    def with_offer(self, new: Offer) -> "Siting":
+        return replace(self, offers=tuple(new if o.site == new.site else o for o in self.offers))
 
     @property
-    def open_options(self) -> list[Offer]:
-        return [o for o in self.options if self.only is None or o.site in self.only]
+    def open_offers(self) -> list[Offer]:
+        return [o for o in self.offers if self.only is None or o.site in self.only]

@@ -1,74 +1,133 @@
-"""The queue on disk.
+"""The queue on disk. One store serves one thread.
 
-- A job changes only through `change`, which names the revision it expects and records why
-  in the same transaction.
+- A job changes only by a transition's `Change`, which names the revision that it expects and is
+  written with its event.
+- Whoever changes a job holds the queue's lock, on the host that owns the queue.
+- Reading needs only sqlite3. An absent file reads as an empty queue, and an older format is read
+  through a migrated copy in memory; the first write creates or migrates the file.
 - The journal is SQLite's default rollback journal, since WAL does not work on NFS.
 - The file appears whole or not at all, so an empty one is damage and is never overwritten.
 """
 
+import json
 import os
 import sqlite3
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Engine, NullPool, text
-from sqlalchemy.exc import DBAPIError
-from sqlmodel import Session, SQLModel, col, create_engine, delete, or_, select, update
+import msgspec
 
+from ecosched.data.sources import Source
 from ecosched.errors import EcoschedError, InputError
-from ecosched.scheduler.jobs.job import Event, Job, Kind, Outcome, Setting, State
-from ecosched.system import atomic
+from ecosched.scheduler.jobs import migrations
+from ecosched.scheduler.jobs.folder import JobFolder
+from ecosched.scheduler.jobs.job import Event, Job, Kind, Outcome, State
+from ecosched.scheduler.jobs.migrations import FORMAT_VERSION, Row
+from ecosched.scheduler.jobs.records import Captured
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.transitions import Change
+from ecosched.system import atomic, locks
+from ecosched.system.home import Home
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from ecosched.scheduler.jobs.tables import Writer
+
 _BUSY_TIMEOUT_S = 30
-_MOST_KEYS = 500  # in one query
-_UNFINISHED = [state for state in State if state != State.DONE]
+_PLAIN_COLUMNS = ["id", "key", "revision", "kind", "state", "outcome"]
+_PLAIN_COLUMNS += ["fingerprint", "schedule_id", "finished_at"]
+_SHAPES = {"spec": JobSpec, "captured": Captured, "source": Source}
+_COLUMNS = (*_PLAIN_COLUMNS, *_SHAPES, "rest")
+_UNFINISHED = f"state IN {tuple(state.value for state in State if state != State.DONE)}"
+_LIVE = f"{_UNFINISHED} OR kind = '{Kind.ESTIMATE}'"
 
 
 class StoreError(EcoschedError):
     pass
 
 
-def _engine(path: Path) -> Engine:
-    def connect() -> sqlite3.Connection:
-        address = f"{path.as_uri()}?mode=rw"
-        return sqlite3.connect(address, _BUSY_TIMEOUT_S, isolation_level=None, uri=True)
+def _as_json(values: dict[str, Any]) -> str:
+    # The json module, unlike msgspec's, keeps arguments that are not valid UTF-8.
+    return json.dumps({name: value for name, value in values.items() if value is not None})
 
-    return create_engine("sqlite://", creator=connect, poolclass=NullPool)
+
+def _encode(job: Job) -> Row:
+    rest = msgspec.to_builtins(job)
+    row = {name: rest.pop(name) for name in _PLAIN_COLUMNS}
+    row |= {name: json.dumps(rest.pop(name)) for name in _SHAPES}
+    return row | {"id": job.id or None, "rest": _as_json(rest)}
+
+
+@lru_cache(maxsize=1024)
+def _decode_part(name: str, text: str) -> object:
+    """Many jobs have the same source, and were submitted in the same place."""
+    return msgspec.convert(json.loads(text), _SHAPES[name], strict=False)
+
+
+def _decode(row: tuple[Any, ...]) -> Job:
+    values = json.loads(row[-1])
+    values.update(zip(_PLAIN_COLUMNS, row, strict=False))
+    values.update(zip(_SHAPES, map(_decode_part, _SHAPES, row[-4:-1]), strict=True))
+    return msgspec.convert(values, Job, strict=False)
+
+
+def _connect(path: Path | None) -> sqlite3.Connection:
+    address = f"{path.as_uri()}?mode=rw" if path else ":memory:"
+    return sqlite3.connect(
+        address, _BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
+    )
+
+
+def _version(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _bring_up_to_date(database: sqlite3.Connection) -> None:
+    """Make the tables, or migrate them, in one transaction."""
+    from ecosched.scheduler.jobs.tables import Writer
+
+    writer, jobs = Writer(database), None
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        if version := _version(database):
+            cursor = database.execute("SELECT * FROM job")
+            names = [column[0] for column in cursor.description]
+            jobs = [migrations.upgraded(dict(zip(names, r, strict=True)), version) for r in cursor]
+        writer.create_tables(jobs)
+        database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._open: Session | None = None
-        self._live: dict[tuple[str, int], Job] = {}  # by key and revision
-        self.state_changes: list[tuple[Job, Job]] = []  # before and after; the queue takes them
-        if not path.exists():
-            self._create()
-        self._engine = _engine(path)
-        with self._session() as session:
-            version = session.connection().execute(text("PRAGMA user_version")).scalar_one()
-        if version > FORMAT_VERSION:
-            raise StoreError(f"{path} was written by a newer ecosched.", "Upgrade ecosched.")
-        if version < 1:
-            raise self._error("it is empty, or not a queue")
+    def __init__(self, home: Home, say: Callable[[str], None] = lambda text: None) -> None:
+        self.home, self.say = home, say
+        self.state_changes: list[Change] = []  # the queue takes them, to announce them
+        self._path = home.database
+        self._database: sqlite3.Connection | None = None
+        self._close: Callable[[], object] = lambda: None
+        self._opened: atomic.Stamp | None = None
+        self._is_copy = self._has_lock = False
+        self._writer: Writer | None = None
+        self._live: dict[tuple[Any, ...], Job] = {}
 
-    def _create(self) -> None:
-        atomic.make_private_dir(self._path.parent)
-        aside = self._path.with_name(f".{self._path.name}.{os.getpid()}")
-        aside.touch(mode=0o600)
-        self._engine = _engine(aside)
+    def folder(self, job: Job) -> JobFolder:
+        return JobFolder(self.home, job)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
         try:
-            with self._session(write=True) as session:
-                SQLModel.metadata.create_all(session.connection())
-                session.connection().execute(text(f"PRAGMA user_version = {FORMAT_VERSION}"))
-            with suppress(FileExistsError):  # another command got there first
-                os.link(aside, self._path)
-        finally:
-            aside.unlink()
+            with locks.uninterrupted():
+                yield
+        except Exception as error:
+            cause = getattr(error, "orig", error)  # SQLAlchemy wraps the driver's
+            if isinstance(cause, sqlite3.Error):
+                raise self._error(cause) from error
+            raise
 
     def _error(self, cause: object) -> StoreError:
         return StoreError(
@@ -77,131 +136,219 @@ class Store:
             "damaged, restore it or move it away to start a new queue.",
         )
 
-    @contextmanager
-    def _session(self, write: bool = False) -> Iterator[Session]:
+    def _forget_connection(self) -> None:
+        self._close()
+        self._database = self._writer = self._opened = None
+        self._is_copy = False
+
+    def _connection(self) -> sqlite3.Connection | None:
+        if self._database and self._database.in_transaction:
+            return self._database
+        stamp = atomic.stamp_of(self._path) if self._path.exists() else None
+        # A copy is stale after any change, the file itself only once another has its name.
+        telling = slice(None if self._is_copy else 1)
+        if stamp and self._opened and stamp[telling] == self._opened[telling]:
+            return self._database
+        self._forget_connection()
+        if not stamp:
+            return None
+        database = _connect(self._path)
+        self._close = weakref.finalize(self, database.close)
+        if (version := _version(database)) > FORMAT_VERSION:
+            raise StoreError(f"{self._path} was written by a newer ecosched.", "Upgrade ecosched.")
+        if version < 1:
+            raise self._error("it is empty, or not a queue")
+        if version < FORMAT_VERSION:
+            database.backup(database := _connect(None))
+            self._close()
+            self._close, self._is_copy = weakref.finalize(self, database.close), True
+            _bring_up_to_date(database)
+        self._database, self._opened = database, stamp
+        return database
+
+    def _make_writable(self) -> sqlite3.Connection:
+        while not (database := self._connection()) or self._is_copy:
+            with self._locked():  # which also keeps an older version's processes out
+                if not self._connection():
+                    self._write_aside(self._path, _bring_up_to_date)
+                elif self._is_copy:
+                    with closing(_connect(self._path)) as old:
+                        self._write_aside(
+                            self._path.with_suffix(f".v{_version(old)}.db"), old.backup
+                        )
+                        _bring_up_to_date(old)
+                self._forget_connection()
+        return database
+
+    def _write_aside(self, path: Path, fill: Callable[[sqlite3.Connection], None]) -> None:
+        aside = path.with_name(f".{path.name}.{os.getpid()}")
+        aside.touch(mode=0o600)
         try:
-            if session := self._open:
-                yield session
-                session.flush()
-                session.expunge_all()
-                return
-            with Session(self._engine, expire_on_commit=False) as session:
-                if write:
-                    session.connection().execute(text("BEGIN IMMEDIATE"))
-                yield session
-                session.commit()
-        except DBAPIError as error:
-            raise self._error(error.orig) from error
+            with closing(_connect(aside)) as database:
+                fill(database)
+            aside.replace(path)
+        finally:
+            aside.unlink(missing_ok=True)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self._has_lock:
+                atomic.make_private_dir(self.home.state)
+                stack.enter_context(locks.holding(self.home.queue_lock, self.say))
+                stack.callback(setattr, self, "_has_lock", False)
+                self._has_lock = True
+            yield
+
+    @contextmanager
+    def exclusive(self, take_over: bool = False) -> Iterator[None]:
+        with self._locked():
+            if not take_over:
+                self.check_owner()
+            yield
+
+    @staticmethod
+    def load_writer() -> None:
+        """Slow the first time, so best done before others have to wait for the lock."""
+        import_module("ecosched.scheduler.jobs.tables")
+
+    @contextmanager
+    def _writing(self) -> Iterator["Writer"]:
+        from ecosched.scheduler.jobs.tables import Writer
+
+        announced = len(self.state_changes)
+        with self._guarded():
+            database = self._make_writable()
+            self._writer = self._writer or Writer(database)
+            nested = database.in_transaction
+            database.execute("SAVEPOINT part" if nested else "BEGIN IMMEDIATE")
+            try:
+                yield self._writer
+                database.execute("RELEASE part" if nested else "COMMIT")
+            except BaseException as error:
+                del self.state_changes[announced:]
+                if not nested:
+                    self._forget_connection()  # which rolls back, whatever state it is in
+                elif isinstance(error, Exception) and database.in_transaction:
+                    database.execute("ROLLBACK TO part")
+                    database.execute("RELEASE part")
+                raise
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All changes made inside are stored together, or none is."""
-        outer, committed = self._open, len(self.state_changes)
-        try:
-            with self._session(write=True) as self._open:
-                try:
-                    yield
-                finally:
-                    self._open = outer
-        except BaseException:
-            self._live = {}
-            del self.state_changes[committed:]
-            raise
+        """All changes made inside are stored together, or none is, in a nested one too."""
+        with self._writing():
+            yield
 
-    def change_counter(self) -> bytes:
-        """Differs after any commit. Read from SQLite's header, so polling it is nearly free."""
-        with open(self._path, "rb", buffering=0) as file:
-            return file.read(28)[24:]
+    def _rows(self, query: str, *values: object) -> list[tuple[Any, ...]]:
+        with self._guarded():
+            database = self._connection()
+            return database.execute(query, values).fetchall() if database else []
+
+    def _select(self, condition: str, *values: object) -> list[tuple[Any, ...]]:
+        return self._rows(f"SELECT {', '.join(_COLUMNS)} FROM job WHERE {condition}", *values)
+
+    @property
+    def is_outdated(self) -> bool:
+        return bool(self._rows("SELECT 1") and self._is_copy)
+
+    def change_counter(self) -> object:
+        """Differs after any commit."""
+        return self._rows("PRAGMA data_version"), atomic.stamp_of(self._path)
 
     def get(self, job_id: int) -> Job:
-        with self._session() as session:
-            job = session.get(Job, job_id) if job_id < 2**63 else None
-        if job is None:
+        if not (rows := self._select("id = ?", job_id) if abs(job_id) < 2**63 else []):
             raise InputError(f"There is no job {job_id}.", "`ecosched queue --all` lists them.")
-        return job
+        return _decode(rows[0])
+
+    def find(self, key: str) -> Job | None:
+        return next(map(_decode, self._select("key = ?", key)), None)
 
     def live(self) -> list[Job]:
-        """Every row that may still need something done."""
-        needs_work = or_(col(Job.state).in_(_UNFINISHED), col(Job.kind) == Kind.ESTIMATE)
-        query = select(Job.key, Job.revision).where(needs_work).order_by(col(Job.id))
-        with self._session() as session:
-            # Decoding a row costs far more than finding out that it has not changed.
-            versions = [(key, revision) for key, revision in session.exec(query)]
-            rows = {key: self._live.get((key, revision)) for key, revision in versions}
-            stale = [key for key, job in rows.items() if job is None]
-            if stale:
-                wanted = col(Job.key).in_(stale) if len(stale) < _MOST_KEYS else needs_work
-                rows |= {job.key: job for job in session.exec(select(Job).where(wanted))}
-        self._live = {(job.key, job.revision): job for job in rows.values() if job}
+        """Every row that may still need something done, in order of arrival."""
+        rows = sorted(self._select(_LIVE))  # ORDER BY would pass over the indexes
+        self._live = {row: self._live.get(row) or _decode(row) for row in rows}
         return list(self._live.values())
 
+    def started(self) -> list[Job]:
+        states = State.PILOTING, State.RUNNING, State.PAUSED
+        return list(map(_decode, self._select("state IN (?, ?, ?)", *states)))
+
     def jobs(self, finished_too: bool) -> list[Job]:
-        query = select(Job).where(Job.kind != Kind.ESTIMATE).order_by(col(Job.id))
-        if not finished_too:
-            query = query.where(col(Job.state).in_(_UNFINISHED))
-        with self._session() as session:
-            return list(session.exec(query))
+        every = map(_decode, self._select("1 ORDER BY id")) if finished_too else self.live()
+        return [job for job in every if job.kind != Kind.ESTIMATE]
 
-    def successes(self, fingerprint: str, most: int) -> list[Job]:
-        """The newest first."""
-        return self._successes(Job.fingerprint == fingerprint, most)
-
-    def successes_of_schedule(self, schedule: Job, most: int) -> list[Job]:
-        return [job for job in self._successes(Job.schedule_id == schedule.id, most) if job.actual]
-
-    def _successes(self, condition: bool, most: int) -> list[Job]:
-        query = select(Job).where(condition, Job.outcome == Outcome.SUCCEEDED)
-        with self._session() as session:
-            return list(session.exec(query.order_by(col(Job.finished_at).desc()).limit(most)))
+    def successes(self, like: Job, most: int) -> list[Job]:
+        """Of a schedule, or of the jobs launched alike. The newest first."""
+        by = ("schedule_id", like.id) if like.id else ("fingerprint", like.fingerprint)
+        condition = f"{by[0]} = ? AND outcome = ? ORDER BY finished_at DESC LIMIT ?"
+        found = map(_decode, self._select(condition, by[1], Outcome.SUCCEEDED, most))
+        return [job for job in found if job.actual]
 
     def outcomes(self, job_ids: Collection[int]) -> dict[int, Outcome | None]:
-        if not job_ids:
-            return {}
-        query = select(Job.id, Job.outcome).where(col(Job.id).in_(job_ids))
-        with self._session() as session:
-            return {n or 0: Outcome(ended) if ended else None for n, ended in session.exec(query)}
+        query = f"SELECT id, outcome FROM job WHERE id IN ({','.join(map(str, map(int, job_ids)))})"
+        return {job_id: outcome and Outcome(outcome) for job_id, outcome in self._rows(query)}
 
     def events(self, job: Job) -> list[Event]:
-        query = select(Event).where(Event.job_id == job.id).order_by(col(Event.id))
-        with self._session() as session:
-            return list(session.exec(query))
+        rows = self._rows("SELECT at, text FROM event WHERE job_id = ? ORDER BY id", job.id)
+        return [Event(at, json.loads(text)) for at, text in rows]
 
-    def add(self, job: Job, why: str) -> Job:
-        with self._session(write=True) as session:
-            session.add(job)
-            session.flush()
-            session.add(Event(job_id=job.id, at=job.submitted_at, text=why))
+    def add(self, job: Job, event: str) -> Job:
+        with self._writing() as writer:
+            job = replace(job, id=writer.add_job(_encode(job)))
+            writer.add_event(job.id, job.submitted_at, json.dumps(event))
         return job
 
-    def change(self, job: Job, why: str | None, **values: Any) -> Job:
-        unchanged = (col(Job.key) == job.key, col(Job.revision) == job.revision)
-        statement = update(Job).where(*unchanged).values(revision=job.revision + 1, **values)
-        with self._session(write=True) as session:
-            if session.connection().execute(statement).rowcount != 1:
-                raise EcoschedError(f"Job {job.id} changed in the meantime.", "Try again.")
-            if why:
-                session.add(Event(job_id=job.id, at=time.time(), text=why))
-            changed = session.get_one(Job, job.id)
-        if changed.state != job.state:
-            self.state_changes.append((job, changed))
-        return changed
+    def apply(self, change: Change) -> Job:
+        before, after, event = change
+        if after == before and not event:
+            return before
+        after = replace(after, revision=before.revision + 1)
+        with self._writing() as writer:
+            if not writer.update_job(_encode(after), before.key, before.revision):
+                raise EcoschedError(f"Job {before.id} changed in the meantime.", "Try again.")
+            if event:
+                writer.add_event(before.id, time.time(), json.dumps(event))
+        if after.state != before.state:
+            self.state_changes.append(change)
+        return after
 
-    def remove(self, job: Job) -> None:
-        with self._session(write=True) as session:
-            if session.connection().execute(delete(Job).where(col(Job.key) == job.key)).rowcount:
-                session.connection().execute(delete(Event).where(col(Event.job_id) == job.id))
+    def discard(self, job: Job) -> None:
+        """Forget a job that was never accepted."""
+        with self._writing() as writer:
+            writer.remove_job(job.id, job.key)
+        atomic.remove_tree(self.folder(job).path)
+
+    def put_unstored(self, job: Job) -> None:
+        """Far quicker than a row, and as safe: the next round stores it."""
+        folder = atomic.make_private_dir(self.home.unstored)
+        atomic.write_json(folder / f"{job.key}.json", msgspec.to_builtins(job))
+
+    def unstored(self) -> dict[Path, Job]:
+        found = {}
+        for path in self.home.unstored.glob("[!.]*.json"):
+            with suppress(msgspec.ValidationError):  # stored and removed just now
+                found[path] = msgspec.convert(atomic.read_json(path), Job, strict=False)
+        return found
 
     def setting(self, name: str) -> str | None:
-        with self._session() as session:
-            setting = session.get(Setting, name)
-        return setting.value if setting else None
+        rows = self._rows("SELECT value FROM setting WHERE name = ?", name)
+        return rows[0][0] if rows else None
 
     def set_setting(self, name: str, value: str) -> None:
-        with self._session(write=True) as session:
-            session.merge(Setting(name=name, value=value))
+        if self.setting(name) != value:
+            with self._writing() as writer:
+                writer.put_setting(name, value)
 
-    def owner(self) -> str | None:
-        return self.setting("host")
+    def foreign_owner(self) -> str | None:
+        """The other host that has unfinished work in this queue, if one has."""
+        owner = self.setting("host")
+        return owner if owner not in (None, os.uname().nodename) and self.live() else None
 
-    def set_owner(self, host: str) -> None:
-        self.set_setting("host", host)
+    def check_owner(self) -> None:
+        if owner := self.foreign_owner():
+            raise EcoschedError(
+                f"This queue has unfinished jobs on the host {owner}.",
+                "Use it from there, or set ECOSCHED_HOME to a folder for this host. If that "
+                "host is gone or was renamed, run `ecosched daemon start --take-over`.",
+            )

@@ -8,8 +8,8 @@ from ecosched.formats.units import DAY_S, JOULES_PER_KWH
 from ecosched.scheduler.accounting.pricing import prospect
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, State
-from ecosched.scheduler.jobs.records import Capacity
-from ecosched.scheduler.planning.model import Ask, Hurry, Needs, Pausing, Span, Stage
+from ecosched.scheduler.jobs.records import Hurry
+from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Pausing, Span, Stage
 from ecosched.scheduler.planning.planner import plan_queue
 from ecosched.tracker.meters.hardware import RAM_W_PER_GB
 from ecosched.tracker.run.folder import time_worked_s
@@ -30,18 +30,19 @@ def ahead(spans: Sequence[Span], now: float) -> list[Span]:
     return [(max(start, now), end) for start, end in spans if end > now]
 
 
-def _pausing(job: Job, worked_s: float) -> Pausing | None:
-    request = job.request
-    if checkpoint := request.checkpoint:
+def _pausing(job: Job, worked_s: float, capacity: Capacity) -> Pausing | None:
+    if job.spec.checkpoint_signal:
         assert job.estimate
         if worked_s > _STOPPED_UNTIL * job.longest_s + _LEAST_OVERRUN_STEP_S:
             return None
         usual_s = min(_RESTART_S, _MOST_RESTART_SHARE * job.estimate.duration_s)
-        return Pausing(restart_s=checkpoint.restart_s or usual_s)
-    if not request.pausable:
+        return Pausing(restart_s=job.spec.restart_cost_s or usual_s)
+    if not job.spec.pausable:
         return None
-    idle_w = (job.gpus * _IDLE_GPU_W + job.memory_gb * RAM_W_PER_GB) * request.pue
-    return Pausing(idle_w, _THAW_S, Needs(0, job.gpus, job.memory_gb))
+    idle_w = (job.gpus * _IDLE_GPU_W + job.memory_gb * RAM_W_PER_GB) * job.pue
+    return Pausing(
+        idle_w, _THAW_S, Needs(job.cpus * capacity.has_own_queue, job.gpus, job.memory_gb)
+    )
 
 
 def _work_left_s(
@@ -65,17 +66,21 @@ def _work_left_s(
 
 
 def ask_for(
-    job: Job, folder: JobFolder, series: Series, after: Sequence[Job], machine: Capacity, now: float
+    job: Job,
+    folder: JobFolder,
+    series: Series,
+    after: Sequence[Job],
+    capacity: Capacity,
+    now: float,
 ) -> Ask:
-    request, estimate = job.request, job.estimate
+    spec, estimate = job.spec, job.estimate
     assert estimate
     assert job.deadline
     worked_s = 0.0 if job.state == State.WAITING else time_worked_s(folder.run())
-    pausing = _pausing(job, worked_s)
+    pausing = _pausing(job, worked_s, capacity)
     restart_s = pausing.restart_s if pausing else 0.0
     likely_s, reserve_s = _work_left_s(job, folder, worked_s, restart_s, now)
-    hurry = Hurry.FIRST if job.forced else Hurry.POLITE if request.now else Hurry.NONE
-    confined = job.gpus and set(request.visible_gpus) < set(machine.gpus)
+    confined = job.gpus and set(job.captured.visible_gpus) < set(capacity.gpu_ids)
     return Ask(
         job.key,
         series,
@@ -83,25 +88,25 @@ def ask_for(
         job.deadline,
         power_w=estimate.energy_kwh * JOULES_PER_KWH / max(estimate.duration_s, 1e-9),
         longest_s=reserve_s,
-        earliest=request.not_before or -math.inf,
+        earliest=job.next_tick or job.not_before or -math.inf,
         needs=Needs(job.cpus, job.gpus, job.memory_gb),
         after=tuple(other.key for other in after),
         # Once its estimate has proved wrong, no saving is worth the risk to its deadline.
-        min_saving_pct=100.0 if worked_s > job.longest_s else request.min_saving_pct,
+        min_saving_pct=100.0 if worked_s > job.longest_s else spec.min_saving_pct,
         pausing=pausing,
         stage=Stage.PAUSED if job.checkpointing else _STAGES[job.state],
-        hurry=hurry,
-        only_gpus=frozenset(request.visible_gpus if confined else ()),
+        hurry=job.hurry,
+        only_gpus=frozenset(job.captured.visible_gpus if confined else ()),
     )
 
 
-def default_deadline(job: Job, after: Sequence[Job], machine: Capacity, now: float) -> float:
+def default_deadline(job: Job, after: Sequence[Job], capacity: Capacity, now: float) -> float:
     """A day after it could end at the soonest. A chain of jobs shares that day."""
-    start = max(now, job.request.not_before or now)
+    start = max(now, job.not_before or now)
     end = start + job.longest_s
-    if machine.hours and not job.request.now:
+    if capacity.hours and job.hurry == Hurry.NONE:
         flat, reserve_s = Series([start, end + 1], [1.0]), job.longest_s + LAUNCH_S
-        alone = Ask(0, flat, reserve_s, start, pausing=_pausing(job, 0.0))
-        end = plan_queue([alone], start, hours=machine.hours)[0].reserved[-1][1]
+        alone = Ask(0, flat, reserve_s, start, pausing=_pausing(job, 0.0, capacity))
+        end = plan_queue([alone], start, hours=capacity.hours)[0].reserved[-1][1]
     behind = (max(other.deadline or now, now) + job.longest_s + 2 * LAUNCH_S for other in after)
     return max([end + DEFAULT_SLACK_S, *behind])

@@ -7,6 +7,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ecosched.data.series import Series
+from ecosched.formats.hours import Hours
+from ecosched.scheduler.jobs.records import Hurry as Hurry
 
 Span = tuple[float, float]
 
@@ -22,6 +24,18 @@ class Needs(NamedTuple):
 UNLIMITED = Needs(math.inf, math.inf, math.inf)
 
 
+class Capacity(NamedTuple):
+    """What a back end has for jobs."""
+
+    cpus: float = math.inf
+    gpus: float = math.inf
+    memory_gb: float = math.inf
+    gpu_ids: tuple[str, ...] = ()  # where we hand them out
+    hours: Hours | None = None
+    has_own_queue: bool = False  # it takes a run ahead of its time, and finds room for it
+    unreachable: bool = False
+
+
 class Pausing(NamedTuple):
     """What it costs to pause a job."""
 
@@ -34,14 +48,6 @@ class Stage(Enum):
     WAITING = auto()
     RUNNING = auto()
     PAUSED = auto()
-
-
-class Hurry(Enum):
-    """A job in a hurry takes the soonest start, whatever the grid and the available hours."""
-
-    NONE = auto()
-    POLITE = auto()  # unless that costs another job its deadline
-    FIRST = auto()  # behind running jobs only
 
 
 @dataclass(slots=True)

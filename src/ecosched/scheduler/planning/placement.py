@@ -1,34 +1,28 @@
-"""Planning the stored jobs together, and the columns that record each one's place."""
+"""Planning the jobs of one site together."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from dataclasses import replace
 
 from ecosched.data.series import Series
 from ecosched.errors import EcoschedError
 from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind, State
-from ecosched.scheduler.jobs.records import LOCAL, Capacity, Estimate, Plan, Prediction
+from ecosched.scheduler.jobs.records import Estimate, Hurry, Plan, Prediction
 from ecosched.scheduler.planning import asks
-from ecosched.scheduler.planning.model import Ask, Needs, Placement, Span
+from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Placement, Span
 from ecosched.scheduler.planning.planner import plan_queue
+from ecosched.system.home import Home
 
-Columns = dict[str, Any]
 SeriesOf = Callable[[Job, float, float], Series]
-HELD_BACK = "It starts as early as --not-before allows. "
 _SAME_S = 1e-3
 _LONG_QUEUE = 100
 _UNCOVERED = "The intensity file does not cover the whole window; its nearest value is held."
 
 
-def has_own_figures(job: Job) -> bool:
-    """They were copied at submission, and never change."""
-    return job.source.kind in ("file", "history")
-
-
 def figures_name(job: Job) -> str:
     """The same for jobs that are priced alike."""
-    if has_own_figures(job):
+    if job.source.is_users_rows:
         return job.key
     source = job.source
     service = (source.service, source.area) if source.kind == "live" else None
@@ -40,19 +34,19 @@ def is_plannable(job: Job) -> bool:
 
 
 def place_all(
+    home: Home,
     jobs: Sequence[Job],
-    folder_of: Callable[[Job], JobFolder],
+    site: str,
+    capacity: Capacity,
     series_of: SeriesOf,
-    machine: Capacity,
     now: float,
-    site: str = LOCAL,
     only_arrivals: bool = False,
-) -> dict[str, Columns]:
-    """By key, the columns that change. `jobs` are the unfinished ones, in order of arrival.
+) -> dict[str, Job]:
+    """By key, the jobs whose place changes. `jobs` are the unfinished ones, in order of arrival.
 
     After `only_arrivals`, a long queue's waiting jobs move to make room, but seek no better place.
     """
-    columns: dict[str, Columns] = {}
+    changed: dict[str, Job] = {}
     planned: dict[str, Job] = {}
     awaited = dependencies.awaited(jobs)
     for job in jobs:
@@ -61,17 +55,17 @@ def place_all(
         after = [planned.get(other.key, other) for other in awaited.get(job.key, ())]
         if unknown := [other for other in after if other.key not in planned]:
             reason = f"It waits for job {unknown[0].id}, whose end is not known yet."
-            if job.plan or job.reason != reason:
-                columns[job.key] = {"plan": None, "planned_start": None, "reason": reason}
+            if (waiting := replace(job, plan=None, planned_start=None, reason=reason)) != job:
+                changed[job.key] = waiting
         elif job.deadline:
             planned[job.key] = job
         else:
-            columns[job.key] = {"deadline": asks.default_deadline(job, after, machine, now)}
-            planned[job.key] = job.with_values(columns[job.key])
+            deadline = asks.default_deadline(job, after, capacity, now)
+            planned[job.key] = changed[job.key] = replace(job, deadline=deadline)
 
     figures, missing = _figures(list(planned.values()), series_of, now)
     asked = [
-        asks.ask_for(job, folder_of(job), figures[key], awaited.get(key, ()), machine, now)
+        asks.ask_for(job, JobFolder(home, job), figures[key], awaited.get(key, ()), capacity, now)
         for key, job in planned.items()
     ]
     stands = only_arrivals and len(planned) > _LONG_QUEUE
@@ -79,7 +73,7 @@ def place_all(
         key: Placement(
             plan.segments,
             plan.reserved,
-            job.reason,
+            plan.why,
             plan.late,
             plan.crowded,
             stands=stands and job.state == State.WAITING,
@@ -87,14 +81,13 @@ def place_all(
         for key, job in planned.items()
         if (plan := job.plan)
     }
-    capacity = Needs(machine.cpus, len(machine.gpus), machine.memory_gb)
-    placements = plan_queue(asked, now, capacity, machine.hours, previous)
+    placements = plan_queue(asked, now, Needs(*capacity[:3]), capacity.hours, previous)
     for ask, (key, job) in zip(asked, planned.items(), strict=True):
-        if changed := _columns(job, ask, placements[key], missing.get(key), now):
-            columns[key] = columns.get(key, {}) | changed
-            if "prediction" in changed and job.source.service:
-                folder_of(job).keep_forecast(ask.series)
-    return columns
+        if placed := _placed(job, ask, placements[key], missing.get(key), now):
+            changed[key] = placed
+            if placed.prediction and not job.prediction and job.source.service:
+                JobFolder(home, job).keep_forecast(ask.series)
+    return changed
 
 
 def _figures(
@@ -109,7 +102,10 @@ def _figures(
     for group in groups.values():
         start = min(now, *(job.queued_at for job in group))
         end = max(
-            max(job.deadline or now, max(now, job.request.not_before or now) + job.longest_s)
+            max(
+                job.deadline or now,
+                max(now, job.next_tick or job.not_before or now) + job.longest_s,
+            )
             for job in group
         )
         try:
@@ -128,7 +124,8 @@ def _same(old: Sequence[Span], new: Sequence[Span]) -> bool:
     )
 
 
-def _columns(job: Job, ask: Ask, placed: Placement, missing: str | None, now: float) -> Columns:
+def _placed(job: Job, ask: Ask, placed: Placement, missing: str | None, now: float) -> Job | None:
+    """None if its plan stands."""
     old, waits = job.plan, job.state == State.WAITING
     if (
         old
@@ -136,25 +133,21 @@ def _columns(job: Job, ask: Ask, placed: Placement, missing: str | None, now: fl
         and _same(asks.ahead(old.reserved, now), placed.reserved)
         and (not waits or job.planned_start == old.segments[0][0])
     ):
-        return {}
-    priced = None
+        return None
+    priced, why = None, missing or placed.reason
     if waits and job.estimate and not missing:
         priced = _predict(job.estimate, ask, placed, job.queued_at)
-    plan = Plan(
-        placed.segments, placed.reserved, placed.late, placed.crowded, placed.warning, priced
-    )
-    columns: Columns = {"plan": plan}
+    flags = placed.late, placed.crowded, placed.warning
+    job = replace(job, plan=Plan(placed.segments, placed.reserved, *flags, priced, why))
     if waits:
-        held_back = placed.start == job.request.not_before
-        reason = HELD_BACK * held_back + placed.reason.removeprefix(HELD_BACK)
-        columns |= {"planned_start": placed.start, "reason": missing or reason}
-    elif ask.pausing and not (job.forced or job.request.now):
-        columns["reason"] = placed.reason
+        held_back = "It starts as early as --not-before allows. " * (placed.start == job.not_before)
+        job = replace(job, planned_start=placed.start, reason=missing or held_back + why)
+    elif ask.pausing and job.hurry == Hurry.NONE:
+        job = replace(job, reason=placed.reason)
     if priced and not job.prediction:
-        columns["prediction"] = priced
-        if not ask.series.covers(placed.start, placed.segments[-1][1]):
-            columns["warnings"] = list(dict.fromkeys([*job.warnings, _UNCOVERED]))
-    return columns
+        covered = ask.series.covers(placed.start, placed.segments[-1][1])
+        job = replace(job, prediction=priced, warnings=job.warnings + (_UNCOVERED,) * (not covered))
+    return job
 
 
 def _predict(estimate: Estimate, ask: Ask, placed: Placement, queued_at: float) -> Prediction:

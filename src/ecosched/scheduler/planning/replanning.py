@@ -9,119 +9,104 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ecosched.data.grid import Grid
 from ecosched.data.series import Series
 from ecosched.errors import EcoschedError
 from ecosched.formats import units
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.backends.sites import Sites
-from ecosched.scheduler.jobs import dependencies, moves
-from ecosched.scheduler.jobs.folder import JobFolder
-from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
-from ecosched.scheduler.jobs.records import LOCAL, Capacity
+from ecosched.scheduler.jobs import dependencies, transitions
+from ecosched.scheduler.jobs.job import Job, Kind, State, with_alternatives
+from ecosched.scheduler.jobs.records import LOCAL, Hurry
 from ecosched.scheduler.jobs.store import Store
-from ecosched.scheduler.planning import choosing, placement
-from ecosched.scheduler.planning.placement import Columns, SeriesOf
-from ecosched.system.home import Home
+from ecosched.scheduler.planning import placement
+from ecosched.scheduler.planning.choosing import CapacityOf, Chooser
 from ecosched.tracker.run.folder import time_worked_s
 
 _SETTING = "planned_for"
 _WATCHED_S = 7 * units.DAY_S  # of each forecast
 
 
-class Replanner:
-    def __init__(self, home: Home, store: Store) -> None:
-        self._home, self._store = home, store
+class Cause(NamedTuple):
+    """Why the queue is planned again."""
 
-    def _folder(self, job: Job) -> JobFolder:
-        return JobFolder(self._home, job)
+    happened: str
+    to_job: int | None = None
+    is_overrun: bool = False
+
+    def told_to(self, job: Job) -> str:
+        subject = "it " if self.to_job == job.id else f"job {self.to_job} " * bool(self.to_job)
+        return subject + self.happened
+
+
+class Replanner:
+    def __init__(self, store: Store, capacity_of: CapacityOf) -> None:
+        self._store, self._capacity_of = store, capacity_of
 
     def _series(self, job: Job, start: float, end: float) -> Series:
-        return self._folder(job).grid().series(start, end)
+        return self._store.folder(job).grid().series(start, end)
 
-    def _place(
-        self,
-        jobs: Sequence[Job],
-        series_of: SeriesOf,
-        machine: Capacity,
-        now: float,
-        anew: bool,
-        only_arrivals: bool = False,
-    ) -> dict[str, Columns]:
-        if not any(job.siting for job in jobs):
-            return placement.place_all(
-                jobs, self._folder, series_of, machine, now, only_arrivals=only_arrivals
-            )
-        chooser = choosing.Chooser(Sites(self._home), self._folder, series_of, machine, now)
-        return chooser.place_all(jobs, reconsider=anew)
-
-    def preview(
-        self, job: Job, machine: Capacity, now: float, grids: Mapping[str, Grid] | None = None
-    ) -> Columns:
+    def preview(self, job: Job, now: float, grids: Mapping[str, Grid] | None = None) -> Job:
         """Where a job would go if it were queued now. Nothing is stored."""
 
         def series_of(other: Job, start: float, end: float) -> Series:
             own = grids[other.site] if grids and other.key == job.key else None
             return own.series(start, end) if own else self._series(other, start, end)
 
-        fresh = {"kind": Kind.QUEUED, "state": State.WAITING, "plan": None, "prediction": None}
         others = [other for other in self._store.live() if other.key != job.key]
-        after = [other.id or 0 for other in others if other.id in job.request.after and other.plan]
-        jobs = [*others, job.with_values(fresh | {"request": replace(job.request, after=after)})]
-        columns = self._place(jobs, series_of, machine, now, anew=False)
-        return {"state": State.WAITING} | columns[job.key]
+        after = tuple(other.id for other in others if other.id in job.spec.after and other.plan)
+        trial = replace(job, kind=Kind.QUEUED, state=State.WAITING, plan=None, prediction=None)
+        trial = replace(trial, spec=replace(job.spec, after=after))
+        chooser = Chooser(self._store.home, self._capacity_of, series_of, now)
+        placed = chooser.place_all([*others, trial], reconsider=False, only_arrivals=True)
+        return replace(placed[job.key], kind=job.kind, spec=job.spec)
 
-    def replan(self, machine: Capacity, now: float, missed: Job | None = None) -> None:
-        with self._store.transaction():
-            jobs, before = self._store.live(), json.loads(self._store.setting(_SETTING) or "{}")
-            facts = self._facts(jobs, machine, before.get("at", now))
+    def replan(self, now: float, missed: Job | None = None) -> None:
+        store = self._store
+        with store.transaction():
+            jobs, before = store.live(), json.loads(store.setting(_SETTING) or "{}")
+            facts = self._facts(jobs, before.get("at", now))
             cause = self._cause(before, facts, jobs, now)
-            if not (cause or missed):
+            if not (cause := Cause("missed its window", missed.id) if missed else cause):
                 return
             anew = bool(missed) or before.get("sites", []) != facts["sites"]
             anew = anew or _has_new_forecast(before, facts)
             kept = all(facts["jobs"].get(key) == was for key, was in before.get("jobs", {}).items())
             only_arrivals = kept and not anew and before.get("machine") == facts["machine"]
             only_arrivals = only_arrivals and len(facts["jobs"]) > len(before["jobs"])
-            if missed:
-                cause = f"job {missed.id} missed its window"
             # Read before planning: a forecast that arrives meanwhile must count as a change.
-            facts = self._facts(jobs, machine, now)
-            columns = self._place(jobs, self._series, machine, now, anew, only_arrivals)
-            changes = [(job, columns[job.key]) for job in jobs if job.key in columns]
-            if self._refuse_over_budget(changes, now):
-                return self.replan(machine, now, missed)
-            for job, values in changes:
-                self._store.change(job, _explain(job, values, cause or "", now), **values)
-            self._store.set_setting(_SETTING, json.dumps(facts))
+            facts = self._facts(jobs, now)
+            chooser = Chooser(store.home, self._capacity_of, self._series, now)
+            placed = chooser.place_all(jobs, anew, only_arrivals)
+            changes = [(job, placed[job.key]) for job in jobs if job.key in placed]
+            refusals = [
+                transitions.refused(job, reason, now, new.prediction)
+                for job, new in changes
+                if job.state == State.WAITING and not (job.prediction or job.active_run)
+                if (reason := budgets.refusal(new))
+            ]
+            for refusal in refusals:
+                store.apply(refusal)
+            if refusals:
+                return self.replan(now, missed)
+            for job, new in changes:
+                store.apply(transitions.planned(job, new, _explain(job, new, cause, now)))
+            store.set_setting(_SETTING, json.dumps(facts))
 
-    def _refuse_over_budget(self, changes: Sequence[tuple[Job, Columns]], now: float) -> bool:
-        refused = False
-        for job, values in changes:
-            if not (job.prediction or job.is_underway) and (
-                reason := budgets.refusal(job.with_values(values))
-            ):
-                ending = {"state": State.DONE, "outcome": Outcome.OVER_BUDGET, "finished_at": now}
-                priced = values.get("prediction")
-                self._store.change(job, reason, reason=reason, prediction=priced, **ending)
-                refused = True
-        return refused
-
-    def _facts(self, jobs: Sequence[Job], machine: Capacity, at: float) -> dict[str, Any]:
-        planned = [job for job in jobs if placement.is_plannable(job)]
-        movable = (job for job in planned if job.state == State.WAITING or job.request.pausable)
-        everywhere = moves.with_alternatives(list(movable))
-        shared = (job for job in everywhere if not placement.has_own_figures(job))
+    def _facts(self, jobs: Sequence[Job], at: float) -> dict[str, Any]:
+        planned = filter(placement.is_plannable, jobs)
+        movable = [job for job in planned if job.state == State.WAITING or job.spec.pausable]
+        shared = (job for job in with_alternatives(movable) if not job.source.is_users_rows)
         watched = {placement.figures_name(job): job for job in shared}
+        sites = sorted({offer.site for job in jobs for offer in job.siting.offers} - {LOCAL})
         return {
             "at": at,
-            "machine": _digest(machine),
-            "sites": choosing.facts(Sites(self._home), jobs),
+            "machine": _digest(self._capacity_of(LOCAL)),
+            "sites": [[site, _digest(self._capacity_of(site))] for site in sites],
             "forecasts": {name: self._forecast(job, at) for name, job in watched.items()},
             "jobs": {
-                str(job.id): [job.attempt, job.held, job.forced, job.request.deadline]
+                str(job.id): [job.attempt, job.held, job.hurry == Hurry.FIRST, job.spec.deadline]
                 for job in jobs
                 if job.state != State.PILOTING and job.kind not in (Kind.ESTIMATE, Kind.SCHEDULE)
             },
@@ -135,35 +120,36 @@ class Replanner:
 
     def _cause(
         self, before: dict[str, Any], facts: dict[str, Any], jobs: Sequence[Job], now: float
-    ) -> str | None:
+    ) -> Cause | None:
         old, new = before.get("jobs", {}), facts["jobs"]
-        for job_id, (attempt, held, forced, deadline) in new.items():
+        for job_id, (attempt, held, first, deadline) in new.items():
             if job_id not in old or old[job_id][0] != attempt:
-                return f"job {job_id} arrived"
-            if old[job_id][1:3] != [held, forced]:
-                return f"job {job_id} was {'paused' if held else 'started'} by hand"
+                return Cause("arrived", int(job_id))
+            if old[job_id][1:3] != [held, first]:
+                return Cause(f"was {'paused' if held else 'started'} by hand", int(job_id))
             if old[job_id][3] != deadline:
-                return f"job {job_id} has a new window"
+                return Cause("has a new window", int(job_id))
         if ended := old.keys() - new.keys():
-            return f"job {min(ended, key=int)} ended"
+            return Cause("ended", min(map(int, ended)))
         awaited = dependencies.awaited(jobs)
         for job in jobs:
+            # Only a share holds others up: a site finds room for its jobs by itself.
             if (
-                job.site == LOCAL  # a site keeps its own capacity
+                job.share
                 and job.state == State.RUNNING
                 and job.plan
                 and job.plan.reserved[-1][1] <= now
             ):
-                overran = time_worked_s(self._folder(job).run()) >= job.longest_s
-                return f"job {job.id} {'outran its estimate' if overran else 'fell behind'}"
-            unplanned = placement.is_plannable(job) and not (job.plan or job.held)
+                overran = time_worked_s(self._store.folder(job).run()) >= job.longest_s
+                return Cause("outran its estimate" if overran else "fell behind", job.id, overran)
+            unplanned = not (job.plan or job.held) and placement.is_plannable(job)
             if unplanned and all(o.plan and o.site == job.site for o in awaited.get(job.key, ())):
-                return f"job {job.id} arrived"
+                return Cause("arrived", job.id)
         if new and before.get("machine") != facts["machine"]:
-            return "the machine's capacity or hours changed"
+            return Cause("the machine's capacity or hours changed")
         if new and before.get("sites", []) != facts["sites"]:
-            return "a site's capacity or reach changed"
-        return "the forecast changed" if _has_new_forecast(before, facts) else None
+            return Cause("a site's capacity or reach changed")
+        return Cause("the forecast changed") if _has_new_forecast(before, facts) else None
 
 
 def _has_new_forecast(before: dict[str, Any], facts: dict[str, Any]) -> bool:
@@ -175,14 +161,15 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
 
 
-def _explain(job: Job, values: Columns, cause: str, now: float) -> str | None:
+def _explain(job: Job, placed: Job, cause: Cause, now: float) -> str | None:
     """A sentence for the job's history, unless the change is too small to mention."""
-    old, new, reason = job.plan, values.get("plan"), values.get("reason", "")
-    if old and values.get("site", job.site) != job.site:
-        return f"Moved to {values['site']}, as {cause}. {reason}".strip()
+    old, new, reason = job.plan, placed.plan, placed.reason
+    if old and placed.site != job.site:
+        return f"Moved to {placed.site}, as {cause.told_to(job)}. {reason}".strip()
+    if new and not old and job.state == State.WAITING:
+        return f"Planned. {reason}"
     if not (old and new):
-        return f"Planned. {reason}" if new and job.state == State.WAITING else reason or None
-    cause = cause.replace(f"job {job.id} ", "it ")
+        return None if reason == job.reason else reason
     if job.state == State.WAITING:
         shift_s = new.segments[0][0] - (job.planned_start or now)
         what = f"Moved {units.duration(abs(shift_s))} {'later' if shift_s > 0 else 'earlier'}"
@@ -192,7 +179,7 @@ def _explain(job: Job, values: Columns, cause: str, now: float) -> str | None:
     pauses = [start for start, _ in new.reserved[1:]]
     were = [start for start, _ in old.reserved[1:] if start > max(now, new.reserved[0][0])]
     moved = (abs(a - b) > job.leeway_s for a, b in zip(pauses, were, strict=False))
-    if abs(shift_s) < job.leeway_s and not cause.startswith("it outran"):
+    if abs(shift_s) < job.leeway_s and not (cause.is_overrun and cause.to_job == job.id):
         if len(pauses) != len(were) or any(moved):
             what = "Its pauses were planned anew"
         elif new.late == old.late:
@@ -200,4 +187,4 @@ def _explain(job: Job, values: Columns, cause: str, now: float) -> str | None:
     lateness = ""
     if new.late != old.late:
         lateness = f", and may now {'miss' if new.late else 'meet'} its deadline"
-    return f"{what}{lateness}, as {cause}. {reason}".strip()
+    return f"{what}{lateness}, as {cause.told_to(job)}. {reason}".strip()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ecosched.tracker import readings
-from ecosched.tracker.meters import catalogue
+from ecosched.tracker.meters import hardware
 from ecosched.tracker.meters.charges import Charge, PowerRecord, Use
 
 _IN_USE_BYTES = 50_000_000  # ROCm takes a little memory on every card that it can see
@@ -58,7 +58,7 @@ class Card:
         """The whole card's energy over the span, and the sensor that gave it."""
         if not self._record:
             cap_w = (_number(self._hwmon / "power1_cap") or 0) / 1e6
-            self._record = PowerRecord(cap_w or catalogue.find_gpu_tdp_w(self.name))
+            self._record = PowerRecord(cap_w or hardware.find_gpu_tdp_w(self.name))
         joules = self._record.from_power(self.watts(), span_s)
         if joules is None:
             return self._record.modelled(self.load(), span_s), None

@@ -1,13 +1,16 @@
 """NVIDIA GPUs through NVML. No other module sees pynvml's types or errors."""
 
+import ctypes
 import os
+import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ecosched.errors import InputError
 from ecosched.tracker import readings
-from ecosched.tracker.meters import catalogue
+from ecosched.tracker.meters import hardware
 from ecosched.tracker.meters.charges import UNKNOWN_GPU_W as UNKNOWN_GPU_W
 from ecosched.tracker.meters.charges import Charge, PowerRecord, Use
 
@@ -38,10 +41,19 @@ def _ask(function: str, *arguments: Any) -> Any:
 def _describe(uuid: str, handle: Any) -> Gpu:
     name = _ask("nvmlDeviceGetName", handle) or ""
     milliwatts = _ask("nvmlDeviceGetPowerManagementLimit", handle)
-    return Gpu(uuid, milliwatts / 1000 if milliwatts else catalogue.find_gpu_tdp_w(name), name)
+    return Gpu(uuid, milliwatts / 1000 if milliwatts else hardware.find_gpu_tdp_w(name), name)
+
+
+def _may_have_driver() -> bool:
+    """Far quicker than importing pynvml, which would open the same library."""
+    with suppress(OSError):
+        return "pynvml" in sys.modules or bool(ctypes.CDLL("libnvidia-ml.so.1"))
+    return False
 
 
 def list_gpus() -> list[Gpu]:
+    if not _may_have_driver():
+        return []
     _ask("nvmlInit")
     indices = range(_ask("nvmlDeviceGetCount") or 0)
     handles = filter(None, (_ask("nvmlDeviceGetHandleByIndex", index) for index in indices))

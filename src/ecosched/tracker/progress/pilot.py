@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ecosched.tracker.progress.estimate import DRIFT, RunEstimate, estimate_run, relative_error
-from ecosched.tracker.progress.hook_progress import WARM_UP_EPOCHS
+from ecosched.tracker.progress.hook_folder import WARM_UP_EPOCHS
 from ecosched.tracker.progress.reader import OUTPUT, Mark, Progress, interpolate
 
 QUIET_LIMIT_S = 60.0  # while no total is in sight

@@ -10,11 +10,12 @@
 
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from math import inf
 from pathlib import Path
-from typing import Literal
 
 from ecosched.errors import EcoschedError
 from ecosched.system import atomic, locks
@@ -23,10 +24,7 @@ from ecosched.tracker.progress.estimate import RunEstimate
 from ecosched.tracker.progress.reader import Progress
 from ecosched.tracker.records import (
     FORMAT_VERSION,
-    Budget,
     MeterState,
-    PilotSpec,
-    ProgressSpec,
     RunResult,
     RunSpec,
     Sample,
@@ -35,11 +33,21 @@ from ecosched.tracker.records import (
 )
 
 GRACE_S = 10.0
-PauseState = Literal["running", "pausing", "paused"]
+
+
+@dataclass(frozen=True)
+class Status:
+    elapsed_s: float  # pauses left out, here and in the marks
+    progress: Progress | None
+    target_s: float | None = None  # when a pilot expects to stop
+    estimate: RunEstimate | None = None  # of the whole job, by a full run
 
 
 class RunDir:
     def __init__(self, path: Path) -> None:
+        self.move_to(path)
+
+    def move_to(self, path: Path) -> None:
         self.path = path
         self.spec_file = path / "spec.json"
         self.lock = path / "lock"
@@ -58,8 +66,14 @@ class RunDir:
         self.pause_file = path / "pause"  # exists while a pause is wanted
         self.paused_file = path / "paused"  # exists while the job may be frozen
         self.epochs_file = path / "epochs.csv"
+        self.written_file = path / "written.json"  # the results that came home from a site
         self.hook_folder = path / "hook"
         self.steps_folder = path / "steps"  # a run folder for each of srun's steps on each node
+
+    @property
+    def logs(self) -> tuple[Path, ...]:
+        """The files that only grow."""
+        return self.samples_file, self.epochs_file, self.output, self.errors
 
     def write_spec(self, spec: RunSpec) -> None:
         atomic.make_private_dir(self.path)
@@ -71,12 +85,7 @@ class RunDir:
             raise EcoschedError(
                 f"{self.spec_file} is damaged or from a newer ecosched.", "Upgrade ecosched."
             )
-        parts = {
-            "pilot": stored["pilot"] and from_stored(PilotSpec, stored["pilot"]),
-            "progress": from_stored(ProgressSpec, stored["progress"]),
-            "budgets": [from_stored(Budget, budget) for budget in stored["budgets"]],
-        }
-        return from_stored(RunSpec, stored | parts)
+        return from_stored(RunSpec, stored)
 
     def claim(self) -> bool:
         try:
@@ -122,9 +131,13 @@ class RunDir:
         stored = atomic.read_json(self.stop_file)
         return StopRequest(*stored) if stored else None
 
-    def request_pause(self) -> None:
-        self.pause_file.touch(0o600)
+    def request_pause(self, until: float | None = None) -> None:
+        """With `until`, it resumes by itself then, though nobody is there to ask."""
+        atomic.write_json(self.pause_file, until, durable=False)
         self._wake_supervisor()
+
+    def is_pause_wanted(self) -> bool:
+        return self.pause_file.exists() and time.time() < (atomic.read_json(self.pause_file) or inf)
 
     def request_resume(self) -> None:
         self.pause_file.unlink(missing_ok=True)
@@ -137,17 +150,19 @@ class RunDir:
             with suppress(OSError):
                 os.kill(supervisor.pid, signal.SIGCHLD)
 
-    def pause_state(self) -> PauseState:
-        if self.paused_file.exists():
-            return "paused"
-        return "pausing" if self.pause_file.exists() else "running"
-
     def write_result(self, result: RunResult) -> None:
         atomic.write_json(self.result_file, asdict(result))
 
     def result(self) -> RunResult | None:
         stored = atomic.read_json(self.result_file)
         return from_stored(RunResult, stored) if stored else None
+
+    def write_status(self, status: Status) -> None:
+        with suppress(OSError):
+            atomic.write_json(self.progress_file, asdict(status), durable=False)
+
+    def status(self) -> Status | None:
+        return from_stored(Status, atomic.read_json(self.progress_file) or None)
 
     def meter_state(self) -> MeterState:
         return from_stored(MeterState, atomic.read_json(self.meters_file) or {})
@@ -208,31 +223,8 @@ def last_lines(path: Path, count: int) -> list[str]:
     return [line for line in lines if line][-count:]
 
 
-@dataclass(frozen=True)
-class Status:
-    elapsed_s: float  # pauses left out, here and in the marks
-    progress: Progress | None
-    target_s: float | None = None  # when a pilot expects to stop
-    estimate: RunEstimate | None = None  # of the whole job, by a full run
-
-
-def write_status(run: RunDir, status: Status) -> None:
-    with suppress(OSError):
-        atomic.write_json(run.progress_file, asdict(status), durable=False)
-
-
-def read_status(run: RunDir) -> Status | None:
-    stored = atomic.read_json(run.progress_file)
-    if not stored:
-        return None
-    parts = {
-        "progress": stored["progress"] and from_stored(Progress, stored["progress"]),
-        "estimate": stored["estimate"] and from_stored(RunEstimate, stored["estimate"]),
-    }
-    return from_stored(Status, stored | parts)
-
-
 def next_part(name: str) -> str:
+    """A job that is stopped and restarted runs in parts: run-1, run-1.2, and so on."""
     first, _, number = name.partition(".")
     return f"{first}.{int(number or 1) + 1}"
 

@@ -118,6 +118,7 @@ class Supervisor:
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._spec = run.spec()
+        os.chdir(run.path)  # which tells where it is, should the state folder be moved
         self._tree = ProcessTree()
         self._recorder = Recorder(run, self._spec, self._tree)
         self._spending = Spending(self._spec.budgets)
@@ -143,10 +144,11 @@ class Supervisor:
         snapshot_folder = None if self._spec.pilot else self._spec.snapshot
         if snapshot_folder:  # imported now: ecosched may be upgraded while the job runs
             from ecosched.tracker.workspace import snapshot
-        starts = has_claim or self._run.claim()
+        jobs_folder, starts = str(self._run.path.parents[1]), has_claim or self._run.claim()
         result = self._start_and_watch() if starts else self._adopt_and_watch()
         if snapshot_folder:
-            self._notes += snapshot.bring_back(snapshot_folder)
+            moved = snapshot_folder.replace(jobs_folder, str(self._run.path.parents[1]), 1)
+            self._notes += snapshot.bring_back(moved)
         return replace(result, detail=self._detail or result.detail, notes=self._notes)
 
     def _start_and_watch(self) -> RunResult:
@@ -208,6 +210,7 @@ class Supervisor:
             brief = self._pilot or self._stopping or sampled_s - began_s < _SAMPLE_S
             due_s = sampled_s + (_BRIEF_SAMPLE_S if brief else _SAMPLE_S)
             self._wait(_PAUSING_POLL_S if pauser.asking else due_s - time.monotonic(), began_s)
+            self._follow_folder()
             now_s = time.monotonic()
             leader_alive = self._leader_alive()
             over = not leader_alive and self._nothing_is_left()
@@ -226,6 +229,11 @@ class Supervisor:
             with suppress(OSError):  # on a full disk it runs on rather than freeze unrecorded
                 self._follow_pause_request(pauser, now_s)
 
+    def _follow_folder(self) -> None:
+        with suppress(OSError):
+            if not self._run.path.exists():
+                self._run.move_to(Path.cwd())
+
     def _consider(self, sample: Sample, over: bool) -> None:
         self._spending.add(sample)
         living, enough = self._recorder.pids, False
@@ -243,7 +251,7 @@ class Supervisor:
             self._stop("piloted", signal.SIGTERM, _PILOT_GRACE_S)
 
     def _follow_pause_request(self, pauser: Pauser, now_s: float) -> None:
-        wanted = not self._stopping and not self._spec.pilot and self._run.pause_file.exists()
+        wanted = not self._stopping and not self._spec.pilot and self._run.is_pause_wanted()
         # A sample at each change keeps paused and working time apart.
         if wanted and not pauser.frozen:
             if pauser.may_freeze(now_s, self._recorder.last.active_s):

@@ -12,12 +12,11 @@ from pathlib import Path
 
 from ecosched.system import atomic
 from ecosched.tracker.launch import Launch
-from ecosched.tracker.progress.hook_folder import HookFolder
-from ecosched.tracker.progress.hook_progress import HookProgress
+from ecosched.tracker.progress.hook_folder import HookFolder, HookProgress
 from ecosched.tracker.progress.pilot import StopRule, extrapolate
 from ecosched.tracker.progress.reader import OUTPUT, Mark, Progress, ProgressReader, interpolate
 from ecosched.tracker.records import ProgressSpec, Sample
-from ecosched.tracker.run.folder import RunDir, Status, write_status
+from ecosched.tracker.run.folder import RunDir, Status
 
 _CHUNK_BYTES = 65536
 _PARSED_BYTES = 8192  # of each reading, so that parsing never slows a very chatty job
@@ -108,7 +107,7 @@ class RunWatch:
             self._publish_at_s = sample.active_s + gap_s
             estimate = extrapolate(seen, [*self._energy_j_at, (sample.active_s, sample.energy_j)])
             newest = replace(seen, marks=seen.marks[-1:])
-            write_status(self._run, Status(sample.active_s, newest, estimate=estimate))
+            self._run.write_status(Status(sample.active_s, newest, estimate=estimate))
             self._note_epochs(seen)
 
     def _new_output(self, log: Path) -> bytes:
@@ -185,5 +184,5 @@ class PilotWatch:
         self._watch.see_hook(sample, living)
         progress, elapsed_s = self._watch.progress(), sample.elapsed_s
         target_s = self._rule.target_s(progress, elapsed_s, self._watch.expects_training)
-        write_status(self._run, Status(elapsed_s, progress, target_s))
+        self._run.write_status(Status(elapsed_s, progress, target_s))
         return elapsed_s >= target_s

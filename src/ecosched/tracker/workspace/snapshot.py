@@ -1,10 +1,13 @@
 """`--snapshot`: run a frozen copy of the job's files, then bring what it wrote back."""
 
+import json
 import math
 import os
 import shutil
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 from ecosched.errors import InputError
@@ -61,25 +64,49 @@ def freeze(launch: Launch, root: str, state_folder: str) -> tuple[Launch, list[s
     return mirror.relocate(launch, found, root), sorted(left_live)
 
 
+def follow(launch: Launch, old_root: str, root: str) -> Launch:
+    """The launch and the links of a snapshot that has been moved."""
+    for folder, subfolders, names in os.walk(root):
+        for link in filter(os.path.islink, (Path(folder, name) for name in subfolders + names)):
+            if paths.is_within(target := os.readlink(link), old_root):
+                link.unlink()
+                link.symlink_to(target.replace(old_root, root, 1))
+    moved = json.dumps(asdict(launch)).replace(json.dumps(old_root)[1:-1], json.dumps(root)[1:-1])
+    return Launch(**json.loads(moved))
+
+
+def holds_output(root: str) -> bool:
+    """Whether a file that a job wrote is nowhere else."""
+    manifest = atomic.read_json(_manifest(root)) or {}
+    return any(_is_written(copy, root, manifest) for copy in _entries(root))
+
+
+def _entries(root: str) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        yield from (os.path.join(folder, name) for name in (*names, *subfolders))
+
+
+def _is_written(copy: str, root: str, manifest: dict[str, mirror.Signature | None]) -> bool:
+    is_file = os.path.isfile(copy) and not os.path.islink(copy)
+    return is_file and mirror.signature(copy) != manifest.get(copy[len(root) :])
+
+
 def bring_back(root: str) -> list[str]:
     """Put new and changed files where the job meant them, never over a user's later edit."""
     manifest = atomic.read_json(_manifest(root)) or {}
     kept = []
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
-        for copy in (os.path.join(folder, name) for name in (*names, *subfolders)):
-            original = copy[len(root) :]
-            if os.path.islink(copy):
-                if not os.path.isabs(os.readlink(copy)):  # ours are all absolute
-                    with suppress(OSError):
-                        os.symlink(os.readlink(copy), original)
-            elif os.path.isfile(copy) and mirror.signature(copy) != manifest.get(original):
-                if mirror.signature(original) in (manifest.get(original), None) and _place(
-                    copy, original
-                ):
-                    manifest[original] = mirror.signature(original)
-                else:
-                    kept.append(copy)
+    for copy in _entries(root):
+        original = copy[len(root) :]
+        if os.path.islink(copy) and not os.path.isabs(os.readlink(copy)):  # ours are absolute
+            with suppress(OSError):
+                os.symlink(os.readlink(copy), original)
+        elif _is_written(copy, root, manifest):
+            untouched = mirror.signature(original) in (manifest.get(original), None)
+            if untouched and _place(copy, original):
+                manifest[original] = mirror.signature(original)
+            else:
+                kept.append(copy)
     atomic.write_json(_manifest(root), manifest)
     return [
         f"{copy[len(root) :]} changed after the snapshot or cannot be written, so it was left "

@@ -90,7 +90,7 @@ def of_job(account: Account) -> str:
         headlines += _saving(view.saved_co2_g, view.run_now_co2_g, label)
     day = clock(moment_of(job), "%d %b %Y").lstrip("0")
     site = job.site != "local" and job.site
-    about = (f"Job {job.id}", view.status, job.request.project, site, job.source.region_name, day)
+    about = (f"Job {job.id}", view.status, job.spec.project, site, job.source.region_name, day)
     return _page(
         _JOB_ORDER,
         one_job.sections(account),
@@ -115,7 +115,7 @@ def of_many(book: Summary, now: float) -> str:
         Headline("Run time", shown(total["duration_s"], units.duration), gpus),
         *_saving(total["saved_co2_g"], total["run_now_co2_g"], "CO2 saved"),
     ]
-    projects = {view.job.request.project for view in book.views}
+    projects = {view.job.spec.project for view in book.views}
     project = projects.pop() if len(projects) == 1 else None
     return _page(
         _MANY_ORDER,

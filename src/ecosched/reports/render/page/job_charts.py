@@ -10,7 +10,6 @@ from ecosched.reports.figures.view import figures
 from ecosched.reports.render.page.axes import MOST_POINTS, Chart, Clock, short
 from ecosched.reports.sections import one_job, sites, sources
 from ecosched.scheduler.accounting.samples import Span
-from ecosched.scheduler.jobs import moves
 from ecosched.scheduler.jobs.job import Kind, State
 
 _POWER_POINTS = 400
@@ -69,9 +68,7 @@ def _grid(account: Account) -> Chart | None:
         at_once = [(job.queued_at, job.queued_at + length_s)]
         name = f"Started at once{sites.baseline(job)}"
         usual = (
-            series
-            if (first := moves.on_first_site(job)) is job
-            else account.series(*at_once[0], first)
+            series if (first := job.on_first_site()) is job else account.series(*at_once[0], first)
         )
         if usual:
             chart["atOnce"] = _window(name, view.run_now_co2_g, at_once, usual, clock)
@@ -108,7 +105,7 @@ def _power(account: Account) -> Chart | None:
         "kind": "power",
         "section": "components",
         "title": "Power over time",
-        "caption": f"Power over time, at PUE {account.view.job.request.pue:g}.",
+        "caption": f"Power over time, at PUE {account.view.job.pue:g}.",
         "zone": clock.zone,
         "names": [name.upper() for name in names],
         "rows": [*rows, [clock(end), *rows[-1][1:]]],

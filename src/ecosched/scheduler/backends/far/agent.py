@@ -12,41 +12,39 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from ecosched import __version__
 from ecosched.scheduler.backends.far import slurm
-from ecosched.scheduler.backends.far.folder import SiteRun
+from ecosched.scheduler.backends.far.folder import Launcher, SiteRun
 from ecosched.scheduler.backends.far.processes import Processes
-from ecosched.scheduler.backends.protocol import PROTOCOL, REPLY_MARK
+from ecosched.scheduler.backends.protocol import (
+    PROTOCOL,
+    REVISION,
+    News,
+    Parcel,
+    Reply,
+    Request,
+    Wish,
+)
 from ecosched.system import atomic
 from ecosched.system.atomic import remove_tree
+from ecosched.tracker.meters import hardware, nvidia
+from ecosched.tracker.records import StopRequest, from_stored
 
-Message = dict[str, Any]
-Launcher = Processes | slurm.Slurm
 _MOST_BYTES = 16_000_000  # of logs, in one reply
 _LONGEST_S = 30.0  # of launching; the rest waits for the next visit
 
 
-def _describe_site(root: Path, request: Message) -> Message:
-    from ecosched.tracker.meters import hardware, nvidia
-
-    hardware_seen = {
-        "cpus": hardware.usable_cpus(),
-        "gpus": [gpu.name for gpu in nvidia.list_gpus()],
-    }
+def _describe(root: Path, request: Request) -> Reply:
     atomic.write_text(atomic.make_private_dir(root / "projects") / ".writable", "")
-    trouble = None
-    if request["slurm"]:
-        try:
-            partitions = slurm.ask("sinfo", "-h", "-a", "-o%R").split()
-            if request["partition"] and not set(request["partition"].split(",")) <= set(partitions):
-                trouble = f"No partition is named {request['partition']}: {', '.join(partitions)}"
-        except slurm.SlurmError as error:
-            trouble = f"Slurm does not answer: {error}"
-    return hardware_seen | {"trouble": trouble, "rsync": bool(shutil.which("rsync"))}
+    return Reply(
+        trouble=slurm.trouble_with(request.partition) if request.slurm else None,
+        cpus=hardware.usable_cpus(),
+        gpus=[gpu.name for gpu in nvidia.list_gpus()],
+        rsync=bool(shutil.which("rsync")),
+    )
 
 
 def _prune(project: Path, wanted: list[str]) -> None:
@@ -59,14 +57,14 @@ def _prune(project: Path, wanted: list[str]) -> None:
                 path.unlink(missing_ok=True)
 
 
-def _store(run: SiteRun, order: Message, spec: Message) -> str | None:
+def _store(run: SiteRun, parcel: Parcel) -> str | None:
     """Why it could not be stored, if it could not."""
     try:
         atomic.make_private_dir(run.path)
-        if order["project"]:
-            run.copy_project(run.root / "projects" / order["project"])
-        atomic.write_json(run.spec_file, spec)
-        atomic.write_json(run.order_file, order)
+        if parcel.order.project:
+            run.copy_project(run.root / "projects" / parcel.order.project)
+        run.write_spec(parcel.spec)
+        atomic.write_json(run.order_file, asdict(parcel.order))
     except OSError as error:
         _forget(run)
         return str(error)[:400]
@@ -79,6 +77,17 @@ def _forget(run: SiteRun) -> None:
     remove_tree(run.path)
 
 
+def _obey(run: SiteRun, wish: Wish) -> None:
+    if wish.stop and (stop := StopRequest(*wish.stop)) != run.stop_request():
+        run.request_stop(*stop)
+    elif wish.want == "stop" and not run.stop_request():
+        run.request_stop(signal.SIGTERM)
+    if wish.paused:
+        run.request_pause(wish.resume_at)
+    elif run.pause_file.exists():
+        run.request_resume()
+
+
 class Visit:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
@@ -86,44 +95,40 @@ class Visit:
         self._launch_until = time.monotonic() + _LONGEST_S
         self.more = False
 
-    def news_of(self, run: SiteRun, wish: Message) -> Message:
+    def news_of(self, run: SiteRun, wish: Wish) -> News:
         launcher = self._launcher
         if not run.order_file.exists():
-            if launcher.is_alive(run):
-                return {"stage": "unknown"}
-            return {"stage": "gone", "unstarted": launcher.release(run)}
-        if wish["want"] != "run" and not run.result() and run.withdraw():
+            alive = launcher.is_alive(run)
+            return News("unknown") if alive else News("gone", unstarted=launcher.release(run))
+        if wish.want != "run" and not run.result() and run.withdraw():
             launcher.release(run)
-        elif wish["want"] == "stop" and not run.stop_request():
-            run.request_stop(signal.SIGTERM)
-        if run.is_withdrawn() and not run.result():
-            return {"stage": "withdrawn"}
+            return News("withdrawn")
         if not run.result():
+            if run.is_withdrawn():
+                return News("withdrawn")
+            _obey(run, wish)
             in_time = time.monotonic() < self._launch_until
             self.more |= not in_time
-            launcher.tend(run, wish["start_at"] if in_time else None)
+            launcher.tend(run, wish.start_at if in_time else None)
         result, told = run.result(), run.start()  # the result first: the logs are then whole
-        news: Message = {"stage": "waiting", "told": told and told[0]}
+        news = News("waiting", told=told[0] if told else None)
         if result or run.has_started():
-            logs, whole = self._logs(run, wish["have"])
-            notes = (run.meters_file, run.progress_file)
-            news |= atomic.read_json(run.began_file) or {}
-            news |= {"logs": logs, "notes": {p.name: atomic.read_json(p) for p in notes}}
-            news["stage"] = "running"
-            # Slurm may yet say that it ended a job which seems to have failed.
+            logs, whole = self._logs(run, wish.have)
+            notes = {p.name: atomic.read_json(p) for p in (run.meters_file, run.progress_file)}
+            waited_s = (atomic.read_json(run.began_file) or {}).get("waited_s")
+            news = replace(news, stage="running", logs=logs, notes=notes, waited_s=waited_s)
+            news = replace(news, frozen=run.paused_file.exists() and run.is_pause_wanted())
+            # A launcher may yet say that it ended a job which seems to have failed.
             failed = result and result.ending == "exited" and result.exit_code
-            if (
-                result
-                and whole
-                and not (failed and not launcher.trouble and launcher.is_alive(run))
-            ):
+            in_doubt = failed and not launcher.trouble and launcher.is_alive(run)
+            if result and whole and not in_doubt:
                 written = [] if run.spec().pilot else run.written_files()
-                news |= {"stage": "over", "result": asdict(result), "written": written}
-        return news | launcher.describe(run)
+                news = replace(news, stage="over", result=result, written=written)
+        return launcher.describe(run, news)
 
     def _logs(self, run: SiteRun, have: dict[str, int]) -> tuple[dict[str, str], bool]:
         added, whole = {}, True
-        for path in (run.samples_file, run.epochs_file, run.output, run.errors):
+        for path in run.logs:
             with suppress(OSError), open(path, "rb") as file:
                 file.seek(have.get(path.name, 0))
                 if chunk := file.read(self._left_bytes):
@@ -134,43 +139,40 @@ class Visit:
         return added, whole
 
 
-def _visit(root: Path, request: Message) -> Message:
-    for name, wanted in request["projects"].items():
+def _visit(root: Path, request: Request) -> Reply:
+    for name, wanted in request.projects.items():
         _prune(root / "projects" / name, wanted)
-    stored = {n: _store(SiteRun(root, n), **parts) for n, parts in request["orders"].items()}
-    runs = [SiteRun(root, name) for name in request["runs"]]
-    launcher = slurm.Slurm(runs) if request["slurm"] else Processes()
+    stored = {name: _store(SiteRun(root, name), parcel) for name, parcel in request.orders.items()}
+    runs = [SiteRun(root, name) for name in request.runs]
+    launcher: Launcher = slurm.Slurm(runs) if request.slurm else Processes()
     visit, news = Visit(launcher), {}
     for run in runs:
         try:
-            news[run.name] = visit.news_of(run, request["runs"][run.name])
+            news[run.name] = visit.news_of(run, request.runs[run.name])
         except OSError as error:  # one run's trouble must not hide the others' news
-            news[run.name] = {"stage": "unknown", "trouble": str(error)}
-    for run in (SiteRun(root, name) for name in request["forget"]):
+            news[run.name] = News("unknown", str(error))
+    for run in (SiteRun(root, name) for name in request.forget):
         launcher.release(run)
         _forget(run)
-    return {"stored": stored, "news": news, "trouble": launcher.trouble, "more": visit.more}
+    return Reply(trouble=launcher.trouble, stored=stored, news=news, more=visit.more)
 
 
-def answer(request: Message) -> Message:
-    if request["protocol"] != PROTOCOL:
-        return {"error": f"it has ecosched {__version__}, which does not match this one"}
-    root = Path(request["root"]).expanduser().absolute()
-    if request["slurm_conf"]:
-        os.environ["SLURM_CONF"] = request["slurm_conf"]
+def answer(request: Request) -> Reply:
+    if request.protocol != PROTOCOL:
+        return Reply(f"it has ecosched {__version__}, which does not match this one")
+    root = Path(request.root).expanduser().absolute()
+    if request.slurm_conf:
+        os.environ["SLURM_CONF"] = request.slurm_conf
     try:
-        if request["do"] == "describe":
-            reply = _describe_site(root, request)
-        elif request["runs"] and not root.parent.exists():  # a disk that is not mounted
-            return {"error": f"{root.parent} is missing"}
-        else:
-            reply = _visit(root, request)
+        if request.runs and not root.parent.exists():  # a disk that is not mounted
+            return Reply(f"{root.parent} is missing")
+        reply = (_describe if request.do == "describe" else _visit)(root, request)
     except OSError as error:
-        return {"error": str(error)}
-    return reply | {"root": str(root), "version": __version__}
+        reply = Reply(str(error))
+    return replace(reply, root=str(root))
 
 
 def main() -> None:
-    asked_at = time.time()
-    reply = answer(json.load(sys.stdin)) | {"time": asked_at}
-    sys.stdout.buffer.write(b"\n" + REPLY_MARK + json.dumps(reply).encode() + b"\n")
+    asked_at, request = time.time(), from_stored(Request, json.load(sys.stdin))
+    reply = replace(answer(request), time=asked_at, version=__version__, revision=REVISION)
+    sys.stdout.buffer.write(reply.encode(request.slurm))

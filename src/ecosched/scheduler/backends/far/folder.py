@@ -1,11 +1,12 @@
-"""A run's folder on a site, and the order that it carries out."""
+"""A run's folder on a site, and the interface of what launches it there."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
-from ecosched.scheduler.backends.protocol import Order
+from ecosched.scheduler.backends.protocol import News, Order
 from ecosched.system import atomic
 from ecosched.tracker.records import from_stored
 from ecosched.tracker.run.folder import RunDir
@@ -64,3 +65,18 @@ class SiteRun(RunDir):
         if manifest is None:
             return []
         return [path for path, signature in self._signatures() if manifest.get(path) != signature]
+
+
+class Launcher(Protocol):
+    trouble: str | None  # why it does not answer
+
+    def tend(self, run: SiteRun, start_at: float | None) -> None:
+        """See that the run starts then, or gets a result if it never will. Safe to repeat."""
+
+    def is_alive(self, run: SiteRun) -> bool: ...
+
+    def release(self, run: SiteRun) -> bool:
+        """Give up a run that will not start. True if it surely had not."""
+
+    def describe(self, run: SiteRun, news: News) -> News:
+        """With what only the launcher knows."""

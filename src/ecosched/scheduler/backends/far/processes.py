@@ -6,6 +6,7 @@ import sys
 import time
 
 from ecosched.scheduler.backends.far.folder import SiteRun
+from ecosched.scheduler.backends.protocol import News
 from ecosched.system import atomic, locks
 from ecosched.tracker.processes import marked_processes
 from ecosched.tracker.records import RunResult
@@ -64,5 +65,5 @@ class Processes:
         """Its waiting process leaves by itself."""
         return False
 
-    def describe(self, run: SiteRun) -> dict[str, str | None]:
-        return {}
+    def describe(self, run: SiteRun, news: News) -> News:
+        return news

@@ -13,7 +13,7 @@ from pathlib import Path
 from ecosched.errors import EcoschedError
 from ecosched.scheduler.backends.far import directives
 from ecosched.scheduler.backends.far.folder import SiteRun
-from ecosched.scheduler.backends.protocol import Order
+from ecosched.scheduler.backends.protocol import Order, moved_into
 from ecosched.system import atomic, locks
 from ecosched.tracker import launch
 from ecosched.tracker.meters import hardware, nvidia
@@ -84,15 +84,14 @@ def _capture(run: SiteRun, order: Order) -> launch.Launch:
     os.environ.update(order.environment, PWD=directory)
     if order.setup:
         _apply_setup(order.setup)
-    inside = re.compile(rf"^([-\w.]+=)?{re.escape(order.directory)}(?=/|$)")
-    command = [inside.sub(lambda match: (match[1] or "") + directory, a) for a in order.command]
+    command = [moved_into(word, order.directory, directory) for word in order.command]
     if order.script:
         script = os.path.abspath(command[0])
         command = [*(launch.shebang_of(script) or ["bash"]), script, *command[1:]]
         if elsewhere := directives.value(directives.words(order.directives), "--chdir", "-D"):
-            os.chdir(inside.sub(lambda _: directory, elsewhere))
+            os.chdir(moved_into(elsewhere, order.directory, directory))
             os.environ["PWD"] = os.getcwd()
-    return launch.capture(command)
+    return launch.Surroundings.capture().launch(command)
 
 
 def _link_logs(run: SiteRun, options: list[str]) -> bool:

@@ -10,17 +10,19 @@ import re
 import shlex
 import subprocess
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from ecosched.scheduler.backends.far.folder import SiteRun
 from ecosched.scheduler.backends.far.processes import RUNNER, set_start
+from ecosched.scheduler.backends.protocol import News
 from ecosched.system import atomic
 from ecosched.tracker.records import RunResult
 from ecosched.tracker.run.folder import last_lines
 
 _TIMEOUT_S = 60
 _SHARED_DISK_LAG_S = 65.0  # NFS can hide a new file for a minute
-_ENDINGS = {
+ENDINGS = {
     "CANCELLED": "was cancelled in Slurm, by someone else",
     "TIMEOUT": "reached its Slurm time limit",
     "DEADLINE": "could not meet its Slurm deadline",
@@ -29,7 +31,7 @@ _ENDINGS = {
     "PREEMPTED": "was preempted by Slurm",
     "OUT_OF_MEMORY": "ran out of the memory that Slurm gave it",
 }
-_OVER = {*_ENDINGS, "COMPLETED", "FAILED"}
+_OVER = {*ENDINGS, "COMPLETED", "FAILED"}
 _DUE_TO = {"TIME LIMIT": "TIMEOUT", "NODE FAILURE": "NODE_FAIL", "PREEMPTION": "PREEMPTED"}
 _NOTICE = re.compile(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?")
 _PASSING = re.compile(
@@ -70,6 +72,16 @@ def ask(*command: str) -> str:
         said = " ".join(done.stderr.decode(errors="replace").split())
         raise SlurmError(said[-400:] or f"{command[0]} gave no answer")
     return os.fsdecode(done.stdout)
+
+
+def trouble_with(partition: str | None) -> str | None:
+    try:
+        known = ask("sinfo", "-h", "-a", "-o%R").split()
+    except SlurmError as error:
+        return f"Slurm does not answer: {error}"
+    if partition and not set(partition.split(",")) <= set(known):
+        return f"No partition is named {partition}: {', '.join(known)}"
+    return None
 
 
 def _begin(start_at: float) -> str:
@@ -175,7 +187,6 @@ class Slurm:
         return bool(self.trouble) or any(j.state != "PENDING" for j in self._unfinished(run))
 
     def release(self, run: SiteRun) -> bool:
-        """Give up a run that will not start. True if it surely had not."""
         waiting = [job.id for job in self._listed.get(run.name, []) if job.state == "PENDING"]
         try:
             if waiting:
@@ -184,20 +195,17 @@ class Slurm:
             self.trouble = f"Slurm does not answer: {error}"
         return bool(waiting)
 
-    def describe(self, run: SiteRun) -> dict[str, str | None]:
+    def describe(self, run: SiteRun, news: News) -> News:
         job = next(iter(self._unfinished(run) or self._jobs(run)), None)
         state = job.state if job else None
         # Slurm forgets a job within minutes, but its notice stays in the log.
         notice = _NOTICE.search("\n".join(last_lines(run.slurm_log, 20)))
-        if notice and state not in _ENDINGS:
+        if notice and state not in ENDINGS:
             state = _DUE_TO.get(notice[1], "CANCELLED")
         began = atomic.read_json(run.began_file) or {}
-        return {
-            "slurm_id": began.get("slurm_id") or atomic.read_json(run.slurm_file),
-            "slurm_reason": job.reason if job and state == "PENDING" else None,
-            "slurm_ending": state if state in _ENDINGS else None,
-        }
-
-
-def ending_in_words(state: str) -> str:
-    return _ENDINGS[state]
+        return replace(
+            news,
+            slurm_id=began.get("slurm_id") or atomic.read_json(run.slurm_file),
+            slurm_reason=job.reason if job and state == "PENDING" else None,
+            slurm_ending=state if state in ENDINGS else None,
+        )

@@ -1,0 +1,239 @@
+"""A job as a program holds it."""
+
+import io
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from ecosched.api.figures import Actual, Predicted
+from ecosched.api.session import Session
+from ecosched.data.grid import Grid
+from ecosched.errors import EcoschedError
+from ecosched.formats.options import check_name
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import documents
+from ecosched.scheduler.jobs import dependencies
+from ecosched.scheduler.jobs.job import Job as Record
+from ecosched.scheduler.jobs.job import Kind, Outcome, State
+from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.tracker.run.folder import next_part
+
+RETRY_OPTIONS = ("deadline", "now", "epochs", "duration", "max_co2", "max_energy")
+MOVE_OPTIONS = ("site", "not_before", "deadline")
+_PAUSE_PATIENCE_S = 10.0
+_CHUNK_BYTES = 1 << 20
+
+
+class _Tail:
+    """Copies what has been added to a log since the last call, through all parts of its run."""
+
+    def __init__(self, path: Path, sink: BinaryIO) -> None:
+        self._path, self._sink, self._offset = path, sink, 0
+
+    def copy(self) -> None:
+        folder = self._path.parent
+        following = folder.with_name(next_part(folder.name))
+        moved_on = following.exists()  # first: by then this part has written all it will
+        if self._path.exists():
+            with open(self._path, "rb") as file:
+                file.seek(self._offset)
+                while chunk := file.read(_CHUNK_BYTES):
+                    self._offset += len(chunk)
+                    self._sink.write(chunk)
+            self._sink.flush()
+        if moved_on:
+            self._path, self._offset = following / self._path.name, 0
+            self.copy()
+
+
+class Job:
+    """Each attribute is read from the queue afresh. An estimate is in no queue, and is fixed."""
+
+    def __init__(
+        self, session: Callable[[], Session], record: Record, grid: Grid | None = None
+    ) -> None:
+        self._session = session
+        self.record = record  # as last read
+        self.grid = grid  # the figures that it was submitted with
+
+    def __repr__(self) -> str:
+        record = self.record
+        if record.kind == Kind.ESTIMATE:
+            return f"<Estimate of {record.name!r}: {self.predicted}>"
+        return f"<Job {self.id} {record.name!r}: {self.outcome or self.state}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and self.record.key == other.record.key
+
+    def __hash__(self) -> int:
+        return hash(self.record.key)
+
+    def _fresh(self) -> Record:
+        if self.record.kind != Kind.ESTIMATE:
+            session = self._session()
+            if self.record.state != State.DONE:
+                session.revive()
+            self.record = session.latest(self.record)
+        return self.record
+
+    def view(self, look_ahead: bool = False) -> JobView:
+        """Of the record as last read."""
+        if self.record.kind == Kind.ESTIMATE:
+            return JobView(self.record, None, self.record.all_warnings)
+        session = self._session()
+        return JobView.of(session.home, self.record, session.backends if look_ahead else None)
+
+    @property
+    def id(self) -> int | None:
+        return None if self.record.kind == Kind.ESTIMATE else self.record.id or self._fresh().id
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def state(self) -> State | None:
+        """piloting, waiting, running, paused or done."""
+        return None if self.record.kind == Kind.ESTIMATE else self._fresh().state
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """Once it is done: succeeded, failed, cancelled, over_budget or lost."""
+        return self._fresh().outcome
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._fresh().exit_code
+
+    @property
+    def warnings(self) -> list[str]:
+        self._fresh()
+        return self.view(look_ahead=True).warnings
+
+    @property
+    def predicted(self) -> Predicted | None:
+        """None until its pilot has ended."""
+        record = self._fresh()
+        return Predicted.of(record.estimate, record.prediction) if record.estimate else None
+
+    @property
+    def actual(self) -> Actual | None:
+        """So far, while it runs. None before that."""
+        self._fresh()
+        if not (used := self.view().actual):
+            return None
+        methods = {name: part.method for name, part in used.components.items()}
+        return Actual(used.duration_s, used.energy_kwh, used.co2_g, used.cpu_s, methods)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The document that `ecosched show --json` prints."""
+        record = self._fresh()
+        events = None if record.kind == Kind.ESTIMATE else self._session().store.events(record)
+        return documents.as_parsed(documents.job_document(self.view(look_ahead=True), events))
+
+    def _stored(self) -> tuple[Session, int]:
+        if (job_id := self.id) is None:
+            raise EcoschedError("An estimate is not in the queue.", "Use `submit` to queue a job.")
+        return self._session(), job_id
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Until it has ended, however it did. Raises TimeoutError after so many seconds."""
+        for record in self._stored()[0].watch(self.record, timeout):
+            self.record = record
+        return self
+
+    def wait_for_site(self) -> Self:
+        """Until its site has it, or cannot yet. After that this machine may sleep."""
+        session, _ = self._stored()
+
+        def is_placed(job: Record) -> bool:
+            if job.state != State.WAITING or job.site == LOCAL:
+                return True
+            handed = job.is_handed_over and not job.siting.moving_to
+            return handed or bool(dependencies.unfinished(session.store, job))
+
+        self.record = session.wait_until(self.record, is_placed)
+        return self
+
+    def logs(self, pilot: bool = False) -> str:
+        """Its output so far, or its pilot's."""
+        self.copy_logs(collected := io.BytesIO(), pilot=pilot)
+        return collected.getvalue().decode(errors="replace")
+
+    def copy_logs(
+        self,
+        sink: BinaryIO,
+        errors: BinaryIO | None = None,
+        *,
+        follow: bool = False,
+        pilot: bool = False,
+    ) -> None:
+        """With `follow`, until it ends. Only a job from `run` keeps its `errors` apart."""
+        session, _ = self._stored()
+        job = self._fresh()
+        if follow and job.state == State.PILOTING:
+            job = self.record = next(j for j in session.watch(job) if j.state != State.PILOTING)
+        folder = session.store.folder(job)
+        if pilot or (job.captured.pilot and not job.estimate):
+            attempts = (int(path.name.partition("-")[2]) for path in folder.path.glob("pilot-*"))
+            return _Tail(folder.run(f"pilot-{max(attempts, default=0)}").output, sink).copy()
+        run = folder.run(f"run-{job.attempt}")
+        tails = _Tail(run.output, sink), _Tail(run.errors, errors or sink)
+        for record in session.watch(job) if follow else [job]:
+            self.record = record
+            for tail in tails:
+                tail.copy()
+
+    def send_signal(self, number: int) -> None:
+        """To a job that runs. What is left of it 10 s later is killed. Safe in a handler."""
+        run = self._session().store.folder(self.record).run()
+        if run.path.exists():
+            run.request_stop(number)
+
+    def _control(
+        self, verb: str, *arguments: object, until: Callable[[Record], bool] = lambda job: True
+    ) -> Self:
+        from ecosched.scheduler.daemon import control
+
+        session, job_id = self._stored()
+        getattr(control, verb)(session.queue, job_id, *arguments)
+        session.advance()
+        self.record = session.wait_until(self.record, until)
+        return self if self.record.cancel_requested else self.wait_for_site()
+
+    def cancel(self) -> Self:
+        """A running job gets SIGTERM, then 10 s to exit. Returns once it has ended."""
+        return self._control("cancel", until=lambda job: False)
+
+    def start(self) -> Self:
+        """As soon as there is room, whatever the grid."""
+        return self._control("start")
+
+    def pause(self) -> Self:
+        """Until `resume`."""
+        give_up_at = time.monotonic() + _PAUSE_PATIENCE_S
+        return self._control(
+            "pause", until=lambda job: job.state == State.PAUSED or time.monotonic() > give_up_at
+        )
+
+    def resume(self) -> Self:
+        """It then runs to its end."""
+        return self._control("resume")
+
+    def retry(self, **options: object) -> Self:
+        """Queue it again under its id. Takes the options of `ecosched retry`."""
+        for keyword in options:
+            check_name(keyword, RETRY_OPTIONS, "option")
+        return self._control("retry", bool(options.pop("now", False)), options)
+
+    def move(self, **options: object) -> Self:
+        """Plan it anew, for a `site`, a `not_before` or a `deadline`."""
+        for keyword in options:
+            check_name(keyword, MOVE_OPTIONS, "option")
+        record = self._control("move", options).record
+        if record.started_at and record.site not in (record.siting.only or [record.site]):
+            raise EcoschedError(
+                f"Job {record.id} had already started on {record.site}, so it stays there."
+            )
+        return self

@@ -1,0 +1,133 @@
+"""Changing settings and sites, with the checks that need the rest of the program."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ecosched import config
+from ecosched.api.session import Notice, Session
+from ecosched.data import choice, files, own_figures, regions
+from ecosched.data.services import live
+from ecosched.errors import InputError
+from ecosched.formats import times
+from ecosched.formats.options import declared, parsed
+from ecosched.scheduler.admission import offers
+from ecosched.scheduler.backends import checking
+from ecosched.scheduler.backends.sites import DEFAULT_FOLDER, Site, Sites
+from ecosched.scheduler.backends.slurm import check_slurm_options
+from ecosched.scheduler.backends.transport import Unreachable
+from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.system.atomic import remove_tree
+
+_NEEDS = {
+    "slurm": ("partition", "account", "slurm_option", "slurm_conf"),
+    "ssh": ("ssh_config", "shared"),
+}
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def change_setting(session: Session, key: str, value: str) -> list[str]:
+    """Returns notes on how it was understood."""
+    path, notes = session.home.config, list[str]()
+    try:
+        current = session.settings()
+    except InputError:  # this may be the very change that mends it
+        current = config.Config(offline=True)
+    if key == "region":
+        region, notes = choice.resolve_region(value, choice.access_for(current), session.home)
+        value, notes = region.code, notes + choice.hourly_hint(region)
+    elif key == "intensity" and own_figures.constant(value) is None:
+        value = _absolute(value)
+        try:
+            notes = files.read_intensity_file(Path(value), current.file_hints()).notes
+        except InputError as error:
+            remedy = re.sub(r"--intensity-(?=[a-z])", "the setting intensity_", error.remedy)
+            raise InputError(error.cause, remedy) from None
+    elif key == "service":
+        live.parse_service(value)
+    config.save(path, key, value)
+    zone = times.local_zone_name()
+    if key == "available_hours" and zone and not current.available_hours_zone:
+        config.save(path, "available_hours_zone", zone)
+        notes = [f"These hours are in {zone}. The setting available_hours_zone changes that."]
+    return notes
+
+
+def add_site(session: Session, name: str, given: Mapping[str, object]) -> Site:
+    home, sites = session.home, Sites(session.home)
+    sites.check_new_name(name)
+    for needed, keywords in _NEEDS.items():
+        if not given.get(needed) and (extra := next(filter(given.get, keywords), None)):
+            flag = declared(Site)[extra].flag
+            raise InputError(f"{flag} needs --{needed}.", "Give both, or neither.")
+    site = Site(name, **parsed(Site, given))
+    check_slurm_options(site.slurm_options)
+    if site.ssh:
+        site = replace(site, folder=site.folder or DEFAULT_FOLDER, python=site.python or "python3")
+    else:
+        conf = site.slurm_conf or os.environ.get("SLURM_CONF", "") * site.slurm
+        site = replace(
+            site,
+            folder=_absolute(site.folder or str(home.sites / name / "far")),
+            python=site.python or sys.executable,
+            slurm_conf=_absolute(conf) if conf else None,
+            shared=True,
+            path=os.environ.get("PATH"),
+        )
+    region = regions.find_region(site.region).code if site.region else None
+    site = replace(site, region=region, ssh_config=site.ssh_config and _absolute(site.ssh_config))
+    if site.intensity:
+        if own_figures.constant(site.intensity) is None:
+            site = replace(site, intensity=_absolute(site.intensity))
+        offers.grid_of(site, session.settings(), home, offline=True)
+    sites.put(name, site)
+    if site.ssh and not (site.region or site.intensity):
+        session.warn("without --region it is priced as this machine is.")
+    return site
+
+
+def check_site(
+    session: Session, site: Site, install: bool, python: str | None = None
+) -> list[checking.Finding]:
+    sites = Sites(session.home)
+    if install and site.ssh:
+        try:
+            site = checking.install(sites, site, python or site.python)
+        except Unreachable as error:  # the check says how to mend it
+            session.tell(Notice(f"Not installed: {error.cause}"))
+    return checking.check(sites, site)
+
+
+def list_sites(session: Session) -> list[tuple[Site, str | None]]:
+    """This machine and each site, with why it last did not answer."""
+    sites, settings = Sites(session.home), session.settings()
+    region = os.environ.get("ECOSCHED_REGION") or settings.region
+    here = Site(
+        LOCAL, str(session.home.state), sys.executable, region, pue=settings.pue, shared=True
+    )
+    every = (here, *sites.all().values())
+    return [
+        (site, health.trouble if (health := sites.health(site.name)) else None) for site in every
+    ]
+
+
+def remove_site(session: Session, name: str) -> Site:
+    if name == LOCAL:
+        raise InputError("The site `local` is this machine, and always exists.", "Name another.")
+    sites = Sites(session.home)
+    gone = sites.get(name)
+    with session.queue.exclusive():
+        for job in session.store.live():
+            if name in (job.site, *(offer.site for offer in job.siting.open_offers)):
+                raise InputError(
+                    f"Job {job.id} may still run on {name}.", "Wait for it, move it or cancel it."
+                )
+        sites.put(name, None)
+        remove_tree(sites.folder(name))
+    return gone

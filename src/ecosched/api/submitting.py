@@ -1,0 +1,241 @@
+"""The steps of submitting, estimating and running."""
+
+import os
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from ecosched.api.session import Notice, PilotProgress, Session
+from ecosched.data.grid import Grid
+from ecosched.errors import EcoschedError, InputError, PilotError
+from ecosched.formats import units
+from ecosched.scheduler.accounting import budgets
+from ecosched.scheduler.admission import estimates
+from ecosched.scheduler.admission.submission import Admission
+from ecosched.scheduler.jobs import dependencies
+from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
+from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.system import locks
+from ecosched.tracker.launch import Surroundings
+from ecosched.tracker.progress.counters import without_escapes
+from ecosched.tracker.run.folder import last_lines
+
+Folder = str | os.PathLike[str]
+Command = Folder | Sequence[object]
+Variables = Mapping[str, object] | Sequence[str]
+
+_KINDS = {"submit": Kind.QUEUED, "estimate": Kind.ESTIMATE, "run": Kind.FOREGROUND}
+_LONGEST_PLANNED_S = 90 * units.DAY_S
+_ERROR_LINES = 20
+# What the throwaway view, rather than the job, can cause.
+_VIEW_ERRORS = ("cross-device link", "Value too large", "Read-only file", "could not isolate")
+
+
+def _text(value: object) -> str:
+    text = os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else str(value)
+    if "\0" in text:
+        raise InputError("A command or a variable cannot hold a NUL character.", "Take it out.")
+    return text
+
+
+def _words(command: Command, around: Surroundings) -> list[str]:
+    if isinstance(command, str) and not os.path.isfile(around.path(command)):
+        try:
+            command = shlex.split(command)
+        except ValueError as error:
+            raise InputError(f"The command cannot be read: {error}.", "Give a list.") from None
+    return list(map(_text, [command] if isinstance(command, str | os.PathLike) else command))
+
+
+def _variables(env: Variables) -> dict[str, str]:
+    if isinstance(env, Mapping):
+        env = [f"{name}={_text(value)}" for name, value in env.items()]
+    entries = [_text(text).partition("=") for text in ([env] if isinstance(env, str) else env)]
+    for name, is_given, _ in entries:
+        if not is_given and name.isidentifier() and name not in os.environ:
+            raise InputError(f"--env: {name} is not set.", "Export it, or give NAME=VALUE.")
+    return {name: value if sign else os.environ.get(name, "") for name, sign, value in entries}
+
+
+class Submission:
+    """Checked when it is made. Nothing is stored until one of its verbs is called."""
+
+    def __init__(
+        self,
+        session: Session,
+        verb: str,
+        command: Command,
+        cwd: Folder | None,
+        env: Variables,
+        given: Mapping[str, object],
+    ) -> None:
+        self._session, self._store = session, session.store
+        variables = _variables(env)
+        around = Surroundings.capture(cwd, variables)
+        if variables and verb != "run":
+            given = {**given, "env": list(variables)}
+        if cwd and os.path.isfile(file := around.path(_text(given.get("intensity") or ""))):
+            given = {**given, "intensity": file}
+        self._admission = Admission(session.store, session.backends, session.settings())
+        spec = self._admission.spec(verb, _words(command, around), given)
+        if not (spec.command or (verb == "estimate" and (spec.duration_s or spec.flops))):
+            figures = ", or give --duration and --power, or --flops, --tflops and --power"
+            remedy = f"Name a script{figures * (verb == 'estimate')}."
+            raise InputError(f"There is nothing to {verb}.", remedy)
+        session.revive()
+        self.draft = self._admission.draft(
+            Kind.SCHEDULE if spec.cron else _KINDS[verb], spec, around
+        )
+
+    def run(self) -> Job:
+        return self._admission.start_at_once(self._admission.prepare(self.draft))
+
+    def submit(self, attend: bool, patient: bool = False) -> Job:
+        """`attend` sees the pilot through if it can begin now, and `patient` even if not."""
+        session, job = self._session, self._admission.prepare(self.draft)
+        self._announce(job)
+        with ExitStack() as stack:
+            if job.kind == Kind.ESTIMATE and (
+                lock := locks.try_lock(self._store.folder(job).owner_lock)
+            ):
+                stack.callback(os.close, lock)
+            job = session.queue.enqueue(job)
+            if job.state != State.PILOTING or not attend:
+                session.advance()
+                return session.latest(job)
+            try:
+                job = self._see_pilot_through(job, patient)
+            except KeyboardInterrupt as interrupt:
+                self._withdraw(job)
+                interrupt.add_note("The pilot was interrupted.\nNothing was queued.")
+                raise
+            failed = job.state == State.DONE and not job.estimate
+            failure = self._failure(job) if failed else None
+            is_refused = job.outcome == Outcome.OVER_BUDGET and not job.actual
+            if failure or is_refused or job.kind == Kind.ESTIMATE:
+                self._withdraw(job)
+        if failure:
+            raise failure
+        if is_refused:
+            budgets.check(job)
+        return job
+
+    def estimates(self) -> list[tuple[Job, Grid]]:
+        """One for each region."""
+        job, _, grids, regions = self.draft
+        job = self._planned(job, grids) if job.estimate else self._piloted()
+        budgets.check(job)
+        if len(regions) < 2:
+            return [(job, grids[job.site])]
+        return [(self._in_region(job, grid), grid) for grid in regions]
+
+    def _piloted(self) -> Job:
+        if (job := self.submit(attend=True)).estimate:
+            return job
+        if job.siting.unreachable:
+            cause = f"{job.site} is unreachable: {job.siting.unreachable}"
+            raise EcoschedError(cause, "`ecosched site check` says how to mend it.")
+        awaits = dependencies.unfinished(self._store, job)
+        raise EcoschedError(
+            job.reason if awaits else "No slot is free for a pilot.",
+            "Try again later, give --duration, or use `submit`, which queues the pilot.",
+        )
+
+    def _planned(self, job: Job, grids: Mapping[str, Grid]) -> Job:
+        from ecosched.scheduler.planning.replanning import Replanner
+
+        if job.estimate and job.estimate.duration_s > _LONGEST_PLANNED_S:
+            return estimates.at_mean_intensity(job, grids[job.site])
+        planner = Replanner(self._store, self._session.backends.capacity)
+        return planner.preview(job, job.submitted_at, grids)
+
+    def _in_region(self, job: Job, grid: Grid) -> Job:
+        """With no pilot, which ran here and was priced in the first region only."""
+        pue = self._admission.pue(job.spec, grid)
+        estimate = job.estimate and job.estimate.scaled(pue / job.pue)
+        there = replace(job, source=grid.source, pue=pue, estimate=estimate, pilot=None)
+        return self._planned(there, {LOCAL: grid})
+
+    def _announce(self, job: Job) -> None:
+        if size_bytes := max((offer.send_bytes for offer in job.siting.offers), default=0):
+            self._session.tell(Notice(f"The files to send come to {units.size(size_bytes)}."))
+        if not (pilot := job.captured.pilot):
+            return
+        if job.site != LOCAL:
+            how = (
+                f"it runs on {job.site}, over a throwaway view of the working directory. Other "
+                "files there, such as a hard-coded checkpoint path, may NOT be protected."
+            )
+        elif pilot.isolation == "overlay":
+            how = "what it writes to your files is discarded; download caches are kept."
+        else:
+            how = (
+                "without user namespaces it runs on a copy (up to "
+                f"{units.size(pilot.copy_limit_bytes)}) of the working directory and the paths in "
+                "the arguments. Your other files, such as a hard-coded checkpoint path, are NOT "
+                "protected."
+            )
+        twice = "Effects outside files (uploads, database writes) will happen twice."
+        self._session.tell(Notice(f"Pilot: {how}\n{twice}"))
+
+    def _see_pilot_through(self, job: Job, patient: bool) -> Job:
+        session, since, seen = self._session, time.time(), "starting"
+        session.advance()
+        job = session.latest(job)
+        if not job.run_name and (job.site == LOCAL or dependencies.unfinished(self._store, job)):
+            if not patient:
+                return job
+            session.tell(Notice(job.reason))
+        try:
+            for latest in session.watch(job):
+                job, share_done = latest, 0.0
+                if job.state != State.PILOTING or (not patient and session.is_cut_off(job, since)):
+                    break
+                if job.site != LOCAL and not job.run_name:
+                    seen = "waiting for its turn on the site"
+                elif status := self._store.folder(job).run().status():
+                    seen = status.progress.describe() if status.progress else "no progress seen yet"
+                    share_done = min(status.elapsed_s / max(status.target_s or 0, 0.1), 0.99)
+                session.tell(PilotProgress(seen, share_done))
+        finally:
+            session.tell(PilotProgress(seen, 1.0))
+        return job
+
+    def _withdraw(self, job: Job) -> None:
+        """Stop a job that was not accepted, and leave no trace of it."""
+        from ecosched.scheduler.daemon import control
+
+        session = self._session
+        if (job := session.latest(job)).state != State.DONE:
+            control.cancel(session.queue, job.id)
+            session.advance()
+            job = session.wait_until(job)
+        if not job.active_run:  # or else it is cancelled once its site answers
+            with session.queue.exclusive():
+                self._store.discard(job)
+
+    def _failure(self, job: Job) -> EcoschedError:
+        """Why a pilot gave no estimate."""
+        for warning in job.warnings:
+            self._session.warn(warning)
+        if job.outcome == Outcome.FAILED and job.exit_code is None and job.pilot:
+            return InputError(job.reason, "Nothing was queued.")
+        run, cause = self._store.folder(job).run(), job.reason
+        lines = tuple(without_escapes(line) for line in last_lines(run.output, _ERROR_LINES))
+        ending = result.ending if (result := run.result()) else "lost"
+        remedy = "Nothing was queued. Mend the job, or skip the pilot with --duration."
+        if any(sign in line for line in lines for sign in _VIEW_ERRORS):
+            remedy = (
+                "Nothing was queued. The pilot's throwaway view may be the cause: skip the pilot "
+                "with --duration, or try `ecosched config set pilot_isolation copy`."
+            )
+        elif job.site != LOCAL and ending != "exited":
+            remedy = "Nothing was queued."
+        elif ending in ("lost", "cancelled"):
+            cause, remedy = (
+                "The pilot was stopped from outside.",
+                "Nothing was queued; submit again.",
+            )
+        return PilotError(cause, remedy, lines)

@@ -1,0 +1,154 @@
+"""`queue`, `show`, `logs` and `wait`."""
+
+import io
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import click
+
+from ecosched.cli import console
+from ecosched.cli.console import JOB_ID, client, print_json, session
+from ecosched.formats.times import parse_duration
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import documents, listings
+from ecosched.reports.render.terminal import paragraph
+from ecosched.scheduler.jobs.job import Outcome, State
+
+_SAMPLES_PER_JOB = 2000
+_PIPED_LINES = 60
+
+
+@click.command()
+@click.option("--all", "finished_too", is_flag=True, help="Finished jobs too.")
+@click.option("--watch", is_flag=True, help="A live view, until no job is left or Ctrl-C.")
+@click.option("--every", metavar="D", default="2s", help="How often it is redrawn. Default: 2s.")
+@console.as_json
+def queue(finished_too: bool, watch: bool, every: str, as_json: bool) -> None:
+    """List the jobs. A ~ marks a prediction.
+
+    \b
+    Example:
+      ecosched queue --all
+    """
+    if watch and (as_json or finished_too):
+        raise click.UsageError("--watch cannot go with --json or --all.")
+    if watch:
+        return _watch(parse_duration(every, "--every"))
+    views = [job.view() for job in client().jobs(finished=finished_too)]
+    if as_json:
+        print_json({"jobs": [documents.job_document(view) for view in views]})
+    elif views:
+        click.echo(listings.queue(views, time.time()))
+    elif finished_too:
+        click.echo("No jobs yet. Start with `ecosched submit train.py`.")
+    else:
+        click.echo("No unfinished jobs. `ecosched queue --all` lists finished ones too.")
+
+
+def _frames(interval_s: float, on_screen: bool) -> Iterator[str]:
+    """Until no job is left. Those that end meanwhile stay in view."""
+    from ecosched.reports.render import live
+
+    seen: dict[str, None] = {}
+    while True:
+        store = session().store
+        unfinished = {job.key: job for job in store.jobs(finished_too=False)}
+        seen |= dict.fromkeys(unfinished)
+        ended = filter(None, map(store.find, (key for key in seen if key not in unfinished)))
+        jobs = (*ended, *unfinished.values())
+        views = [JobView.of(store.home, job, most_samples=_SAMPLES_PER_JOB) for job in jobs]
+        height = shutil.get_terminal_size().lines if on_screen else _PIPED_LINES
+        yield live.frame(views, time.time(), height)
+        if not unfinished:
+            return
+        time.sleep(interval_s)
+
+
+def _watch(interval_s: float) -> None:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    terminal = Console(color_system=None)
+    on_screen = terminal.file.isatty() and not terminal.is_dumb_terminal
+    with suppress(KeyboardInterrupt):
+        if on_screen:
+            with Live(console=terminal, auto_refresh=False) as screen:
+                for frame in _frames(interval_s, on_screen):
+                    screen.update(Text(frame, no_wrap=True, overflow="crop"), refresh=True)
+        else:
+            for frame in _frames(interval_s, on_screen):
+                click.echo(f"{frame}\n")
+        click.echo("No unfinished jobs.")
+
+
+@click.command()
+@console.job_id
+@click.option("--offline", is_flag=True, help="Ask no grid service for observed figures.")
+@console.as_json
+def show(job_id: int, offline: bool, as_json: bool) -> None:
+    """Show one job, why it has its window, and its history.
+
+    \b
+    Example:
+      ecosched show 3
+    """
+    from ecosched.reports.render import text
+
+    here = session()
+    [job] = here.settled([here.store.get(job_id)], offline)
+    view, events = JobView.of(here.home, job, here.backends), here.store.events(job)
+    if as_json:
+        print_json(documents.job_document(view, events))
+    else:
+        click.echo(text.details(view, events))
+
+
+@click.command()
+@console.job_id
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
+@click.option("--pilot", is_flag=True, help="The pilot's output instead.")
+@console.as_json
+def logs(job_id: int, follow: bool, pilot: bool, as_json: bool) -> None:
+    """Print a job's output.
+
+    \b
+    Example:
+      ecosched logs 3 -f
+    """
+    store, collected = session().store, io.BytesIO()
+    job = client().job(job_id)
+    record = job.record
+    if not (pilot or (record.captured.pilot and not record.estimate)):
+        output = store.folder(record).run(f"run-{record.attempt}").output
+        if record.started_at is None:
+            click.echo(f"Job {job_id} has not started.", err=True)
+        elif record.state == State.DONE and not output.exists():
+            click.echo(f"No output is kept for job {job_id}.", err=True)
+    job.copy_logs(collected if as_json else console.raw_stdout(), follow=follow, pilot=pilot)
+    if as_json:
+        print_json({"id": job_id, "output": collected.getvalue().decode(errors="replace")})
+
+
+@click.command()
+@click.argument("job_ids", type=JOB_ID, nargs=-1, required=True, metavar="ID...")
+@console.as_json
+def wait(job_ids: tuple[int, ...], as_json: bool) -> None:
+    """Wait for jobs to end. Exits 0 only if all succeeded.
+
+    \b
+    Example:
+      ecosched wait 3 4 && echo both done
+    """
+    session()
+    jobs = [client().job(job_id) for job_id in job_ids]  # a wrong id fails before any waiting
+    ended = [job.wait().record for job in jobs]
+    if as_json:
+        print_json({"jobs": [documents.job_document(job.view()) for job in jobs]})
+    for job in () if as_json else ended:
+        why = f" {job.reason}" if job.outcome in (Outcome.FAILED, Outcome.LOST) else ""
+        click.echo(paragraph(f"Job {job.id}: {job.outcome}.{why}"))
+    sys.exit(0 if all(job.outcome == Outcome.SUCCEEDED for job in ended) else 1)

@@ -1,0 +1,85 @@
+"""The grid's coming hours, ranked regions, and one job estimated in several."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ecosched.data.regions import Region, hourly_zones_in
+from ecosched.data.series import Series
+from ecosched.data.sources import Source
+from ecosched.formats import units
+from ecosched.formats.times import clock
+from ecosched.reports.render.terminal import chart, field, paragraph, remarks, table
+from ecosched.reports.sections import sources
+from ecosched.scheduler.jobs.job import Job
+
+Span = tuple[float, float]
+_KEYS = ("code", "name", "g_per_kwh", "hourly", "kind", "zone", "basis", "publisher", "year", "pue")
+
+
+def hours_text(source: Source, series: Series, span: Span, window: Span) -> str:
+    lines = [paragraph(sources.grid_line(source))]
+    if source.flat_g_per_kwh is not None:
+        lines.append(field("Always", f"{units.number(series.g_per_kwh[0])} g/kWh"))
+    else:
+        dirtiest = max(series.slots(), key=lambda slot: slot[2])
+        length, mean = units.duration(window[1] - window[0]), units.number(series.mean(*window))
+        lines += [
+            *("", chart(series, *span, window), ""),
+            field("Cleanest", f"{mean} g/kWh for {length} from {clock(window[0])}"),
+            field("Dirtiest", f"{units.number(dirtiest[2])} g/kWh from {clock(dirtiest[0])}"),
+        ]
+        if origins := sources.origin_lines(source, series):
+            lines.append(field("Figures", "; ".join(origins)))
+    return "\n".join(lines + remarks([], source.notes))
+
+
+def region_document(region: Region, rank: int) -> dict[str, Any]:
+    zones = [zone.code for zone in hourly_zones_in(region)]
+    return {key: getattr(region, key) for key in _KEYS} | {"rank": rank, "hourly_zones": zones}
+
+
+def region_table(ranked: Sequence[Region]) -> str:
+    with_pue = any(region.pue for region in ranked)
+    rows = [
+        [r.code, r.name, f"{r.g_per_kwh:.0f}", "yes" if r.hourly else "no"]
+        + [f"{r.pue:g}" if r.pue else ""] * with_pue
+        for r in ranked
+    ]
+    header = ["Code", "Name", "g/kWh", "By hour"] + ["PUE"] * with_pue
+    publishers = ", ".join(sorted({region.publisher for region in ranked}))
+    title = f"Basis: {sources.basis_words(ranked[0].basis)} ({publishers})"
+    return f"{title}\n{table(header, rows, may_wrap=1)}"
+
+
+def ranked_by_basis(estimates: Sequence[Job]) -> list[list[Job]]:
+    ranked = sorted(estimates, key=lambda job: job.prediction.co2_g if job.prediction else 0)
+    bases = dict.fromkeys(job.source.basis for job in estimates)
+    return [[job for job in ranked if job.source.basis == basis] for basis in bases]
+
+
+def estimates_text(groups: Sequence[Sequence[Job]]) -> str:
+    every = [job for jobs in groups for job in jobs]
+    duration_s = every[0].estimate.duration_s if every[0].estimate else 0
+    lines = [f"One job of {units.duration(duration_s)}, cleanest region first"]
+    for jobs in groups:
+        header = ["Region", "PUE", "kWh", "Start", "CO2", "If started now"]
+        basis = sources.basis_words(jobs[0].source.basis)
+        lines += ["", f"Basis: {basis}", table(header, list(map(_row, jobs)))]
+    lines += ["", *(field("Grid", sources.grid_line(job.source)) for job in every)]
+    notes = [note for job in every for note in job.source.notes]
+    if len(groups) > 1:
+        notes.append("Figures on different bases count different things, and are ranked apart.")
+    return "\n".join(lines + remarks([], list(dict.fromkeys(notes))))
+
+
+def _row(job: Job) -> list[str]:
+    assert job.estimate
+    assert job.prediction
+    return [
+        f"{job.source.region} ({job.source.region_name})",
+        f"{job.pue:g}",
+        units.number(job.estimate.energy_kwh),
+        clock(job.planned_start, "%a %H:%M") if job.planned_start else "-",
+        units.mass(job.prediction.co2_g),
+        units.mass(job.prediction.run_now_co2_g),
+    ]

@@ -1,0 +1,77 @@
+"""What the scheduler asks of a place that runs jobs, this machine included.
+
+Every run has a folder here, which is all that the reconciler reads and writes. A supervisor keeps
+that folder true of a run on this machine, and a courier keeps it true of one on a site.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from enum import Enum, auto
+
+from ecosched.scheduler.accounting import budgets
+from ecosched.scheduler.jobs.folder import JobFolder
+from ecosched.scheduler.jobs.job import Job, Kind, State
+from ecosched.scheduler.jobs.records import Captured, Share
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.planning.model import Capacity
+from ecosched.tracker.records import RunSpec
+from ecosched.tracker.run.folder import RunDir
+
+
+class Seen(Enum):
+    SUPERVISED = auto()
+    PAUSING = auto()  # supervised too, as is the next
+    FROZEN = auto()
+    UNSUPERVISED = auto()
+    OVER = auto()  # it has a result, or its folder is gone
+
+
+class Backend(ABC):
+    @abstractmethod
+    def capacity(self) -> Capacity: ...
+
+    @abstractmethod
+    def check(self, spec: JobSpec, captured: Captured) -> None:
+        """Raise InputError, saying why, if such a job cannot run here. All else works anywhere."""
+
+    def check_pause(self, spec: JobSpec) -> None:  # noqa: B027
+        """The same for pausing it."""
+
+    def observe(self, run: RunDir) -> Seen:
+        if run.result():
+            return Seen.OVER
+        if not run.pause_file.exists():
+            return Seen.SUPERVISED
+        return Seen.FROZEN if run.paused_file.exists() else Seen.PAUSING
+
+    def supervise(self, run: RunDir) -> None:  # noqa: B027
+        """Have a run started, or watched again. Safe to repeat."""
+
+    def stay_in_touch(self, eager: bool) -> None:  # noqa: B027
+        """Keep the runs' folders fresh, and with `eager` sooner. Never waits."""
+
+
+def run_spec(job: Job, folder: JobFolder, share: Share | None) -> RunSpec:
+    """For the job's next run. With no `share`, a site adds its own devices and paths."""
+    piloting = job.state == State.PILOTING
+    soonest = max(time.time(), job.not_before or 0)
+    spec = RunSpec(
+        launch_file=str(folder.launch_file) if share else "",
+        pilot=job.captured.pilot if piloting else None,
+        progress=job.spec.progress,
+        budgets=[] if piloting else budgets.for_run(job, folder.grid(), soonest),
+    )
+    if not share:
+        return spec
+    asked, visible = job.spec.gpus is not None, list(job.captured.visible_gpus)
+    measured = not piloting and job.estimate is not None and not job.spec.duration_s
+    return replace(
+        spec,
+        # With no GPU of its own, a job is still charged for one that it is seen on.
+        gpus=share.gpus if share.gpus or asked else visible,
+        gpus_reserved=bool(share.gpus) and (asked or measured),
+        visible_gpus=",".join(share.gpus) if share.gpus or (asked and visible) else None,
+        foreground=job.kind == Kind.FOREGROUND,
+        snapshot=str(folder.snapshot) if job.spec.snapshot else None,
+    )

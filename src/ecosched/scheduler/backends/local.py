@@ -1,0 +1,147 @@
+"""This machine: we hand out its CPUs, GPUs and memory, and start a supervisor for each run."""
+
+import os
+import time
+from dataclasses import replace
+
+from ecosched import config
+from ecosched.errors import InputError
+from ecosched.formats import hours, times, units
+from ecosched.scheduler.backends.backend import Backend, Seen, run_spec
+from ecosched.scheduler.jobs.job import Job
+from ecosched.scheduler.jobs.records import Captured, Share
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.store import Store
+from ecosched.scheduler.planning.model import Capacity
+from ecosched.system import atomic, locks, workers
+from ecosched.tracker.launch import Launch
+from ecosched.tracker.meters import hardware, nvidia
+from ecosched.tracker.processes import marked_processes
+from ecosched.tracker.records import RunResult
+from ecosched.tracker.run.folder import RunDir, last_lines
+
+_QUICK_STARTS = 3
+_SLOW_START_EVERY_S = 30
+_HOURS_ZONE = "hours_zone"
+
+
+class LocalBackend(Backend):
+    def __init__(self, store: Store, in_service: bool = False) -> None:
+        self._store, self._in_service = store, in_service
+        self._config = config.Config()
+        self._config_stamp: atomic.Stamp | None = None
+        self._gpus: list[nvidia.Gpu] = []
+
+    @property
+    def gpus(self) -> list[nvidia.Gpu]:
+        # Asking wakes a laptop's GPU, so ask again only while the driver has not come up.
+        self._gpus = self._gpus or nvidia.list_gpus()
+        return self._gpus
+
+    def _settings(self) -> config.Config:
+        home = self._store.home
+        if (stamp := atomic.stamp_of(home.config)) != self._config_stamp:
+            self._config_stamp = stamp
+            try:
+                self._config = config.load(home.config)
+            except InputError as error:  # a slip in the config file must not stall tonight's jobs
+                home.log(error.cause)
+        return self._config
+
+    def _hours_zone(self) -> str | None:
+        """Never simply this process's, which may differ between the daemon and each command."""
+        pinned = self._settings().available_hours_zone or self._store.setting(_HOURS_ZONE)
+        zones = (job.captured.time_zone for job in self._store.live()) if not pinned else [pinned]
+        return next(iter(zones), None) or times.local_zone_name()
+
+    def pin_hours_zone(self) -> None:
+        """For hours that were typed into the config file with no zone."""
+        if self._settings().available_hours and (zone := self._hours_zone()):
+            self._store.set_setting(_HOURS_ZONE, zone)
+
+    def capacity(self) -> Capacity:
+        settings, available = self._settings(), None
+        if text := settings.available_hours:
+            available = hours.parse(text, "available_hours", times.zone_named(self._hours_zone()))
+        cpus, memory_gb = hardware.usable_cpus(), hardware.memory_bytes() / 1e9
+        return Capacity(
+            min(cpus, settings.max_cpus or cpus),
+            len(gpus := self.gpus),
+            min(memory_gb, settings.max_memory_gb or memory_gb),
+            tuple(gpu.uuid for gpu in gpus),
+            available,
+        )
+
+    def check(self, spec: JobSpec, captured: Captured) -> None:
+        if (spec.nodes or 1) > 1 or spec.slurm_options:
+            raise InputError(
+                f"{'--slurm-option' if spec.slurm_options else '--nodes'} needs Slurm.",
+                "Name only sites that were added with --slurm.",
+            )
+        if not (spec.command and (spec.cpus or spec.gpus or spec.memory_gb)):
+            return
+        capacity = self.capacity()
+        for option, asked, present in (
+            ("--cpus", spec.cpus, capacity.cpus),
+            ("--gpus", spec.gpus, len(captured.visible_gpus)),
+        ):
+            if asked and asked > present:
+                raise InputError(
+                    f"{option} {asked} is more than the {present} available here.",
+                    f"Ask for {present} or fewer.",
+                )
+        if (spec.memory_gb or 0) > capacity.memory_gb:
+            size = units.size(capacity.memory_gb * 1e9)
+            raise InputError(f"--memory is more than the {size} available here.", "Ask for less.")
+
+    def observe(self, run: RunDir) -> Seen:
+        # The lock first: a supervisor writes its result before it lets go.
+        if run.is_supervised() or run.result():
+            return super().observe(run)
+        gone = not run.spec_file.exists() and not marked_processes(str(run.path))
+        return Seen.OVER if gone else Seen.UNSUPERVISED
+
+    def prepare(self, job: Job, share: Share) -> RunDir:
+        """Write the next run's spec. Paths into a state folder that has moved are put right."""
+        folder, state = self._store.folder(job), str(self._store.home.state)
+        spec, run = run_spec(job, folder, share), folder.next_run()
+        if pilot := spec.pilot:
+            scratch = pilot.scratch.replace(pilot.state_folder, state, 1)
+            spec = replace(spec, pilot=replace(pilot, scratch=scratch, state_folder=state))
+        if spec.snapshot and (launch := Launch.load(folder.launch_file)):
+            from ecosched.tracker.workspace import snapshot
+
+            old_root = launch.directory.removesuffix(os.path.realpath(job.captured.directory))
+            if old_root != spec.snapshot and not os.path.exists(launch.directory):
+                snapshot.follow(launch, old_root, spec.snapshot).save(folder.launch_file)
+        run.write_spec(spec)
+        return run
+
+    def supervise(self, run: RunDir, foreground: bool = False) -> None:
+        """Only the first supervisor can start the job. In the foreground it gets our input."""
+        # Left to the service's next round where there is one: logout may end all that we start.
+        ours = foreground or self._in_service or not locks.is_locked(self._store.home.service_lock)
+        if not (ours and run.spec_file.exists()):
+            return
+        starts = run.starts_file.stat() if run.starts_file.exists() else None
+        if starts and starts.st_size >= _QUICK_STARTS:
+            if not marked_processes(str(run.path)):
+                cause = "".join(last_lines(run.supervisor_log, 1))
+                detail = f"its supervisor keeps failing: {cause}"
+                run.write_result(
+                    RunResult("not_started" if run.claim() else "lost", time.time(), None, detail)
+                )
+                return
+            if abs(time.time() - starts.st_mtime) < _SLOW_START_EVERY_S:
+                return
+        if (lock := locks.try_lock(run.lock)) is None:
+            return
+        try:
+            log = run.supervisor_log
+            workers.spawn(
+                "tracker.supervisor", [str(run.path)], log=log, lock=lock, stdin=foreground
+            )
+        except OSError as error:
+            atomic.write_text(run.supervisor_log, f"{error.strerror}: {error.filename}\n")
+        with open(run.starts_file, "ab", opener=atomic.private_opener) as file:
+            file.write(b".")

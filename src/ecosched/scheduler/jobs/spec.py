@@ -1,0 +1,215 @@
+"""What the user asked for. Each option is declared here, for the command line and Python alike."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ecosched.data.sources import GridSpec
+from ecosched.errors import InputError
+from ecosched.formats import numbers, times
+from ecosched.formats.numbers import between, whole
+from ecosched.formats.options import (
+    check_name,
+    declared,
+    option,
+    parse_text,
+    parsed,
+    refuse,
+    switch,
+)
+from ecosched.formats.times import parse_duration, parse_moment
+from ecosched.formats.units import DAY_S
+from ecosched.tracker.progress.counters import compile_pattern
+from ecosched.tracker.records import ProgressSpec
+
+_PLANNED, _SUBMIT, _ESTIMATE = ("submit", "estimate"), ("submit",), ("estimate",)
+_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT")
+
+
+def _signal(text: str, name: str) -> int:
+    for each in _SIGNALS:
+        number = signal.Signals[f"SIG{each}"].value
+        if text.strip().upper().removeprefix("SIG") in (each, str(number)):
+            return number
+    raise refuse(text, name, f"Give one of {', '.join(_SIGNALS)}.")
+
+
+def _pattern(text: str, name: str) -> str:
+    compile_pattern(text)
+    return text
+
+
+def _variable(text: str, name: str) -> str:
+    """Only its name: values may be secrets, and stay in the job's private launch file."""
+    if not (match := re.fullmatch(r"([A-Za-z_]\w*)(=.*)?", text, re.ASCII | re.DOTALL)):
+        raise InputError(f"{name}: that is not a variable's name.", "Give NAME or NAME=VALUE.")
+    return match[1]
+
+
+def _cron(text: str, name: str) -> str:
+    return times.check_cron(text, time.time(), times.local_zone())
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """None leaves a choice to us. A field added later needs a default."""
+
+    # fmt: off
+    command: tuple[str, ...] = ()
+
+    deadline: float | None = option(
+        "--deadline", parse_moment, "WHEN",
+        "Finish by: 12h, 09:00, 'tomorrow 9am' or ISO 8601. Default: 24 h of slack.", only=_PLANNED)
+    not_before: float | None = option(
+        "--not-before", parse_moment, "WHEN", "The earliest start.", only=_PLANNED)
+    now: bool = switch("--now", "Do not wait for a clean window.", _PLANNED)
+    min_saving_pct: float = option(
+        "--min-saving", numbers.parse_percent, "PCT", "Wait only to save this much. Default: 2.",
+        2.0, only=_PLANNED)
+    after: tuple[int, ...] = option(
+        "--after", whole(0), "ID", "Once that job has succeeded.", many=True, only=_PLANNED)
+    cron: str | None = option(
+        "--cron", _cron, "EXPR", "Run it at each tick, such as '0 1 * * *', within --deadline.",
+        only=_SUBMIT)
+    cron_deadline: str | None = None  # --deadline as typed, since it counts from each tick
+    pausable: bool = switch("--pausable", "Freeze it through the dirtier hours.", _PLANNED)
+    checkpoint_signal: int | None = option(
+        "--checkpoint-signal", _signal, "SIGNAL",
+        "Pause it instead by this signal, on which it saves and exits, and a later restart.",
+        only=_PLANNED)
+    checkpoint_grace_s: float = option(
+        "--checkpoint-grace", parse_duration, "D", "Its time to do so. Default: 5m.", 300.0,
+        unit="s", only=_PLANNED)
+    restart_cost_s: float | None = option(
+        "--restart-cost", parse_duration, "D", "The time that a restart loses. Default: 2m.",
+        unit="s", only=_PLANNED)
+
+    duration_s: float | None = option(
+        "--duration", parse_duration, "D", "How long it runs, such as 2h. Skips the pilot.",
+        unit="s", only=_PLANNED)
+    power_w: float | None = option(
+        "--power", between(0.001, 1e10, "wW "), "WATTS", "Its mean power, before PUE.",
+        only=_PLANNED)
+    flops: float | None = option(
+        "--flops", between(1, 1e40), "N", "Operations in all, with nothing to run: 3.14e23.",
+        only=_ESTIMATE)
+    tflops: float | None = option(
+        "--tflops", between(1e-9, 1e12), "N",
+        "Each device's real speed. --power is then each one's.", only=_ESTIMATE)
+    pilot_time_s: float | None = option(
+        "--pilot-time", parse_duration, "D", "The longest that the pilot may run.", unit="s",
+        only=_PLANNED)
+    always_pilot: bool = switch("--pilot", "Pilot it even if it has run before.", _PLANNED)
+    epochs: int | None = option("--epochs", whole(1), "N", "Total epochs, if not seen.")
+    steps: int | None = option("--steps", whole(1), "N", "Total steps, if not seen.")
+    progress_pattern: str | None = option(
+        "--progress", _pattern, "PATTERN",
+        r"A regex for its progress lines, such as 'tree (\d+) of (\d+)'.")
+    no_hook: bool = switch("--no-hook", "Put no progress hook into Python jobs.")
+
+    cpus: int | None = option("--cpus", whole(1, 10**9), "N", "CPUs to reserve.")
+    gpus: int | None = option("--gpus", whole(0, 10**9), "N", "GPUs to reserve.")
+    memory_gb: float | None = option(
+        "--memory", numbers.parse_gigabytes, "SIZE", "Memory to reserve, such as 16GB.", unit="GB",
+        only=_PLANNED)
+    max_co2_g: float | None = option(
+        "--max-co2", numbers.parse_grams, "MASS", "Refuse or stop it past this, such as 500g.",
+        unit="g")
+    max_energy_kwh: float | None = option(
+        "--max-energy", numbers.parse_kwh, "ENERGY", "The same for energy, such as 2kWh.",
+        unit="kWh")
+    snapshot: bool = switch("--snapshot", "Run a copy of the files as they are now.", _SUBMIT)
+
+    sites: tuple[str, ...] = option(
+        "--site", parse_text, "NAME", "Where it may run. Repeat it to have us choose.", many=True,
+        only=_PLANNED)
+    exported: tuple[str, ...] = option(
+        "--env", _variable, "NAME[=VALUE]", "A variable to send along.", many=True, only=_PLANNED)
+    nodes: int | None = option(
+        "--nodes", whole(1, 10**6), "N", "Slurm nodes to use.", only=_PLANNED)
+    slurm_options: tuple[str, ...] = option(
+        "--slurm-option", parse_text, "OPTION",
+        "One more for sbatch, such as --slurm-option=--time=4:00:00.", many=True, only=_PLANNED)
+    pilot_each: bool = switch(
+        "--pilot-each", "Pilot it on every site, not just the first.", _PLANNED)
+
+    grid: GridSpec = field(default_factory=GridSpec)
+    pue: float | None = option(
+        "--pue", numbers.parse_pue, "X", "The building's overhead factor. Default: 1.")
+    name: str | None = option(
+        "--name", parse_text, "TEXT", "A name for the job. Default: its script's.")
+    project: str | None = option(
+        "--project", parse_text, "TEXT", "What to file it under in reports.")
+    # fmt: on
+
+    @classmethod
+    def of(cls, verb: str, command: Sequence[str], given: Mapping[str, object]) -> "JobSpec":
+        """From the options of `submit`, `estimate` or `run`, by keyword, checked."""
+        for keyword in given:
+            check_name(keyword, declared(cls, verb), "option")
+        deadline = given.get("deadline") if given.get("cron") is not None else None
+        spec = cls(
+            tuple(command), **parsed(cls, {**given, "deadline": None} if deadline else given)
+        )
+        if spec.checkpoint_signal is None and (
+            given.get("checkpoint_grace") or spec.restart_cost_s
+        ):
+            raise InputError(
+                "--checkpoint-grace and --restart-cost need --checkpoint-signal.",
+                "Name the signal on which the job saves and exits, such as USR1.",
+            )
+        spec._check_together()
+        return replace(
+            spec,
+            cron_deadline=_from_each_tick(declared(cls)["deadline"].text(deadline))
+            if deadline
+            else None,
+            after=tuple(sorted(set(spec.after))),
+            sites=tuple(dict.fromkeys(spec.sites)),
+            pausable=spec.pausable or spec.checkpoint_signal is not None,
+            name=spec.name or _default_name(spec.command),
+        )
+
+    def changed(self, given: Mapping[str, object]) -> "JobSpec":
+        return replace(self, **parsed(JobSpec, given))
+
+    @property
+    def progress(self) -> ProgressSpec:
+        return ProgressSpec(self.epochs, self.steps, self.progress_pattern, not self.no_hook)
+
+    def _check_together(self) -> None:
+        if self.now and self.not_before is not None:
+            raise InputError("--now and --not-before contradict each other.", "Give only one.")
+        if self.cron and self.after:
+            raise InputError("--cron cannot go with --after.", "Give only one.")
+        if (self.flops or self.tflops) and not (self.flops and self.tflops and self.power_w):
+            raise InputError(
+                "--flops, --tflops and --power go together.",
+                "Give all three: the operations in all, and each device's TFLOPS and watts.",
+            )
+        if self.flops and (self.command or self.duration_s):
+            raise InputError(
+                "--flops gives the duration, so it cannot go with a script or --duration.",
+                "Leave one of them out.",
+            )
+
+
+def _from_each_tick(deadline: str) -> str:
+    now, zone = time.time(), times.local_zone()
+    first, second = (
+        times.parse_when(deadline, "--deadline", now + n * DAY_S, zone) for n in (0, 7)
+    )
+    if first == second or first <= now:
+        raise InputError(
+            f"--deadline: with --cron, {deadline!r} cannot be used.",
+            "It counts from each tick, so give a span or a clock time, such as 8h or 09:00.",
+        )
+    return deadline
+
+
+def _default_name(command: Sequence[str]) -> str:
+    script = next((word for word in command[:4] if word.endswith((".py", ".sh"))), None)
+    return os.path.basename(script or command[0]) if command else "estimate"

@@ -1,1 +1,0 @@
-"""Running jobs in other places: on ssh hosts, and through Slurm."""

@@ -1,0 +1,79 @@
+"""What the manual and --help show really works."""
+
+import re
+import shlex
+import shutil
+from urllib.parse import unquote
+
+import click
+import pytest
+from support.user import ROOT
+
+from ecosched.cli import cli
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def every_command(group=cli, path=()):
+    for name, command in group.commands.items():
+        yield (*path, name), command
+        if isinstance(command, click.Group):
+            yield from every_command(command, (*path, name))
+
+
+def shown_commands(text):
+    lines = re.findall(r"^\s*(?:\$ )?ecosched (.*)", text.replace("\\\n", " "), re.M)
+    return [shlex.split(re.split(r" (?:&&|\||>) ", line)[0], comments=True) for line in lines]
+
+
+def in_code_blocks(page):
+    return "\n".join(re.findall(r"^```(?:sh|text)\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+def parse(words):
+    """Raises for an unknown command or option, or a missing argument."""
+    command, context = cli, None
+    while isinstance(command, click.Group) and words and words[0] in command.commands:
+        command, words = command.commands[words[0]], words[1:]
+    assert not (isinstance(command, click.Group) and words and words[0][0] != "-"), words
+    command.make_context("ecosched", words, context)
+
+
+COMMANDS = {" ".join(path): command for path, command in every_command()}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_an_example_of_that_command(name):
+    examples = shown_commands((COMMANDS[name].help or "").partition("Example")[2])
+    assert any(" ".join(words).startswith(name) for words in examples)
+    for words in examples:
+        parse(words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_shows_real_options_and_has_no_broken_link(page):
+    for words in shown_commands(in_code_blocks(page)):
+        parse(words)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / unquote(target) if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles}
+
+
+def test_every_command_and_setting_is_in_the_manual():
+    from ecosched.config import PARSERS
+
+    manual = "".join(page.read_text() for page in PAGES)
+    names = [*cli.commands, *(key for key in PARSERS if not key.startswith("intensity_"))]
+    assert [name for name in names if not re.search(rf"`(ecosched )?{name}\b", manual)] == []
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_run_in_order(user):
+    shutil.copytree(ROOT / "examples", user.project / "examples")
+    commands = shown_commands(in_code_blocks(ROOT / "README.md"))
+    assert len(commands) > 4
+    for words in commands:
+        user(*words)

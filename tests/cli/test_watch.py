@@ -1,0 +1,72 @@
+"""`queue --watch`, in a pipe and on a terminal."""
+
+import os
+import pty
+import signal
+import time
+
+import pytest
+
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.render import live
+from ecosched.scheduler.jobs.job import State
+
+pytest_plugins = ["support.report_lab"]
+
+SCRIPT = """
+    import os, time
+    for epoch in range(4):
+        print(f"Epoch {epoch + 1}/10", flush=True)
+        time.sleep(0.3)
+    while not os.path.exists("done"):
+        time.sleep(0.05)
+"""
+
+
+def test_a_frame_has_power_and_co2_so_far_and_fits_its_height(lab):
+    job = lab.job()
+    running = JobView.of(lab.queue, job.with_values({"state": State.RUNNING}))
+    assert live.power_w(running, job.finished_at) == pytest.approx(4500)
+    assert live.power_w(running, time.time()) is None
+    frame = live.frame([running] * 40, job.finished_at, 24)
+    assert "40 active, 0 waiting, 180 kW, 42.0 kg CO2 so far" in frame
+    assert "4.50 kW  1.05 kg" in frame
+    assert len(frame.splitlines()) <= 24
+
+
+@pytest.mark.slow
+def test_in_a_pipe_it_prints_plain_frames_until_the_queue_is_empty(user):
+    user.write("train.py", SCRIPT)
+    user("submit", "--region=DE", "--duration=1m", "--now", "--name=[red]é\x1b[2J", "train.py")
+    user("submit", "--region=DE", "--duration=2h", "--not-before=3h", "--name=later", "true")
+    watcher = user.start(
+        "queue", "--watch", "--every=0.2s", env={"LC_ALL": "C", "FORCE_COLOR": "1"}
+    )
+    seen = ""
+    while not ("%" in seen and "next window" in seen):
+        line = watcher.stdout.readline()
+        assert line
+        seen += line
+    user.write("done", "")
+    user("cancel", 2)
+    seen += watcher.stdout.read()
+    assert watcher.wait() == 0
+    for words in (r"[red]\xe9\x1b[2J", " W ", "CO2 so far", "later", "succeeded", "No unfinished"):
+        assert words in seen
+    assert seen.isascii()
+    assert "\x1b" not in seen
+    assert max(map(len, seen.splitlines())) <= 80
+
+
+def test_on_a_terminal_it_redraws_and_ctrl_c_ends_it(user):
+    user("submit", "--intensity=100", "--duration=2h", "--not-before=3h", "true")
+    ours, theirs = pty.openpty()
+    watcher = user.start("queue", "--watch", "--every=0.1s", stdout=theirs, env={"TERM": "xterm"})
+    seen = b""
+    while seen.count(b"1 waiting") < 2:
+        seen += os.read(ours, 4096)
+    watcher.send_signal(signal.SIGINT)
+    assert (watcher.communicate()[1], watcher.returncode) == ("", 0)
+    assert b"\x1b[2K" in seen
+    os.close(ours)
+    os.close(theirs)

@@ -1,0 +1,252 @@
+"""Files as people really save them give the clean file's series, or name what settles them."""
+
+import csv
+import gzip
+import io
+import random
+import time
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+from support.user import moment
+
+from ecosched.data.files import read_intensity_file
+from ecosched.data.own_figures import own_figures
+from ecosched.errors import InputError
+from ecosched.formats.tables import sheets
+from ecosched.formats.tables.hints import FileHints
+
+START = datetime(2030, 2, 3, tzinfo=UTC)
+STAMPS = [START + timedelta(hours=n) for n in range(50)]
+VALUES = [round(random.Random(n).uniform(20, 900), 2) for n in range(50)]
+CLEAN = (
+    "time,intensity\n2030-01-13T10:00:00Z,300.5\n2030-01-13T10:00:30Z,100\n2030-01-13T12:00:00Z,0\n"
+)
+
+
+def sheet(stamp="%Y-%m-%dT%H:%M:%SZ", value=str, header="time,intensity", mark=",", order=list):
+    spell = stamp if callable(stamp) else lambda at: at.strftime(stamp)
+    rows = [f"{spell(at)}{mark}{value(g)}" for at, g in zip(STAMPS, VALUES, strict=True)]
+    return "\n".join([header.replace(",", mark), *order(rows)]) + "\n"
+
+
+def with_comma(value):
+    return str(value).replace(".", ",")
+
+
+def pounds(value):
+    return f"{value / 0.45359237:,.6f}"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def reading(content, **hints):
+        path = tmp_path / "grid.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_intensity_file(path, FileHints(**hints))
+
+    return reading
+
+
+SAVED_AS = {
+    "clean": sheet(),
+    "gzip": gzip.compress(sheet().encode()),
+    "bom and crlf": sheet().replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16 tabs": sheet(mark="\t").encode("utf-16"),
+    "windows-1252": sheet(header="Zeit,Intensität").encode("cp1252"),
+    "no header": sheet(header=""),
+    "title, blanks, capitals": "My grid,\n,\n" + sheet().upper().replace("\n", "\n\n"),
+    "footer": sheet() + "Total,12345\nSource: our meter\n",
+    "shuffled": sheet(order=lambda rows: random.Random(1).sample(rows, len(rows))),
+    "repeated rows and header": sheet() + sheet(),
+    "german": sheet("%d.%m.%Y %H:%M", with_comma, "Zeit,Wert", ";"),
+    "quoted decimal commas": sheet(value=lambda g: f'"{with_comma(g)}"'),
+    "dots, month first": sheet("%m.%d.%Y %H:%M"),
+    "british": sheet("%d/%m/%Y %H:%M"),
+    "american": sheet(lambda at: f"{at.month}/{at.day}/{at:%y} {at.hour % 12 or 12}:00 {at:%p}"),
+    "month names": sheet("%d-%b-%Y %H:%M"),
+    "long dates": sheet('"%A, %B %d, %Y %I:%M %p"'),
+    "year first": sheet("%Y/%m/%d %H:%M:%S UTC"),
+    "date and time apart": sheet("%Y-%m-%d,%H:%M", header="date,time,intensity"),
+    "date and hour": sheet(lambda at: f"{at:%Y-%m-%d},{at.hour}", header="date,hour,value"),
+    "unix seconds": sheet(lambda at: int(at.timestamp())),
+    "unix milliseconds": sheet(lambda at: int(at.timestamp() * 1000)),
+    "spreadsheet days": sheet(lambda at: f"{at.timestamp() / 86400 + 25569:.5f}"),
+    "offsets": sheet(lambda at: at.astimezone(ZoneInfo("Asia/Kolkata")).isoformat()),
+    "zone in the header": sheet(
+        lambda at: f"{at + timedelta(hours=1):%F %R}", header="Time (Europe/Berlin),intensity"
+    ),
+    "ends of slots": sheet(lambda at: at + timedelta(hours=1), header="period end,intensity"),
+    "kg/MWh": sheet(header="time,CO2 (kg/MWh)"),
+    "kg/kWh": sheet(value=lambda g: g / 1000, header="time,kgCO₂e/kWh"),
+    "lb/MWh": sheet(value=pounds, header="time,lbs_co2_per_mwh", mark=";"),
+    "unit in a title": "Rates in lb/MWh\n" + sheet(value=pounds, mark="\t"),
+    "unit under the header": sheet(value=lambda g: g / 1000, header="time,value\n,t/MWh"),
+    "row of units": sheet(value=lambda g: f"9,{g / 1000}", header="t,load,CO2\nUTC,MW,kg/kWh"),
+    "life-cycle beats direct": sheet(
+        value="1,{},5".format, header="t,Intensity (direct),Intensity (LCA),Low Carbon Percentage"
+    ),
+    "actual beats forecast": sheet(value="1,{}".format, header="from,forecast,actual"),
+    "row numbers": sheet("7,%FT%RZ", header=",time,carbonIntensity"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_file_as_people_save_it(read, form):
+    series = read(SAVED_AS[form]).series
+    assert series.edges == [START.timestamp() + 3600 * n for n in range(51)]
+    assert series.g_per_kwh == pytest.approx(VALUES)
+
+
+def test_uneven_rows_each_hold_until_the_next(read):
+    file = read(CLEAN)
+    assert [edge - moment("2030-01-13T10:00Z") for edge in file.series.edges] == [
+        0,
+        30,
+        7200,
+        14370,
+    ]
+    assert (file.series.g_per_kwh, file.series.origins) == ([300.5, 100, 0], None)
+
+
+def test_every_assumption_is_said(read):
+    notes = " ".join(read(sheet("%d/%m/%Y %H:%M", pounds, "when,rate lb/MWh", ";")).notes)
+    for words in ("'rate lb/MWh', times 0.453592", "day first", "read as UTC"):
+        assert words in notes
+    assert "--intensity-unit kg/kWh" in read(sheet(value=lambda g: g / 1000)).notes[-1]
+
+
+TWO = "time,intensity\n2030-01-13 10:00,{}\n2030-01-13 11:00,{}\n"
+AT_TEN = moment("2030-01-13T10:00Z")
+
+
+@pytest.mark.parametrize(
+    ("text", "hint", "answer", "start", "values"),
+    [
+        (
+            TWO.format(1, 2).replace("2030-01-13", "01/02/2030"),
+            "dates",
+            "day-first",
+            19 * 24,
+            [1, 2],
+        ),
+        (TWO.format(1, 2).replace("2030-01-13", "01/02/30"), "dates", "month-first", -264, [1, 2]),
+        (TWO.format("1,3", "2,4").replace("intensity", "a,b"), "column", "B", 0, [3, 4]),
+        (TWO.format("1,3", "2,4").replace("intensity", "a,b"), "column", "2", 0, [1, 2]),
+        (TWO.format(1, 2).replace("intensity", "price EUR/MWh"), "column", "price", 0, [1, 2]),
+        (TWO.format(1, 2) + "2030-01-13 11:00,4", "duplicates", "first", 0, [1, 2]),
+        (TWO.format(1, 2) + "2030-01-13 11:00,4", "duplicates", "last", 0, [1, 4]),
+        (TWO.format(1, 2) + "2030-01-13 11:00,4", "duplicates", "mean", 0, [1, 3]),
+        (TWO.format("1,DE", "2,DE") + TWO.format("3,FR", "4,FR"), "where", "fr", 0, [3, 4]),
+        (TWO.format('"1,234"', 900), "decimal", "point", 0, [1234, 900]),
+        (TWO.format('"1,234"', 900), "decimal", "comma", 0, [1.234, 900]),
+        (TWO.format(1.234, 900), "decimal", "comma", 0, [1234, 900]),
+        (TWO.format(1, 2).replace("time", "Local time"), "timezone", "asia/tokyo", -9, [1, 2]),
+        (TWO.format(1, 2).replace(":00", ":00 CET"), "timezone", "+01:00", -1, [1, 2]),
+        (TWO.format(1, 2).replace("intensity", "CO2 kg/GJ"), "unit", "kg/kWh", 0, [1000, 2000]),
+    ],
+)
+def test_an_ambiguity_names_the_option_that_settles_it(read, text, hint, answer, start, values):
+    with pytest.raises(InputError, match=f"--intensity-{hint}"):
+        read(text)
+    series = read(text, **{hint: answer}).series
+    assert (series.start, series.g_per_kwh) == (AT_TEN + 3600 * start, values)
+
+
+def test_another_column_of_times_can_be_named(read):
+    text = TWO.format("2031-01-13 10:00,1", "2031-01-13 11:00,2").replace("time,", "a,b,")
+    assert read(text).series.start == AT_TEN
+    assert read(text, time_column="b").series.start == moment("2031-01-13T10:00Z")
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_the_hour_that_comes_twice_in_local_time(read, order):
+    start, berlin = moment("2030-10-26T23:00Z"), ZoneInfo("Europe/Berlin")
+    rows = [f"{datetime.fromtimestamp(start + 3600 * n, berlin):%F %R},{n + 5}" for n in range(4)]
+    series = read("\n".join(order(rows)), timezone="Europe/Berlin").series
+    assert (series.start, series.end, series.g_per_kwh) == (start, start + 14400, [5, 6, 7, 8])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "not a time series"),
+        ("Entity,Year,Intensity\nChad,2000,572.5\nChad,2001,570", "not a time series"),
+        (b"PK\x03\x04", "not a text file"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "Cannot read"),
+        (CLEAN + "noon,5", "line 5: 'noon' is not a time"),
+        (CLEAN.replace("2030-01-13T10:00:00Z", "2030-13-13T10:00:00Z"), "line 2"),
+        (CLEAN + "2030-01-13T13:00Z,-5", "line 5: '-5' is not an intensity"),
+        (CLEAN + "2030-01-13T13:00Z,high", "line 5: 'high' is not an intensity"),
+        (CLEAN + "2030-01-13T13:00Z,5,5", "more cells"),
+        (TWO.format(1, ""), "only one row"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(read, text, words):
+    with pytest.raises(InputError, match=words):
+        read(text)
+
+
+@pytest.mark.parametrize("hole", ["", "2030-02-03T02:00:00Z,", "2030-02-03T02:00:00Z,#N/A"])
+def test_a_gap_is_reported_and_not_zero(read, hole):
+    file = read(sheet(order=lambda rows: [*rows[:2], hole, *rows[3:]]))
+    assert file.series.g_per_kwh == [*VALUES[:2], VALUES[1], *VALUES[3:]]
+    assert file.series.origins[1:4] == ["file", "held", "file"]
+    assert "gaps (1, 1 h in all, the first at 2030-02-03T02:00" in file.notes[0]
+
+
+def test_rows_without_an_actual_yet_take_their_forecast(read):
+    file = read(TWO.format("10,11", "20,").replace("intensity", "forecast,actual"))
+    assert file.series.g_per_kwh == [11, 20]
+    assert "'forecast' was read there" in " ".join(file.notes)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("limit", ["SIZE_LIMIT_BYTES", "LINE_LIMIT"])
+def test_a_file_past_the_limit_is_refused(read, monkeypatch, pack, limit):
+    monkeypatch.setattr(sheets, limit, 5000)
+    with pytest.raises(InputError, match="too large"):
+        read(pack(CLEAN.encode() + b"\n" * 5000))
+
+
+def test_a_file_that_has_ended_is_history_for_a_forecast(tmp_path):
+    now = time.time()
+    hours = range(int(now // 3600) - 24 * 20, int(now // 3600) - 2)
+    path = tmp_path / "past.csv"
+    path.write_text("\n".join(f"{h * 3600},{100 if h % 24 == 5 else 400}" for h in hours))
+    grid = own_figures(str(path), None, FileHints(), [], now)
+    ahead = grid.series(now + 3600, now + 13 * 86400)
+    assert (grid.source.kind, set(ahead.origins)) == ("history", {"modelled"})
+    assert ahead.covers(now + 3600, now + 13 * 86400)
+    for start, _, value in ahead.slots():
+        assert value == pytest.approx(100 if start // 3600 % 24 == 5 else 400, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "start", "step_s", "first"),
+    [
+        ("emaps-2024-03*", 5, "2023-01-01T00:00Z", 3600, 103.5),
+        ("emaps-2025-01*", 5, "2024-01-01T00:00Z", 3600, 177.74),
+        ("emaps-2025-05*", 5, "2024-01-01T00:00Z", 3600, 722.45),
+        ("neso_api*", 3, "2022-12-31T23:30Z", 1800, 65),
+        ("neso_df*", 13, "2009-01-01T00:00Z", 1800, 524),
+    ],
+)
+def test_publishers_downloads_before_and_after_a_spreadsheet(
+    shared_data, read, name, column, start, step_s, first
+):
+    [path] = (shared_data / "grid/as-downloaded").glob(name)
+    header, *rows = csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig")))
+    series = read_intensity_file(path).series
+    assert series.g_per_kwh == [first, *(float(row[column]) for row in rows[1:])]
+    assert series.edges == [moment(start) + step_s * n for n in range(len(rows) + 1)]
+    resaved = ["Export", ";".join(header), *(with_comma(";".join(row)) for row in reversed(rows))]
+    assert read("\r\n".join(resaved).encode("utf-16")).series == series
+
+
+def test_a_table_of_yearly_figures_is_not_a_time_series(shared_data):
+    with pytest.raises(InputError, match="not a time series"):
+        read_intensity_file(
+            shared_data / "grid/as-downloaded/owid_carbon-intensity-electricity.csv"
+        )

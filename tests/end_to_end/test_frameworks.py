@@ -1,0 +1,276 @@
+"""Real training libraries, in an environment that has no ecosched."""
+
+import json
+import os
+import subprocess
+import textwrap
+import time
+
+import psutil
+import pytest
+from support.user import ROOT, eventually, moment, skip_outside_ci
+
+from ecosched.tracker.progress.hook_folder import HookFolder
+from ecosched.tracker.run.folder import RunDir
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
+TORCH_BIN = ROOT / ".venv-torch" / "bin"
+TWO_RANKS = ["torchrun", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+
+
+@pytest.fixture
+def researcher(user):
+    if not (TORCH_BIN / "torchrun").exists():
+        skip_outside_ci("no PyTorch environment; `make test-frameworks` builds it")
+    user.env |= {"PATH": f"{TORCH_BIN}:/usr/bin:/bin", "OMP_NUM_THREADS": "1"}
+    user.env |= {"GLOO_SOCKET_IFNAME": "lo", "KERAS_BACKEND": "torch", "HF_HUB_OFFLINE": "1"}
+    return user
+
+
+def test_a_pytorch_training_in_its_own_environment_goes_through_the_loop(researcher):
+    user = researcher
+    ours = subprocess.run(
+        [TORCH_BIN / "python", "-I", "-c", "import ecosched"], capture_output=True
+    )
+    assert b"No module named 'ecosched'" in ours.stderr
+    clean_from = int(time.time()) + 60
+    grid = user.intensity_file([(clean_from - 3600, 600), (clean_from, 100)])
+
+    job = user.json("submit", "--intensity", grid, ROOT / "examples/torch_digits.py", "--epochs=40")
+    assert "of 40 epochs, by its loops" in job["predicted"]["basis"]
+    assert list(user.project.iterdir()) == []
+    job = user.finish(job)
+
+    assert moment(job["started_at"]) >= clean_from
+    assert job["actual"]["co2_g"] == pytest.approx(100 * job["actual"]["energy_kwh"])
+    assert job["saved_co2_g"] > 0
+    assert (user.project / "digits-run/checkpoint.pt").stat().st_size > 1e6
+    assert float(user("logs", 1).stdout.split()[-1]) > 0.9
+
+
+SETUP = """
+import itertools, os, time, torch
+from torch.utils.data import DataLoader
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+data = torch.randn(40, 4)
+loader, held_out = DataLoader(data, batch_size=4, shuffle=True), DataLoader(data, batch_size=8)
+def learn(batch):
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+"""
+LIGHTNING = """
+import {0} as L
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = model
+    def training_step(self, batch):
+        return self.model(batch).square().mean()
+    def validation_step(self, batch): pass
+    def configure_optimizers(self):
+        return optimizer
+def fit(**settings):
+    L.Trainer(enable_progress_bar=False, logger=False, **settings).fit(Module(), loader, held_out)
+"""
+TRAINER = """
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+def fit(**settings):
+    config = GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1)
+    rows = [{"input_ids": [1, 2], "labels": [1, 2]}] * 40
+    chosen = TrainingArguments("out", per_device_train_batch_size=4, disable_tqdm=True, **settings)
+    Trainer(GPT2LMHeadModel(config), chosen, train_dataset=rows).train()
+"""
+KERAS = """
+import keras
+net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+net.compile("sgd", "mse")
+def fit(**settings):
+    net.fit(data.numpy(), data.numpy()[:, 0], batch_size=4, verbose=0, **settings)
+"""
+# For each library: its preamble, and trainings with their (unit, total, calls of the hook).
+TRAININGS = {
+    "torch": (
+        "",
+        {
+            "for e in range(3):\n for x in loader: learn(x)\n list(held_out)": ("epoch", 3, 30),
+            "for e in range(3):\n for x in DataLoader(data, 8, num_workers=1): learn(x)": (
+                ("epoch", 3, 15)
+            ),
+            "for _ in range(2):\n for x in (b for b in loader): _ = learn(x)": ("epoch", 2, 20),
+            "for e in range(2):\n for n, x in enumerate(loader):\n  if n % 2: learn(x)": (
+                ("epoch", 2, 10)
+            ),
+            "other = torch.optim.SGD(model.parameters())\n"
+            "for e in range(4):\n for x in loader: learn(x); other.step()": ("epoch", 4, 40),
+            "from tqdm import tqdm, trange\n"
+            "for e in trange(3):\n bar = tqdm(loader)\n for x in bar: learn(x)": ("epoch", 3, 30),
+            "batches = itertools.cycle(loader)\nfor n in range(25): learn(next(batches))": (
+                ("step", 25, 25)
+            ),
+            "for x in loader: learn(x)": ("step", 10, 10),
+        },
+    ),
+    "lightning": (
+        LIGHTNING.format("lightning"),
+        {
+            "fit(max_epochs=3)": ("epoch", 3, 30),
+            "fit(max_steps=10, accumulate_grad_batches=2)": ("epoch", 2, 20),
+            "for fold in range(2): fit(max_epochs=2)": ("epoch", 4, 40),
+        },
+    ),
+    "pytorch_lightning": (
+        LIGHTNING.format("pytorch_lightning"),
+        {"fit(max_epochs=2)": ("epoch", 2, 20)},
+    ),
+    "trainer": (
+        TRAINER,
+        {
+            "fit(num_train_epochs=3, gradient_accumulation_steps=2)": ("epoch", 3, 15),
+            "fit(max_steps=7)": ("step", 7, 7),
+        },
+    ),
+    "keras": (
+        KERAS,
+        {"fit(epochs=3)": ("epoch", 3, 30), "for e in range(2): fit(epochs=1)": ("epoch", 2, 20)},
+    ),
+}
+# Each training runs in a forked process, with a report at every step.
+EACH_STEP = """
+import runpy, sys
+reporter = sys.modules["_ecosched_hook.frameworks"].reporter
+reporter.gap_s = lambda now: 0
+type(reporter).due_at = property(lambda self: 0, lambda self, value: None)
+for name in map(str, sys.argv[1:]):  # opaque, or it would count as a sweep
+    if pid := os.fork():
+        assert os.waitpid(pid, 0)[1] == 0, name
+        open("pids", "a").write(f"{pid} ")
+    else:
+        runpy.run_path(name, globals())
+        os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("library", TRAININGS)
+def test_the_hook_counts_silent_trainings_from_first_step_to_last(researcher, library):
+    preamble, trainings = TRAININGS[library]
+    files = [researcher.write(f"t{n}.py", source) for n, source in enumerate(trainings)]
+    driver = researcher.write("site-packages/driver.py", SETUP + preamble + EACH_STEP)
+    folder = HookFolder(researcher.root / "hook")
+    environment = folder.install(researcher.env)
+    subprocess.run(
+        [TORCH_BIN / "python", driver, *files], env=environment, cwd=researcher.project, check=True
+    )
+    records = [(pid, r) for pid, r in folder.new_records(set()) if "steps" in r]
+    pids = map(int, (researcher.project / "pids").read_text().split())
+    for pid, (source, (unit, total, steps)) in zip(pids, trainings.items(), strict=True):
+        seen = [record for whose, record in records if whose == pid]
+        assert {(r["unit"], r["total"], r["doubt"]) for r in seen} == {(unit, total, "")}, source
+        even = [total * n / steps for n in range(1, steps + 1)]
+        assert [record["done"] for record in seen] == pytest.approx(even), source
+
+
+def test_the_hook_changes_no_result_and_breaks_no_compiled_step(researcher):
+    training = """
+        torch.compile(lambda: optimizer.step(), backend="eager")()
+        step = torch.compile(learn, backend="eager")
+        for epoch in range(3):
+            for batch in loader: step(batch)
+        print(model.weight.tolist(), torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    """
+    researcher.write("train.py", SETUP + textwrap.dedent(training))
+    hooked = researcher("run", "train.py")
+    assert hooked.stdout == researcher("run", "--no-hook", "train.py").stdout
+    assert "tracker/hook" not in hooked.stderr
+
+
+@pytest.mark.parametrize(
+    ("preamble", "source"),
+    [(LIGHTNING.format("lightning"), "Lightning"), (TRAINER, "Trainer"), (KERAS, "Keras")],
+    ids=["lightning", "trainer", "keras"],
+)
+def test_a_pilot_of_each_framework_finds_the_total(researcher, preamble, source):
+    option = {"Lightning": "max_epochs", "Trainer": "num_train_epochs", "Keras": "epochs"}[source]
+    researcher.write("train.py", f"{SETUP}{preamble}fit({option}=1500)")
+    basis = researcher.json("estimate", "train.py")["predicted"]["basis"]
+    assert "of 1,500 epochs" in basis
+    assert source in basis
+    assert os.listdir(researcher.project) == ["train.py"]
+
+
+def test_sharded_training_is_one_job_counted_in_steps_and_metered_once(researcher):
+    example = [ROOT / "examples/sharded.py", "--width=16", "--epochs=3"]
+    job = researcher.json("submit", "--now", "--cpus=2", *TWO_RANKS, *example)
+    assert "steps on 2 ranks" in job["predicted"]["basis"]
+    running = eventually(lambda: (j := researcher.json("show", 1))["progress"]["total"] and j)
+    assert running["progress"]["unit"] == "step"
+    actual = researcher.finish(job)["actual"]
+    assert 0.5 < actual["cpu_s"] / actual["duration_s"] <= os.cpu_count()
+    assert float(researcher("logs", 1).stdout.split("Final loss ")[1].split(";")[0]) < 3.5
+    assert researcher.processes("sharded.py") == []
+
+
+def test_accelerate_launches_ranks_that_are_stopped_together(researcher):
+    training = """
+        from accelerate import Accelerator
+        accelerator = Accelerator(cpu=True)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for epoch in range(2000):
+            for batch in loader: learn(batch)
+    """
+    researcher.write("train.py", SETUP + textwrap.dedent(training))
+    # --multi_gpu only selects torchrun's launcher; the script itself asks for CPUs.
+    launch = ["accelerate", "launch", "--multi_gpu", "--num_processes=2", "--num_machines=1"]
+    launch += [f"--main_process_port={20000 + os.getpid() % 10000}", "train.py"]
+    basis = researcher.json("estimate", *launch)["predicted"]["basis"]
+    assert "of 10,000 steps on 2 ranks" in basis
+    assert researcher.processes("train.py") == []
+
+
+# Nearly all of its time is spent waiting, under time-outs shorter than the pause.
+IMPATIENT = """
+import datetime, sys
+from torch import distributed
+class Slow(list):
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return super().__getitem__(index)
+loader = DataLoader(Slow(data), 4, shuffle=True, num_workers=1, timeout=4, persistent_workers=True)
+rank = int(os.environ.get("RANK", 0))
+if "RANK" in os.environ:
+    distributed.init_process_group("gloo")
+    group = distributed.new_group(timeout=datetime.timedelta(seconds=4))
+    model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+for epoch in range(15):
+    for batch in loader:
+        time.sleep(0.05 * rank)
+        learn(batch + rank)
+    open("started", "w").close()
+if rank == 0:
+    open(sys.argv[1], "w").write(str([p.tolist() for p in model.parameters()]))
+"""
+
+
+@pytest.mark.parametrize("launcher", [["python"], TWO_RANKS], ids=["one rank", "two ranks"])
+def test_a_paused_training_ends_with_the_weights_of_an_unbroken_one(researcher, launcher):
+    user = researcher
+    user.write("train.py", SETUP + IMPATIENT)
+    job = user.json("submit", "--duration=1h", "--now", *launcher, "train.py", "paused")
+    eventually((user.project / "started").exists, timeout_s=120)
+    run = RunDir(user.run_folder())
+    for _ in range(2):
+        user("pause", 1)
+        eventually(lambda: run.pause_state() == "paused")
+        ours = [p for p in user.processes("train.py") if "ECOSCHED_RUN" in p.environ()]
+        eventually(lambda: {p.status() for p in ours} == {psutil.STATUS_STOPPED})  # noqa: B023
+        held = [json.loads(path.read_text()) for path in run.hook_folder.glob("*.steps")]
+        assert [answer["held"] for answer in held] == [True] * (1 + (launcher is TWO_RANKS))
+        assert len({answer["steps"] for answer in held}) == 1
+        time.sleep(5)  # longer than the time-outs
+        user("resume", 1)
+    assert user.finish(job)["outcome"] == "succeeded"
+    assert run.last_sample().paused_s >= 10
+    user("run", "--no-hook", *launcher, "train.py", "unbroken")
+    assert (user.project / "paused").read_text() == (user.project / "unbroken").read_text()

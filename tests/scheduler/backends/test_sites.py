@@ -1,0 +1,193 @@
+"""Sites, as far as they can be tested without Slurm or sshd."""
+
+import os
+import subprocess
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+from support.user import moment
+
+from ecosched.config import Config
+from ecosched.data import regions
+from ecosched.data.grid import Grid, bundled
+from ecosched.errors import InputError
+from ecosched.scheduler.admission import offers, submission
+from ecosched.scheduler.backends import transfer
+from ecosched.scheduler.backends.far import directives
+from ecosched.scheduler.backends.sites import Site, Sites
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Kind
+from ecosched.scheduler.jobs.records import Handover, Request, Siting
+from ecosched.system.home import Home
+from ecosched.tracker.run.folder import RunDir
+
+HOUR = 3600
+
+
+class Planner:
+    """A queue that plans, with no daemon and no courier."""
+
+    def __init__(self, root):
+        self.root, self.now = root, time.time()
+        self.queue = Queue(Home(root / "state", root / "state" / "config.toml"))
+        self.sites = Sites(self.queue.home)
+
+    def add(self, name, hourly, **settings):
+        path = self.root / f"{name}.csv"
+        rows = [f"{int(self.now) + n * HOUR},{value}" for n, value in enumerate(hourly)]
+        path.write_text("\n".join(["time,intensity", *rows]))
+        self.sites.put(name, Site(name, "/far", "python3", intensity=str(path), **settings))
+
+    def submit(self, *names, size_bytes=0, **asked):
+        home, now = self.queue.home, time.time()
+        grids = {n: offers.grid_of(self.sites.get(n), Config(), home, True) for n in names}
+        options = [offers.option_for(self.sites, name, grids, size_bytes) for name in names]
+        asked = {"duration_s": HOUR / 2, "power_w": 1000, "deadline": now + 4 * HOUR} | asked
+        request = Request(["true"], "/", pue=options[0].pue, **asked)
+        job = submission.draft(
+            self.queue, Kind.QUEUED, None, request, grids[names[0]], now, Siting(options), names[0]
+        )
+        offers.keep_rows(home, job, grids)
+        return submission.enqueue(self.queue, job)
+
+
+@pytest.fixture
+def planner(tmp_path):
+    return Planner(tmp_path)
+
+
+def test_site_and_window_are_chosen_together(planner):
+    planner.add("steady", [200] * 5)
+    planner.add("windy", [500, 500, 50, 500, 500])
+    job = planner.submit("steady", "windy")
+    assert job.site == "windy"
+    assert job.planned_start == pytest.approx(planner.now + 2 * HOUR, abs=2)
+    assert (job.prediction.co2_g, job.prediction.run_now_co2_g) == pytest.approx((25, 100))
+    assert job.expected == job.prediction
+    assert planner.submit("windy", "steady", deadline=planner.now + HOUR).site == "steady"
+
+
+def test_pue_transfer_and_a_full_site_each_count(planner):
+    planner.add("near", [100] * 5, shared=True)
+    planner.add("hot", [80] * 5, pue=1.5)
+    planner.add("far", [80] * 5, cpus=1)
+    assert planner.submit("hot", "near").site == "near"
+    assert planner.submit("far", "near", size_bytes=5 * 10**9).site == "near"
+    soon = {"deadline": planner.now + 0.8 * HOUR}
+    assert [planner.submit("near", "far", **soon).site for _ in range(2)] == ["far", "near"]
+
+
+def test_only_a_job_that_its_site_has_given_up_changes_site(planner):
+    planner.add("clean", [90, 50, 50, 50, 50])
+    planner.add("dirty", [300] * 5)
+    held, free = (planner.submit("clean", "dirty") for _ in range(2))
+    store = planner.queue.store
+    store.change(held, None, siting=replace(held.siting, handover=Handover("a1", 0)))
+    planner.sites.note_health("clean", "Connection refused")
+    held, free = planner.queue.tick()
+    assert (held.site, held.siting.moving_to) == ("clean", "dirty")
+    assert (free.site, free.prediction.co2_g) == ("dirty", pytest.approx(150))
+    assert "Moved to dirty" in store.events(free)[-1].text
+    planner.sites.note_health("clean", None)
+    held, free = planner.queue.tick()
+    assert (held.siting.moving_to, free.site) == (None, "clean")
+
+
+def test_figures_on_different_bases_never_rank_sites():
+    germany, sweden = (bundled(regions.find_region(code), []) for code in ("DE", "SE"))
+    marginal = replace(germany.source, basis="marginal")
+    agreed = offers.on_one_basis({"a": Grid(replace(marginal, kind="live")), "b": sweden})
+    assert agreed["a"].source.basis == sweden.source.basis
+    with pytest.raises(InputError, match="cannot be compared"):
+        offers.on_one_basis({"a": Grid(replace(marginal, kind="file")), "b": sweden})
+
+
+def test_a_run_is_either_started_or_withdrawn(tmp_path):
+    for number in range(50):
+        run, won = RunDir(tmp_path / str(number)), []
+        run.path.mkdir()
+        steps = [run.claim, run.withdraw][:: 1 if number % 2 else -1]
+        racers = [threading.Thread(target=lambda s=s, w=won: w.append(s())) for s in steps]
+        for act in (threading.Thread.start, threading.Thread.join):
+            for racer in racers:
+                act(racer)
+        assert sorted(won) == [False, True]
+        assert not run.claim()
+
+
+@pytest.mark.parametrize("repository", [True, False])
+def test_what_git_ignores_stays_behind(tmp_path, repository):
+    names = ["a.py", "x.log", "keep.log", "data/big", "env/pyvenv.cfg", "state/queue.db"]
+    for name in [*names, "lib/b.py", "lib/secret"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / ".gitignore").write_text("*.log\n!keep.log\ndata/\n")
+    (tmp_path / "lib/.gitignore").write_text("secret\n")
+    for folder in [tmp_path / "lib", *[tmp_path] * repository]:
+        subprocess.run(["git", "init", "-q", folder], check=True)
+    sent = transfer.files_to_send(str(tmp_path), str(tmp_path / "state"))
+    assert sent == [".gitignore", "a.py", "data", "keep.log", "lib", "lib/.gitignore", "lib/b.py"]
+
+
+def test_a_result_never_replaces_a_file_put_there_since_even_with_an_old_date(tmp_path):
+    staging, project = tmp_path / "staging", tmp_path / "project"
+    for folder in (staging, project):
+        folder.mkdir()
+    handed_over = time.time() - 1
+    for name in ("model", "same", "new"):
+        (staging / name).write_text("job's")
+    (project / "model").write_text("mine")
+    (project / "same").write_text("job's")
+    os.utime(project / "model", (0, 0))
+    [warning] = transfer.place(staging, str(project), handed_over)
+    assert ": model. " in warning
+    assert [(project / name).read_text() for name in ("model", "new")] == ["mine", "job's"]
+    assert os.listdir(staging) == ["model"]
+
+
+def test_directives_end_at_the_first_command_and_the_last_one_wins(tmp_path):
+    path = tmp_path / "job.sh"
+    path.write_text('#!/bin/sh\n\n#SBATCH -o a\n # x\n#SBATCH --output="b c" # d\nls\n#SBATCH -oe')
+    assert directives.value(directives.words(directives.read(path)), "--output", "-o") == "b c"
+
+
+@pytest.mark.slow
+def test_a_job_waits_runs_and_is_priced_on_a_site_of_this_machine(user):
+    user("site", "add", "shed", "--intensity", 50, "--pue", 2)
+    both = ("--site", "local", "--site", "shed", "--intensity", 400, "--duration", "1s")
+    job = user.json(
+        "submit", *both, "--not-before", "6s", "--env", "A=1", "sh", "-c", "echo $A$ECOSCHED_HOME"
+    )
+    job = user.finish(job)
+    assert (job["site"], job["pue"]) == ("shed", 2)
+    assert moment(job["started_at"]) >= moment(job["planned_start"])
+    assert job["run_now_co2_g"] == pytest.approx(4 * job["actual"]["co2_g"])
+    assert user("logs", job["id"]).stdout == "1\n"
+    later = user.json("submit", *both, "--not-before", "1h", "true")
+    assert "may still run" in user.error("site", "remove", "shed")
+    user("cancel", later["id"])
+    user("site", "remove", "shed")
+    assert [site["name"] for site in user.json("site list")["sites"]] == ["local"]
+
+
+@pytest.mark.slow
+def test_bad_input_is_refused_with_its_cause(user):
+    user("site", "add", "shed", "--region", "SE")
+    on_shed = ("submit", "--site", "shed")
+    for arguments, cause in {
+        ("site", "add", "local"): "already",
+        ("site", "add", "../x"): "cannot name a site",
+        ("site", "add", "x", "--ssh=-oProxyCommand=true"): "is not a host",
+        ("site", "add", "x", "--partition", "gpu"): "needs --slurm",
+        ("submit", "--site", "shd", "true"): "Did you mean shed?",
+        ("submit", "--nodes", 2, "true"): "needs Slurm",
+        (*on_shed, "--nodes", 2, "true"): "which shed lacks",
+        (*on_shed, "--pausable", "true"): "only on this machine",
+        (*on_shed, "--region", "DE", "true"): "each site's own",
+        (*on_shed, "--env", "UNSET", "true"): "not set",
+        (*on_shed, "typo.py"): "Cannot find",
+    }.items():
+        assert cause in user.error(*arguments)
+    assert user.all_jobs() == []
