@@ -19,9 +19,10 @@ from ecosched.data import regions
 from ecosched.data.grid import bundled
 from ecosched.formats.units import DAY_S, HOUR_S
 from ecosched.scheduler.accounting.pricing import price_run
-from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.jobs.job import Job, Outcome, State
-from ecosched.scheduler.jobs.records import Estimate, Prediction, Request
+from ecosched.scheduler.jobs.records import Estimate, Prediction
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.store import Store
 from ecosched.system.home import Home
 from ecosched.tracker.records import RunSpec
 
@@ -30,12 +31,11 @@ FORMS = ("text", "json", "csv", "codecarbon", "prometheus", "markdown")
 METERS = '{"methods": {"cpu": "apportioned", "gpu": "measured", "ram": "modelled"}}'
 
 
-def recorded(queue: Queue, seconds: int) -> Job:
+def recorded(store: Store, seconds: int) -> Job:
     """A finished job with a sample for each second, and an epoch for each five minutes."""
     start, kwh = time.time() - seconds - DAY_S, 0.3 * seconds / HOUR_S
     job = Job(
-        name="long",
-        request=Request(["train"], "/"),
+        spec=JobSpec(("train",), name="long"),
         source=bundled(regions.find_region("DE"), []).source,
         state=State.DONE,
         outcome=Outcome.SUCCEEDED,
@@ -47,7 +47,7 @@ def recorded(queue: Queue, seconds: int) -> Job:
         estimate=Estimate(seconds, (0.9 * seconds, 1.1 * seconds), kwh, (0.9 * kwh, 1.1 * kwh), ""),
         prediction=Prediction(330 * kwh, (300 * kwh, 360 * kwh), 350 * kwh),
     )
-    folder = queue.folder(job)
+    folder = store.folder(job)
     run = folder.run()
     run.write_spec(RunSpec(""))
     run.meters_file.write_text(METERS)
@@ -60,22 +60,22 @@ def recorded(queue: Queue, seconds: int) -> Job:
             )
     for epoch in range(1, seconds // 300 + 1):
         run.append_epoch_end(epoch, 300 * epoch)
-    job.actual, _ = price_run(job, folder, run, 50_000)
-    return queue.store.add(job, "Submitted.")
+    actual, _ = price_run(job, folder, run, 50_000)
+    return store.add(replace(job, actual=actual), "Submitted.")
 
 
-def multiply(queue: Queue, job: Job) -> None:
+def multiply(store: Store, job: Job) -> None:
     rng = random.Random(0)
-    with queue.store.transaction():
+    with store.transaction():
         for number in range(1, JOBS):
             back_s, size = number * 365 * DAY_S / JOBS, rng.lognormvariate(0, 1)
             kwh, grams = job.actual.energy_kwh * size, job.actual.co2_g * size
             likely = kwh * rng.gauss(1, 0.07)
             moments = ("submitted_at", "queued_at", "started_at", "finished_at")
             values = {key: getattr(job, key) - back_s for key in moments} | {
-                "id": None,
+                "id": 0,
                 "key": f"{number:012x}",
-                "name": f"sweep-{number}",
+                "spec": replace(job.spec, name=f"sweep-{number}"),
                 "estimate": replace(
                     job.estimate, energy_kwh=likely, energy_range_kwh=(0.9 * likely, 1.1 * likely)
                 ),
@@ -87,7 +87,7 @@ def multiply(queue: Queue, job: Job) -> None:
                     run_now_co2_g=grams * rng.gauss(1.2, 0.2),
                 ),
             }
-            queue.store.add(job.with_values(values), "Submitted.")
+            store.add(replace(job, **values), "Submitted.")
 
 
 def measure(state: Path, *arguments: str) -> tuple[float, float]:
@@ -102,7 +102,7 @@ def measure(state: Path, *arguments: str) -> tuple[float, float]:
 
 def main(folder: Path) -> None:
     homes = {name: folder / name for name in ("one brief job", "a 30-day run", "10,000 jobs")}
-    brief, long, many = (Queue(Home(path, path / "config.toml")) for path in homes.values())
+    brief, long, many = (Store(Home.find(path)) for path in homes.values())
     recorded(brief, 600)
     recorded(long, LONG_S)
     multiply(many, recorded(many, 600))

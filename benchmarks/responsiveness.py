@@ -18,8 +18,7 @@ from pathlib import Path
 import psutil
 from overhead import background, enter_empty_network
 
-from ecosched.scheduler.daemon.queue import Queue
-from ecosched.scheduler.jobs.job import Job
+from ecosched.scheduler.jobs.store import Store
 from ecosched.system.home import Home
 from ecosched.tracker.readings import cpu_clock_s
 from ecosched.tracker.records import Sample
@@ -43,29 +42,35 @@ class Desk:
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder)}
         self.environment |= {"ECOSCHED_HOME": str(self.state), "ECOSCHED_OFFLINE": "1"}
 
-    def seconds(self, *command: str, **more: str) -> float:
-        began_s, environment = time.perf_counter(), self.environment | more
+    def seconds(self, *command: str) -> float:
+        began_s, environment = time.perf_counter(), self.environment
         subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, check=True)
         return time.perf_counter() - began_s
 
-    def queue(self) -> Queue:
-        return Queue(Home(self.state, self.state / "config.toml"))
+    def store(self) -> Store:
+        return Store(Home.find(self.state))
+
+    def until_first_instruction(self) -> float:
+        """The job itself reads the clock."""
+        began_s = time.time()
+        self.seconds(ECOSCHED, "run", "--region=DE", "sh", "-c", "date +%s.%N > began")
+        return float((self.folder / "began").read_text()) - began_s
 
     def fill(self, finished: int, waiting: int) -> None:
         """With copies of a job that really ran, and of one really submitted, in varied lengths."""
         self.seconds(ECOSCHED, "run", "--region=DE", "true")
         self.seconds(ECOSCHED, "submit", *WAITING)
         self.seconds(ECOSCHED, "daemon", "stop")
-        store, rng = self.queue().store, random.Random(0)
+        store, rng = self.store(), random.Random(0)
         with store.transaction():
             for job, count in ((store.get(1), finished), (store.get(2), waiting)):
                 for _ in range(count - 1):
-                    fresh = {"id": None, "key": Job.model_fields["key"].default_factory()}
+                    fresh = {"id": 0, "key": os.urandom(6).hex()}
                     if job.estimate:
                         length_s = rng.uniform(60, 900)
                         lengths = {"duration_s": length_s, "duration_range_s": (length_s,) * 2}
                         fresh |= {"estimate": replace(job.estimate, **lengths), "plan": None}
-                    store.add(job.with_values(fresh), "Submitted.")
+                    store.add(replace(job, **fresh), "Submitted.")
         self.seconds(ECOSCHED, "queue")
 
 
@@ -78,33 +83,32 @@ def compare(title: str, ours, theirs, rounds: int = 9, pause_s: float = 0.0) -> 
     print(f"{title}: {ours_s:.3f} s against {theirs_s:.3f} s, {ours_s / theirs_s:.2f}x", flush=True)
 
 
-def starting(desk: Desk) -> None:
+def commands(desk: Desk, finished: int, waiting: int) -> None:
     def click() -> float:
         return desk.seconds(sys.executable, "-c", "import click")
 
-    words = {"_ECOSCHED_COMPLETE": "bash_complete", "COMP_WORDS": "ecosched s", "COMP_CWORD": "1"}
-    compare("--help, against importing click", lambda: desk.seconds(ECOSCHED, "--help"), click, 21)
-    compare("Completion, the same", lambda: desk.seconds(ECOSCHED, **words), click, 21)
+    print(f"With {finished:,} finished and {waiting:,} waiting, against importing click:")
+    desk.fill(finished, waiting)
+    figures = ["--region=DE", "--duration=4h", "--power=300"]
+    reading = (["--help"], ["queue"], ["show", "1"], ["logs", "1"], ["wait", "1"])
+    for words in (*reading, ["estimate", *figures]):
+        compare(f"  {words[0]}", lambda words=words: desk.seconds(ECOSCHED, *words), click, 15)
+    # The daemon answers each of these with a round, which the pause lets it finish.
+    compare("  run, to its first instruction", desk.until_first_instruction, click, pause_s=2)
+    compare("  submit", lambda: desk.seconds(ECOSCHED, "submit", *WAITING), click, pause_s=2)
     compare(
-        "run -- true, against CodeCarbon's start and stop",
+        "  run -- true, against CodeCarbon's import, start and stop",
         lambda: desk.seconds(ECOSCHED, "run", "--", "true"),
         lambda: desk.seconds(sys.executable, "-c", CODECARBON),
         rounds=5,
+        pause_s=2,
     )
 
 
 def at_scale(small: Desk, large: Desk) -> None:
-    small.fill(5, 5)
-    large.fill(10_000, 1_000)
     try:
-        for command in (["queue"], ["submit", *WAITING]):
-            compare(
-                f"{command[0]} with 10,000 finished and 1,000 waiting, against 10 jobs",
-                lambda command=command: large.seconds(ECOSCHED, *command),
-                lambda command=command: small.seconds(ECOSCHED, *command),
-                rounds=5,
-                pause_s=1.0,
-            )
+        commands(small, 5, 5)
+        commands(large, 10_000, 1_000)
         daemon = background(large.state, "daemon")
         time.sleep(3)
         before_s, before_bytes = cpu_clock_s(daemon.pid), daemon.memory_info().rss
@@ -128,8 +132,8 @@ def peaks_mb(desk: Desk, printed_mb: int, days: int) -> list[float]:
         while not (desk.folder / "up").exists():
             time.sleep(0.1)
         time.sleep(3)
-        queue = desk.queue()
-        run = queue.folder(queue.store.get(2)).run()
+        store = desk.store()
+        run = store.folder(store.get(2)).run()
         processes = [background(desk.state, name) for name in ("supervisor", "daemon")]
         peaks = [peak_mb(processes[0])]
         processes[0].suspend()
@@ -142,7 +146,7 @@ def peaks_mb(desk: Desk, printed_mb: int, days: int) -> list[float]:
         (desk.folder / "go").touch()
         time.sleep(0.5)
         processes[0].kill()  # or it would add its own, smaller totals
-        while queue.store.get(2).state != "done":
+        while store.get(2).state != "done":
             time.sleep(0.5)
         return [*peaks, peak_mb(processes[1])]
     finally:
@@ -156,7 +160,6 @@ def peak_mb(process: psutil.Process) -> float:
 
 
 def main(scratch: Path) -> None:
-    starting(Desk(scratch / "starting"))
     at_scale(Desk(scratch / "small"), Desk(scratch / "large"))
     quiet = peaks_mb(Desk(scratch / "quiet"), 1, 0)
     heavy = peaks_mb(Desk(scratch / "heavy"), 500, 30)

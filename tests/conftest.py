@@ -8,6 +8,8 @@ import pytest
 from support import loopback_guard
 from support.user import ROOT, SHARED_DATA, User, skip_outside_ci
 
+pytest_plugins = ["support.report_lab"]
+
 
 def pytest_configure(config):
     os.environ["ECOSCHED_OFFLINE"] = "1"  # a test that wants a service starts its own

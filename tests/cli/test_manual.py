@@ -7,18 +7,12 @@ from urllib.parse import unquote
 
 import click
 import pytest
+from released.surface import every_command
 from support.user import ROOT
 
 from ecosched.cli import cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def every_command(group=cli, path=()):
-    for name, command in group.commands.items():
-        yield (*path, name), command
-        if isinstance(command, click.Group):
-            yield from every_command(command, (*path, name))
 
 
 def shown_commands(text):
@@ -39,7 +33,7 @@ def parse(words):
     command.make_context("ecosched", words, context)
 
 
-COMMANDS = {" ".join(path): command for path, command in every_command()}
+COMMANDS = dict(every_command())
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -4,14 +4,13 @@ import os
 import pty
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 
 from ecosched.reports.figures.view import JobView
 from ecosched.reports.render import live
 from ecosched.scheduler.jobs.job import State
-
-pytest_plugins = ["support.report_lab"]
 
 SCRIPT = """
     import os, time
@@ -25,7 +24,7 @@ SCRIPT = """
 
 def test_a_frame_has_power_and_co2_so_far_and_fits_its_height(lab):
     job = lab.job()
-    running = JobView.of(lab.queue, job.with_values({"state": State.RUNNING}))
+    running = JobView.of(lab.store.home, replace(job, state=State.RUNNING))
     assert live.power_w(running, job.finished_at) == pytest.approx(4500)
     assert live.power_w(running, time.time()) is None
     frame = live.frame([running] * 40, job.finished_at, 24)

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 
 import psutil
@@ -118,7 +119,7 @@ def test_a_truncated_store_is_reported_and_left_alone(user, keep_bytes):
 
 
 def test_a_newer_store_is_refused(user):
-    user("queue")
+    user("run", "true")
     sql(user, "PRAGMA user_version = 99")
     assert "newer ecosched" in user.error("queue", status=1)
 
@@ -136,7 +137,7 @@ def test_another_hosts_queue_can_be_read_but_not_run(user):
 def test_a_window_missed_in_sleep_is_planned_again(user):
     user("submit", "--duration=1s", "--not-before=1h", "true")
     user("daemon", "stop")
-    sql(user, "UPDATE job SET planned_start = planned_start - 7200")
+    sql(user, f"UPDATE job SET rest = json_set(rest, '$.planned_start', {time.time() - 3600})")
     job = user.json("show", 1)
     assert "missed" in job["events"][-1]["text"]
     assert job["planned_start"] == job["not_before"]

@@ -262,7 +262,7 @@ def test_a_paused_training_ends_with_the_weights_of_an_unbroken_one(researcher, 
     run = RunDir(user.run_folder())
     for _ in range(2):
         user("pause", 1)
-        eventually(lambda: run.pause_state() == "paused")
+        eventually(run.paused_file.exists)
         ours = [p for p in user.processes("train.py") if "ECOSCHED_RUN" in p.environ()]
         eventually(lambda: {p.status() for p in ours} == {psutil.STATUS_STOPPED})  # noqa: B023
         held = [json.loads(path.read_text()) for path in run.hook_folder.glob("*.steps")]

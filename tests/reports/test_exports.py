@@ -13,8 +13,6 @@ from support.report_lab import HOSTILE
 
 from ecosched.scheduler.jobs.job import Outcome
 
-pytest_plugins = ["support.report_lab"]
-
 SPELLED = [
     *HOSTILE[:3],
     r"\x1b[31mred\x1b]0;title\x07",

@@ -10,8 +10,6 @@ from support import browser
 from support.report_lab import HOSTILE, HOUR, SUBMITTED
 from support.user import eventually, skip_outside_ci
 
-pytest_plugins = ["support.report_lab"]
-
 in_browser = pytest.mark.browser
 
 

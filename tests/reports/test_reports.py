@@ -19,8 +19,6 @@ from ecosched.scheduler.jobs.job import Outcome
 from ecosched.scheduler.jobs.records import Offer, Siting, Transfer
 from ecosched.tracker.run.folder import RunDir
 
-pytest_plugins = ["support.report_lab"]
-
 OBSERVED = Settlement(SUBMITTED + 5 * HOUR, {"observed": 1.0}, True)
 LIVE = Source(
     "live", "NESO", "direct", "GB", "Great Britain", service="neso", area="GB", offline=True
@@ -117,7 +115,7 @@ def test_a_loss_is_called_a_loss(lab):
 
 def test_every_form_works_once_the_samples_are_gone(lab):
     job = lab.job(watts=(1000, 100, 3000), paused=(1,))
-    shutil.rmtree(lab.queue.folder(job).run().path)
+    shutil.rmtree(lab.store.folder(job).run().path)
     document = lab.json("report", 1)
     assert (document["saving_g"]["pauses"], document["saved_co2_g"]) == (None, pytest.approx(1195))
     assert "samples were removed" in lab.words("report", 1)

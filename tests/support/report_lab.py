@@ -3,8 +3,6 @@
 The worked job is submitted at 10:00 and runs from 13:00 to 15:00, at 1 kW and then at 3 kW, with a
 PUE of 1.5. So it uses 1.5 kWh at 100 g and 4.5 kWh at 200 g: 6 kWh and 1,050 g. From 10:00 it
 would have met 500 g and 400 g: 2,550 g. Its pilot emitted 50 g, so it saves 1,450 g.
-
-PYTEST_DONT_REWRITE: tests import this before they load it as a plugin.
 """
 
 import json
@@ -98,7 +96,7 @@ class Lab:
             folder.keep_forecast(hourly(forecast, submitted))
         self._record(folder.run(), start, watts, paused, epochs)
         job = replace(job, state=State.DONE, outcome=job.outcome or Outcome.SUCCEEDED)
-        actual, _ = price_run(job, folder, folder.run())
+        actual, _ = price_run(job, folder.of(job), folder.run())
         job = replace(job, actual=actual, finished_at=start + len(watts) * HOUR)
         return self.store.add(job, "Submitted.")
 

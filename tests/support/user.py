@@ -7,12 +7,15 @@ import sys
 import textwrap
 import time
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 import psutil
 import pytest
 from support import loopback_guard
+
+from ecosched.scheduler.jobs.transitions import Change
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -153,3 +156,8 @@ def epochs_script(total=1000, each_s=0.02, before="", after=""):
             textwrap.dedent(after),
         ]
     )
+
+
+def rewritten(store, job, **values):
+    """Put a stored job into any state, by a way that the product does not have."""
+    return store.apply(Change(job, replace(job, **values), None))

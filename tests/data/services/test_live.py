@@ -180,20 +180,20 @@ def test_the_address_is_looked_up_only_on_request(home, services):
 
     pick()
     with pytest.raises(InputError, match="offline"):
-        pick(region="by-ip", offline=True)
+        pick(regions=("by-ip",), offline=True)
     assert services.requests == []
-    assert pick(region="by-ip").region == "CA-ON"
+    assert pick(regions=("by-ip",)).region == "CA-ON"
     services.once["ip_lookup"] = [Reply(body={"country": "US", "region": "Georgia"})]
-    located = pick(region="BY-IP")
+    located = pick(regions=("BY-IP",))
     assert (located.region, "guess from your IP" in located.notes[0]) == ("US-GA", True)
     services.once["ip_lookup"] = [Reply(body={"bogon": True})]
     with pytest.raises(EcoschedError, match="named no country"):
-        pick(region="by-ip")
+        pick(regions=("by-ip",))
 
 
 def test_regions_are_compared_live_only_on_one_basis(home, services):
     def bases(*texts):
-        return [grid.source.basis for grid in choice.pick_grids(texts, GridSpec(), Config(), home)]
+        return [grid.source.basis for grid in choice.pick_grids(GridSpec(texts), Config(), home)]
 
     assert bases("GB", "CAISO", "Texas") == ["lifecycle", "lifecycle", "direct-generation"]
     assert services.requests == []

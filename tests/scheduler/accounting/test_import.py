@@ -2,9 +2,6 @@
 
 import pytest
 
-pytest_plugins = ["support.report_lab"]
-
-
 ONE, TWO = "0a0a0a0a-0000-4000-8000-000000000001", "0a0a0a0a-0000-4000-8000-000000000002"
 HEADER = (
     "timestamp,project_name,run_id,duration,emissions,gpu_energy,energy_consumed,country_iso_code"

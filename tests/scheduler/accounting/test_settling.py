@@ -5,7 +5,7 @@ import time
 
 import pytest
 from support.grid_stand_ins import HOUR, KEY, Reply, forecast, observed
-from support.user import eventually, moment
+from support.user import eventually, moment, rewritten
 
 from ecosched.config import Config
 from ecosched.data import regions
@@ -15,10 +15,11 @@ from ecosched.data.services.service import Access
 from ecosched.reports.sections import sources
 from ecosched.scheduler.accounting import settling
 from ecosched.scheduler.accounting.pricing import price_run
-from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.daemon.upkeep import Upkeep
 from ecosched.scheduler.jobs.job import Job, Outcome, State
-from ecosched.scheduler.jobs.records import Prediction, Request
+from ecosched.scheduler.jobs.records import Prediction
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.store import Store
 from ecosched.system.home import Home
 from ecosched.tracker.records import RunSpec, Sample
 
@@ -35,29 +36,28 @@ class Lab:
     """A real queue and run folders, on a clock that the test moves."""
 
     def __init__(self, root, services):
-        self.queue, self.services = Queue(Home(root, root / "config.toml")), services
+        self.store, self.services = Store(Home.find(root)), services
 
     def access(self, offline=False):
         return Access(Config(offline=offline), self.services.environment())
 
     def submit(self, region="GB", offline=False):
         self.services.now, place = SUBMITTED, regions.find_region(region)
-        feeds, _ = live.candidates(place, None, True, self.access(offline), self.queue.home.grid)
+        feeds, _ = live.candidates(place, None, True, self.access(offline), self.store.home.grid)
         source = live.best(bundled(place, []), feeds[:1], SUBMITTED, live.Patience(30, 30)).source
         job = Job(
-            name="job",
-            request=Request(["true"], "/"),
+            spec=JobSpec(("true",)),
             source=source,
             state=State.WAITING,
             submitted_at=SUBMITTED,
             queued_at=SUBMITTED,
             prediction=Prediction(1, (1, 1), 1),
         )
-        return self.queue.store.add(job, "Submitted.")
+        return self.store.add(job, "Submitted.")
 
     def run(self, job):
-        job = self.queue.store.change(job, None, run_name="run-1")
-        folder = self.queue.folder(job)
+        job = rewritten(self.store, job, run_name="run-1")
+        folder = self.store.folder(job)
         folder.run().write_spec(RunSpec(""))
         for hours, kwh in enumerate((0, 1, 4)):
             folder.run().append_sample(
@@ -66,11 +66,11 @@ class Lab:
         usage, series = price_run(job, folder, folder.run())
         folder.keep_intensity(series)
         ended = {"state": State.DONE, "outcome": Outcome.SUCCEEDED, "finished_at": END}
-        return self.queue.store.change(job, None, actual=usage, **ended)
+        return rewritten(self.store, job, actual=usage, **ended)
 
     def settle(self, job, now, offline=False):
         self.services.now, budget = now, live.Patience(30, 30)
-        return settling.settle(self.queue, [job], lambda _: self.access(offline), now, budget)[0]
+        return settling.settle(self.store, [job], lambda _: self.access(offline), now, budget)[0]
 
 
 @pytest.fixture
@@ -104,13 +104,13 @@ def test_a_report_goes_from_forecast_to_partly_settled_to_final(lab, services):
     sent = len(services.requests)
     assert lab.settle(job, END + 9 * HOUR).revision == job.revision
     assert len(services.requests) == sent
-    assert sum("Priced again" in event.text for event in lab.queue.store.events(job)) == 1
+    assert sum("Priced again" in event.text for event in lab.store.events(job)) == 1
 
 
 def test_a_settled_report_can_be_redone_without_service_or_cache(lab):
     job = lab.settle(lab.run(lab.submit()), END + 2 * HOUR)
-    shutil.rmtree(lab.queue.home.grid)
-    folder = lab.queue.folder(job)
+    shutil.rmtree(lab.store.home.grid)
+    folder = lab.store.folder(job)
     assert price_run(job, folder, folder.run())[0].co2_g == expected_g(observed)
 
 
@@ -148,7 +148,7 @@ def test_many_jobs_are_settled_by_one_request(lab, services):
     jobs = [lab.run(lab.submit("DE")) for _ in range(5)]
     services.now, sent = END + HOUR, len(services.requests)
     jobs = settling.settle(
-        lab.queue, jobs, lambda _: lab.access(), END + HOUR, live.Patience(30, 30)
+        lab.store, jobs, lambda _: lab.access(), END + HOUR, live.Patience(30, 30)
     )
     assert [job.actual.co2_g for job in jobs] == [expected_g(observed)] * 5
     assert len(services.requests) == sent + 1
@@ -159,18 +159,18 @@ def test_upkeep_returns_a_waiting_job_to_its_service_and_refreshes_it(lab, servi
     services.always["neso"] = Reply(503)
     job, stays_offline = lab.submit(), lab.submit("DE", offline=True)
     services.always.clear()
-    upkeep = Upkeep(lab.queue)
+    upkeep = Upkeep(lab.store)
     for now, intensity in ((SUBMITTED + HOUR, forecast), (END, observed)):
         services.now = now
-        assert upkeep.round(now)
-        job = lab.queue.store.get(job.id)
-        assert lab.queue.folder(job).grid().series(START, START + 1).g_per_kwh == [intensity(START)]
-    assert lab.queue.store.get(stays_offline.id).source.kind == "typical"
+        assert upkeep.refresh(now)
+        job = lab.store.get(job.id)
+        assert lab.store.folder(job).grid().series(START, START + 1).g_per_kwh == [intensity(START)]
+    assert lab.store.get(stays_offline.id).source.kind == "typical"
     assert {request.service for request in services.requests} == {"neso"}
     lab.run(job)
     services.now = END + 2 * HOUR
-    assert not upkeep.round(END + 2 * HOUR)
-    assert lab.queue.store.get(job.id).source.settlement.final
+    assert not upkeep.refresh(END + 2 * HOUR)
+    assert lab.store.get(job.id).source.settlement.final
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Estimates from history and from FLOPs, progress during a run, and budgets."""
 
 import time
+from dataclasses import replace
 
 import pytest
 from support.user import epochs_script, eventually
@@ -9,7 +10,8 @@ from ecosched.errors import InputError
 from ecosched.formats.numbers import parse_grams, parse_kwh
 from ecosched.scheduler.admission import history
 from ecosched.scheduler.jobs.job import Job
-from ecosched.scheduler.jobs.records import Request, Usage
+from ecosched.scheduler.jobs.records import Usage
+from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.records import Budget, Sample
 from ecosched.tracker.run.supervisor import Spending
@@ -56,7 +58,8 @@ def test_which_changes_end_a_history(user, changed, when, still_counts):
         if phase == when:
             user.write(changed, "new")
     actual = Usage(moments[0], 1, 1, 1, {}, 1, 1)
-    ran = Job(request=Request([], ""), actual=actual, started_at=moments[0], finished_at=moments[1])
+    ran = Job(spec=JobSpec(), state="done", source=None, actual=actual)
+    ran = replace(ran, started_at=moments[0], finished_at=moments[1])
     assert history.still_valid([ran], launch, str(user.state)) == [ran] * still_counts
 
 

@@ -7,7 +7,6 @@ import sys
 import pytest
 from support.user import eventually
 
-pytest_plugins = ["support.slurm_lab"]
 pytestmark = pytest.mark.slurm
 QUICK = ("--duration", "5s", "--power", "1000")
 LATER = (*QUICK, "--not-before", "1h")

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 import pytest
 from support.user import ROOT, epochs_script, eventually, moment, skip_outside_ci
 
-pytest_plugins = ["support.slurm_lab"]
 pytestmark = pytest.mark.slurm
 QUICK = ("--duration", "5s", "--power", "1000")
 WHERE = ("sh", "-c", 'echo "$SLURM_CLUSTER_NAME" >where.txt')
@@ -259,7 +258,7 @@ def test_an_ssh_host_gets_our_package_and_runs_no_more_than_it_has_room_for(me, 
 
 @pytest.mark.timeout(400)
 def test_200_jobs_take_one_status_call_for_each_visit(me, user, lab):
-    from ecosched.scheduler.daemon.queue import Queue
+    from ecosched.scheduler.jobs.store import Store
     from ecosched.system.home import Home
 
     asked = user.root / "asked"
@@ -269,18 +268,10 @@ def test_200_jobs_take_one_status_call_for_each_visit(me, user, lab):
     user.write(
         "../submit.py",
         """
-        from ecosched.cli import cli, session
-        from ecosched.scheduler import submission
-        # One tick plans them all afterwards, which is far quicker than one for each.
-        session.advance = session.revive = lambda queue: None
-        submission.plan_at_once = lambda queue, job: job
-        for number in range(200):
-            site = ("east", "west")[number % 2]
-            options = f"--site {site} --duration 1m --not-before 1h --detach --json true"
-            try:
-                cli(["submit", *options.split()])
-            except SystemExit as done:
-                assert not done.code
+        import ecosched
+        client = ecosched.Client()
+        for site in ("east", "west") * 100:
+            client.submit(["true"], site=site, duration="1m", not_before="1h")
         """,
     )
     program = user.program
@@ -299,17 +290,16 @@ def test_200_jobs_take_one_status_call_for_each_visit(me, user, lab):
     user.write(
         "../visit.py",
         """
-        from ecosched.home import Home
-        from ecosched.scheduler.queue import Queue
-        from ecosched.scheduler.sites.courier import Courier
+        import ecosched
+        from ecosched.scheduler.daemon.courier import Courier
         for site in ("east", "west"):
-            Courier(Queue(Home.find()), site).visit()
+            Courier(ecosched.Client().session().queue, site).visit()
         """,
     )
     user.program = [*program[:-1], os.path.join(os.path.dirname(program[-1]), "python")]
     user("../visit.py")
     assert asked.read_text().split() == ["east", "west"]
     assert [len(c.logins.read_text().splitlines()) for c in lab.clusters.values()] == [1, 1]
-    jobs = Queue(Home(user.state, user.state / "config.toml")).store.jobs(finished_too=True)
+    jobs = Store(Home.find(user.state)).jobs(finished_too=True)
     assert {job.siting.slurm_id for job in jobs if job.outcome == "cancelled"} == set(victims)
     assert sum(job.state == "waiting" for job in jobs) == 190

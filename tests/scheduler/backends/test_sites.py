@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from support.user import moment
+from support.user import moment, rewritten
 
 from ecosched.config import Config
 from ecosched.data import regions
@@ -19,8 +19,11 @@ from ecosched.scheduler.backends.far import directives
 from ecosched.scheduler.backends.sites import Site, Sites
 from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.jobs.job import Kind
-from ecosched.scheduler.jobs.records import Handover, Request, Siting
+from ecosched.scheduler.jobs.records import Handover
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.store import Store
 from ecosched.system.home import Home
+from ecosched.tracker.launch import Surroundings
 from ecosched.tracker.run.folder import RunDir
 
 HOUR = 3600
@@ -31,7 +34,7 @@ class Planner:
 
     def __init__(self, root):
         self.root, self.now = root, time.time()
-        self.queue = Queue(Home(root / "state", root / "state" / "config.toml"))
+        self.queue = Queue(Store(Home.find(root / "state")))
         self.sites = Sites(self.queue.home)
 
     def add(self, name, hourly, **settings):
@@ -39,18 +42,22 @@ class Planner:
         rows = [f"{int(self.now) + n * HOUR},{value}" for n, value in enumerate(hourly)]
         path.write_text("\n".join(["time,intensity", *rows]))
         self.sites.put(name, Site(name, "/far", "python3", intensity=str(path), **settings))
+        self.sites.note_trouble(name, None)  # so that nobody asks it
 
     def submit(self, *names, size_bytes=0, **asked):
-        home, now = self.queue.home, time.time()
-        grids = {n: offers.grid_of(self.sites.get(n), Config(), home, True) for n in names}
-        options = [offers.option_for(self.sites, name, grids, size_bytes) for name in names]
-        asked = {"duration_s": HOUR / 2, "power_w": 1000, "deadline": now + 4 * HOUR} | asked
-        request = Request(["true"], "/", pue=options[0].pue, **asked)
-        job = submission.draft(
-            self.queue, Kind.QUEUED, None, request, grids[names[0]], now, Siting(options), names[0]
-        )
-        offers.keep_rows(home, job, grids)
-        return submission.enqueue(self.queue, job)
+        asked = {
+            "duration_s": HOUR / 2,
+            "power_w": 1000,
+            "deadline": time.time() + 4 * HOUR,
+        } | asked
+        project = self.root / "project"
+        project.mkdir(exist_ok=True)
+        with open(project / "sparse", "w") as file:
+            file.truncate(size_bytes)
+        admission = submission.Admission(self.queue.store, self.queue.backends, Config())
+        spec = JobSpec(("true",), sites=names, **asked)
+        draft = admission.draft(Kind.QUEUED, spec, Surroundings.capture(project))
+        return self.queue.enqueue(admission.prepare(draft))
 
 
 @pytest.fixture
@@ -84,14 +91,14 @@ def test_only_a_job_that_its_site_has_given_up_changes_site(planner):
     planner.add("dirty", [300] * 5)
     held, free = (planner.submit("clean", "dirty") for _ in range(2))
     store = planner.queue.store
-    store.change(held, None, siting=replace(held.siting, handover=Handover("a1", 0)))
-    planner.sites.note_health("clean", "Connection refused")
-    held, free = planner.queue.tick()
+    rewritten(store, held, siting=replace(held.siting, handover=Handover("a1", "run-1", 0)))
+    planner.sites.note_trouble("clean", "Connection refused")
+    held, free = planner.queue.make_round()
     assert (held.site, held.siting.moving_to) == ("clean", "dirty")
     assert (free.site, free.prediction.co2_g) == ("dirty", pytest.approx(150))
     assert "Moved to dirty" in store.events(free)[-1].text
-    planner.sites.note_health("clean", None)
-    held, free = planner.queue.tick()
+    planner.sites.note_trouble("clean", None)
+    held, free = planner.queue.make_round()
     assert (held.siting.moving_to, free.site) == (None, "clean")
 
 
@@ -184,7 +191,6 @@ def test_bad_input_is_refused_with_its_cause(user):
         ("submit", "--site", "shd", "true"): "Did you mean shed?",
         ("submit", "--nodes", 2, "true"): "needs Slurm",
         (*on_shed, "--nodes", 2, "true"): "which shed lacks",
-        (*on_shed, "--pausable", "true"): "only on this machine",
         (*on_shed, "--region", "DE", "true"): "each site's own",
         (*on_shed, "--env", "UNSET", "true"): "not set",
         (*on_shed, "typo.py"): "Cannot find",

@@ -188,9 +188,7 @@ def test_past_jobs_move_by_whole_years_into_a_history_that_lacks_them():
     def finished(queued_at):
         actual = SimpleNamespace(duration_s=2 * HOUR_S, energy_kwh=0.7, paused_energy_kwh=0.1)
         times = {"queued_at": queued_at, "finished_at": queued_at + DAY_S, "deadline": None}
-        return SimpleNamespace(
-            **times, actual=actual, gpus=2, request=SimpleNamespace(not_before=0)
-        )
+        return SimpleNamespace(**times, actual=actual, gpus=2, not_before=0)
 
     history, later = hourly([1] * 240), START + 3 * 364 * DAY_S
     moved = workloads.past([finished(later), finished(later - 30 * DAY_S)], history)

@@ -7,6 +7,7 @@ import pytest
 from support.user import eventually, is_alive, moment
 
 from ecosched.scheduler.jobs.store import Store
+from ecosched.system.home import Home
 from ecosched.tracker.run.folder import RunDir
 
 # Works for a given number of beats, and saves its count on SIGUSR1.
@@ -43,7 +44,7 @@ def test_a_pausable_job_rests_through_the_peak_and_a_dead_daemon_does_not_strand
     options, peak, after = with_a_peak(user)
     job = user.json("submit", *options, "--pausable", "job.py", 50)
     assert [moment(job["segments"][0][1]), moment(job["segments"][1][0])] == [peak, after]
-    store = Store(user.state / "queue.db")
+    store = Store(Home.find(user.state))
     eventually(lambda: store.get(1).state == "paused")
     for daemon in user.processes("scheduler.daemon"):
         daemon.kill()

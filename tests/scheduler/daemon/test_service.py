@@ -48,7 +48,7 @@ def test_systemd_accepts_the_unit_for_an_awkward_folder(tmp_path):
     assert "KillMode: process" in checked.stdout
     # As systemd read it back; it turns $$ into $ only when it starts the command.
     command_line = re.search("Command Line: (.*ecosched.*)", checked.stdout)[1]
-    assert shlex.split(command_line)[4].replace("\\n", "\n") == str(state).replace("$", "\\$\\$")
+    assert shlex.split(command_line)[5].replace("\\n", "\n") == str(state).replace("$", "\\$\\$")
 
 
 def test_the_launchd_agent_spares_running_jobs(tmp_path):

@@ -4,27 +4,30 @@ import random
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
-from zoneinfo import ZoneInfo
 
 import pytest
+from support.user import rewritten
 
 from ecosched import config
-from ecosched.cli import arguments
-from ecosched.data.grid import Grid
 from ecosched.data.series import Series
-from ecosched.data.sources import Source
+from ecosched.data.sources import GridSpec
 from ecosched.errors import InputError
-from ecosched.scheduler.admission import schedules, submission
+from ecosched.formats.numbers import parse_gigabytes
+from ecosched.scheduler.admission import submission
 from ecosched.scheduler.daemon import control
 from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.daemon.reconcile import Verb, reconcile
 from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Kind, Outcome, State
-from ecosched.scheduler.jobs.records import Request, Share, Usage
+from ecosched.scheduler.jobs.records import Share, Usage
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.store import Store
 from ecosched.scheduler.planning import placement
+from ecosched.scheduler.planning.model import Capacity
 from ecosched.scheduler.planning.replanning import Replanner
 from ecosched.system.home import Home
-from ecosched.tracker.records import Sample
+from ecosched.tracker.launch import Surroundings
+from ecosched.tracker.records import RunSpec, Sample
 
 HOUR = 3600
 MONDAY = datetime(2030, 1, 7, tzinfo=UTC).timestamp()
@@ -35,11 +38,11 @@ class Desk:
 
     def __init__(self, folder, monkeypatch):
         self.now = MONDAY
-        self.queue = Queue(Home(folder, folder / "config.toml"))
+        self.queue = Queue(Store(Home.find(folder)))
         self.store = self.queue.store
         self.set("max_cpus", "1")
         self.forecast(500, 400, 100, 500, 200, 500)
-        monkeypatch.setattr(submission, "local_zone", lambda: ZoneInfo("UTC"))
+        monkeypatch.setenv("TZ", "UTC")
         monkeypatch.setattr(time, "time", lambda: self.now)
         monkeypatch.setattr(Replanner, "_series", lambda _, job, a, b: self.series.between(a, b))
 
@@ -52,20 +55,16 @@ class Desk:
 
     def draft(self, kind=Kind.QUEUED, **asked):
         asked = {"duration_s": HOUR - 1, "power_w": 100, "gpus": 0, **asked}
-        grid = Grid(Source("typical", "made up", "lifecycle", "DE", "Germany"))
-        job = submission.draft(
-            self.queue, kind, None, Request(["true"], "/", **asked), grid, self.now
-        )
-        submission.prepare(self.queue, job, grid, submission.PilotWishes(), config.Config())
-        return job
+        spec = JobSpec(("true",), grid=GridSpec(("DE",)), **asked)
+        admission = submission.Admission(self.store, self.queue.backends, config.Config())
+        return admission.prepare(admission.draft(kind, spec, Surroundings.capture("/")))
 
     def submit(self, kind=Kind.QUEUED, **asked):
-        return submission.enqueue(self.queue, self.draft(kind, **asked)).id
+        return self.queue.enqueue(self.draft(kind, **asked)).id
 
     def think(self):
-        """All of a tick but acting on it."""
-        with self.store.transaction():
-            self.queue._bring_up_to_date(self.queue.machine())
+        """All of a round but acting on it."""
+        self.queue.catch_up()
 
     def start_h(self, job_id):
         return round((self.store.get(job_id).planned_start - MONDAY) / HOUR, 2)
@@ -74,7 +73,7 @@ class Desk:
         return self.store.events(self.store.get(job_id))[-1].text
 
     def change(self, job_id, **values):
-        return self.store.change(self.store.get(job_id), None, **values)
+        return rewritten(self.store, self.store.get(job_id), **values)
 
 
 @pytest.fixture
@@ -108,7 +107,7 @@ def test_each_move_is_explained_with_its_cause(desk):
 def test_a_window_missed_in_sleep_is_not_taken_at_the_wrong_hour(desk):
     job_id = desk.submit()
     desk.now += 3 * HOUR
-    desk.queue.tick()
+    desk.queue.make_round()
     assert (desk.store.get(job_id).state, desk.start_h(job_id)) == (State.WAITING, 4)
     assert "as it missed its window" in desk.last_event(job_id)
 
@@ -116,9 +115,11 @@ def test_a_window_missed_in_sleep_is_not_taken_at_the_wrong_hour(desk):
 def test_an_overrun_moves_the_job_behind_it(desk):
     desk.forecast()
     first, second = desk.submit(), desk.submit()
-    running = desk.change(first, state=State.RUNNING, started_at=MONDAY, run_name="run-1")
-    run = desk.queue.folder(running).run()
-    run.path.mkdir()
+    running = desk.change(
+        first, state=State.RUNNING, started_at=MONDAY, run_name="run-1", share=Share(1, [])
+    )
+    run = desk.store.folder(running).run()
+    run.write_spec(RunSpec(""))
     desk.now += HOUR + 1
     run.append_sample(Sample(desk.now, HOUR + 1, 0, 0, 0, 0))
     desk.think()
@@ -127,20 +128,20 @@ def test_an_overrun_moves_the_job_behind_it(desk):
     assert "as it outran its estimate" in desk.last_event(first)
 
 
-def test_a_quiet_tick_neither_plans_nor_writes_and_an_arrival_writes_few_rows(desk, monkeypatch):
+def test_a_quiet_round_neither_plans_nor_writes_and_an_arrival_writes_few_rows(desk, monkeypatch):
     rng = random.Random(1)
     desk.forecast(*(rng.uniform(100, 500) for _ in range(24)))
     with desk.store.transaction():
         for _ in range(150):
             job = desk.draft(duration_s=rng.uniform(60, 400), not_before=MONDAY + HOUR)
             desk.store.add(job, "Submitted.")
-    revisions = {job.id: job.revision for job in desk.queue.tick()}
+    revisions = {job.id: job.revision for job in desk.queue.make_round()}
     assert all(job.planned_start for job in desk.store.live())
 
     written, desk.now = desk.store.change_counter(), desk.now + 600
     with monkeypatch.context() as patch:
         patch.setattr(placement, "place_all", lambda *_: pytest.fail("it planned again"))
-        Queue(desk.queue.home).tick()
+        Queue(Store(desk.queue.home)).make_round()
     assert desk.store.change_counter() == written
 
     desk.submit(duration_s=100, not_before=MONDAY + HOUR)
@@ -164,19 +165,19 @@ def test_a_refused_job_leaves_the_others_where_they_were(desk):
 
 def test_a_failure_ends_the_whole_chain_and_it_can_be_retried_in_order(desk):
     first = desk.submit()
-    second = desk.submit(after=[first])
-    third = desk.submit(after=[second])
+    second = desk.submit(after=(first,))
+    third = desk.submit(after=(second,))
     assert desk.start_h(first) < desk.start_h(second) < desk.start_h(third)
     desk.change(first, state=State.DONE, outcome=Outcome.FAILED)
     dependencies.end_the_stranded(desk.store)
     assert desk.store.live() == []
     assert desk.store.get(second).reason == "Not run, as job 1, which it waited for, failed."
     with pytest.raises(InputError, match="retry 1"):
-        control.retry(desk.queue, second)
+        control.retry(desk.queue, second, False, {})
     with pytest.raises(InputError, match="no job 99"):
-        desk.submit(after=[99])
-    control.retry(desk.queue, first)
-    control.retry(desk.queue, second)
+        desk.submit(after=(99,))
+    control.retry(desk.queue, first, False, {})
+    control.retry(desk.queue, second, False, {})
     assert desk.start_h(first) < desk.start_h(second)
 
 
@@ -184,10 +185,10 @@ def test_a_job_behind_one_of_unknown_length_is_planned_once_that_is_known(desk):
     first = desk.submit()
     estimate = desk.store.get(first).estimate
     desk.change(first, state=State.PILOTING, estimate=None, plan=None)
-    second = desk.submit(after=[first])
+    second = desk.submit(after=(first,))
     assert desk.store.get(second).planned_start is None
     desk.now += 48 * HOUR
-    actions = reconcile(desk.store.live(), {}, desk.queue.machine(), desk.now)
+    actions = reconcile(desk.store.live(), {}, desk.queue.backends.capacity, desk.now)
     assert [action.job.id for action in actions] == [first]
     desk.change(first, state=State.WAITING, estimate=estimate, deadline=None)
     desk.think()
@@ -202,16 +203,16 @@ def test_the_default_deadline_allows_for_the_available_hours(desk):
 
 def test_memory_is_not_handed_out_twice(desk):
     jobs = [desk.draft(memory_gb=gb) for gb in (0.3, 0.3, 0.1)]
-    jobs = [job.with_values({"planned_start": MONDAY}) for job in jobs]
-    machine = replace(desk.queue.machine(), cpus=8, memory_gb=0.5)
-    actions = reconcile(jobs, {}, machine, MONDAY)
-    assert [(a.verb, a.slot) for a in actions] == [(Verb.LAUNCH, Share(1, [], 0.3))]
+    jobs = [replace(job, planned_start=MONDAY) for job in jobs]
+    machine = Capacity(8, 0, 0.5)
+    actions = reconcile(jobs, {}, lambda site: machine, MONDAY)
+    assert [(a.verb, a.share) for a in actions] == [(Verb.LAUNCH, Share(1, [], 0.3))]
     with pytest.raises(InputError, match="--memory"):
         desk.draft(memory_gb=1e9)
 
 
 def nightly(desk):
-    return desk.submit(Kind.SCHEDULE, recurrence=schedules.recurrence("0 1 * * *", "8h", MONDAY))
+    return desk.submit(Kind.SCHEDULE, cron="0 1 * * *", cron_deadline="8h")
 
 
 def runs_of(desk, schedule_id):
@@ -268,12 +269,12 @@ def test_a_crash_in_a_tick_queues_the_run_once(desk):
 @pytest.mark.parametrize("deadline", ["2031-01-01T00:00", "now", "soon"])
 def test_a_recurring_deadline_must_count_from_the_tick(deadline):
     with pytest.raises(InputError, match="--deadline"):
-        schedules.recurrence("@daily", deadline, MONDAY)
+        JobSpec.of("submit", ["true"], {"cron": "@daily", "deadline": deadline})
 
 
 def test_sizes_as_people_write_them():
-    sizes = [arguments.gigabytes(text) for text in ("16GB", "16 g", "500M", "1GiB")]
+    sizes = [parse_gigabytes(text, "--memory") for text in ("16GB", "16 g", "500M", "1GiB")]
     assert sizes == [16, 16, 0.5, 1.073741824]
     for text in ("16", "0GB", "-1GB", "lots"):
         with pytest.raises(InputError, match="--memory"):
-            arguments.gigabytes(text)
+            parse_gigabytes(text, "--memory")

@@ -61,7 +61,7 @@ def test_ranks_stop_after_the_same_step(user, start):
         run.request_pause()
         eventually(lambda: states(user) == {psutil.STATUS_STOPPED})
         steps = counts[0].stat().st_size
-        assert (counts[1].stat().st_size, run.pause_state()) == (steps, "paused")
+        assert (counts[1].stat().st_size, run.paused_file.exists()) == (steps, True)
         run.request_resume()
         eventually(lambda: counts[1].stat().st_size > steps + 5)  # noqa: B023
 

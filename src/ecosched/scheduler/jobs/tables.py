@@ -3,7 +3,7 @@
 import sqlite3
 from typing import Any
 
-from sqlalchemy import StaticPool
+from sqlalchemy import StaticPool, Text
 from sqlmodel import Field, SQLModel, col, create_engine, delete, insert, update
 
 Row = dict[str, Any]
@@ -33,7 +33,7 @@ class Event(SQLModel, table=True):
     id: int | None = Field(default=None, primary_key=True)
     job_id: int = Field(foreign_key="job.id", index=True)
     at: float
-    text: str  # JSON, which can hold bytes that are not UTF-8
+    text: str = Field(sa_type=Text)  # JSON, which can hold bytes that are not UTF-8
 
 
 class Setting(SQLModel, table=True):
