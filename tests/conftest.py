@@ -8,6 +8,8 @@ import pytest
 from support import loopback_guard
 from support.user import ROOT, SHARED_DATA, User, skip_outside_ci
 
+import ecosched
+
 pytest_plugins = ["support.report_lab"]
 
 
@@ -40,6 +42,15 @@ def user(tmp_path):
     someone = User(tmp_path)
     yield someone
     someone.clean_up()
+
+
+@pytest.fixture
+def client(user, monkeypatch):
+    """In this process, which gets the user's environment and folder."""
+    monkeypatch.chdir(user.project)
+    for name, value in user.env.items():
+        monkeypatch.setenv(name, value)
+    return ecosched.Client()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Bad input names its cause and remedy, and queues nothing."""
 
+import os
+import sys
 import time
 from datetime import datetime
 from itertools import pairwise
@@ -149,3 +151,19 @@ def test_config_keeps_comments_and_explains_mistakes(tmp_path):
         path.write_text(text)
         with pytest.raises(InputError, match=words):
             config.load(path)
+
+
+def test_a_closed_output_a_stray_byte_and_a_bad_webhook_get_plain_errors(user):
+    user("run", "echo", "hello")
+    assert "output is closed" in user.error("logs", 1, status=1, preexec_fn=lambda: os.close(1))
+    assert "not UTF-8" in user.error("config", "set", "currency", "\udca3")
+    assert "not a web address" in user.error("config", "set", "notify_webhook", "not a url")
+    assert not (user.state / "config.toml").exists()
+
+
+@pytest.mark.parametrize("use", ["import ecosched.__main__ as m; m.main()", "ecosched.Client()"])
+def test_on_windows_it_names_wsl(user, use):
+    user.program = [sys.executable, "-c"]
+    program = f"import sys, ecosched; sys.modules['fcntl'] = None\ntry: {use}\n"
+    program += "except ecosched.EcoschedError as error: sys.exit(str(error))"
+    assert "wsl --install" in user.error(program, status=1)

@@ -48,6 +48,18 @@ def test_a_pytorch_training_in_its_own_environment_goes_through_the_loop(researc
     assert float(user("logs", 1).stdout.split()[-1]) > 0.9
 
 
+def test_the_same_training_goes_through_the_client(researcher, client):
+    command = [ROOT / "examples/torch_digits.py", "--epochs", 40]
+    clean_from = int(time.time()) + 60
+    grid = researcher.intensity_file([(clean_from - 3600, 600), (clean_from, 100)])
+    job = client.submit(command, intensity=grid)
+    assert (job.state, list(researcher.project.iterdir())) == ("waiting", [])
+    assert job.wait(timeout=400).outcome == "succeeded"
+    assert job.actual.co2_g == pytest.approx(100 * job.actual.energy_kwh)
+    assert client.report(job).as_dict()["saving_g"]["net"] > 0
+    assert float(job.logs().split()[-1]) > 0.9
+
+
 SETUP = """
 import itertools, os, time, torch
 from torch.utils.data import DataLoader

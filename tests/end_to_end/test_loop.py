@@ -274,7 +274,6 @@ def test_cancel_ends_a_grandchild_in_its_own_session(user):
     user("wait", 1, status=1)
 
 
-@pytest.mark.slow
 def test_a_cancelled_waiting_job_never_runs_and_retry_keeps_earlier_energy(user):
     user("submit", "--duration=1s", "--not-before=1h", "sh", "-c", "echo x >> runs; [ -e ok ]")
     assert "still waiting" in user.error("retry", 1)

@@ -71,8 +71,8 @@ def _kill_one(user, rng, trial, commands, start_up_cpu_s):
         )
         if in_turn and choices[kind]:
             victim = rng.choice(choices[kind])
-            if kind == "supervisor" and len(words := victim.cmdline()) > 4:
-                run = RunDir(Path(words[4]))
+            if kind == "supervisor" and len(words := victim.cmdline()) > 5:
+                run = RunDir(Path(words[5]))
                 trial.samples_at_kill.append((run, list(run.samples())))
             victim.kill()
             trial.kills[kind] += 1

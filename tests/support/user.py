@@ -161,3 +161,22 @@ def epochs_script(total=1000, each_s=0.02, before="", after=""):
 def rewritten(store, job, **values):
     """Put a stored job into any state, by a way that the product does not have."""
     return store.apply(Change(job, replace(job, **values), None))
+
+
+SYSTEMCTL = """#!/bin/sh
+echo "$@" >> "$HOME/calls"
+case $2 in
+restart) unit="$HOME/.config/systemd/user/$3"
+  [ -e "$HOME/pid" ] && kill "$(cat "$HOME/pid")"
+  eval "exec $(sed -n s/^ExecStart=//p "$unit")" > /dev/null 2>&1 &
+  echo $! > "$HOME/pid";;
+disable) pid=$(cat "$HOME/pid"); kill "$pid"
+  while grep -qs "^State:.[RSD]" "/proc/$pid/status"; do sleep 0.1; done;;
+esac
+"""
+
+
+def stand_in(user, systemctl):
+    for name, text in (("systemctl", systemctl), ("loginctl", "#!/bin/sh\necho Linger=no")):
+        user.write(f"../bin/{name}", text).chmod(0o755)
+    user.env["PATH"] = f"{user.root}/bin:{user.env['PATH']}"

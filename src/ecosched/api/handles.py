@@ -225,7 +225,7 @@ class Job:
         """Queue it again under its id. Takes the options of `ecosched retry`."""
         for keyword in options:
             check_name(keyword, RETRY_OPTIONS, "option")
-        return self._control("retry", bool(options.pop("now", False)), options)
+        return self._control("retry", options)
 
     def move(self, **options: object) -> Self:
         """Plan it anew, for a `site`, a `not_before` or a `deadline`."""

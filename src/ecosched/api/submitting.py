@@ -51,7 +51,7 @@ def _words(command: Command, around: Surroundings) -> list[str]:
 
 def _variables(env: Variables) -> dict[str, str]:
     if isinstance(env, Mapping):
-        env = [f"{name}={_text(value)}" for name, value in env.items()]
+        return {_text(name): _text(value) for name, value in env.items()}
     entries = [_text(text).partition("=") for text in ([env] if isinstance(env, str) else env)]
     for name, is_given, _ in entries:
         if not is_given and name.isidentifier() and name not in os.environ:
@@ -73,6 +73,8 @@ class Submission:
     ) -> None:
         self._session, self._store = session, session.store
         variables = _variables(env)
+        if not all(name.isidentifier() and name.isascii() for name in variables):
+            raise InputError("--env: that is not a variable's name.", "Give NAME or NAME=VALUE.")
         around = Surroundings.capture(cwd, variables)
         if variables and verb != "run":
             given = {**given, "env": list(variables)}

@@ -7,28 +7,10 @@ import shutil
 import subprocess
 
 import pytest
-from support.user import eventually, is_alive, skip_outside_ci
+from support.user import SYSTEMCTL, eventually, is_alive, skip_outside_ci, stand_in
 
 from ecosched.scheduler.daemon import service
 from ecosched.system.home import Home
-
-SYSTEMCTL = """#!/bin/sh
-echo "$@" >> "$HOME/calls"
-case $2 in
-restart) unit="$HOME/.config/systemd/user/$3"
-  [ -e "$HOME/pid" ] && kill "$(cat "$HOME/pid")"
-  eval "exec $(sed -n s/^ExecStart=//p "$unit")" > /dev/null 2>&1 &
-  echo $! > "$HOME/pid";;
-disable) pid=$(cat "$HOME/pid"); kill "$pid"
-  while grep -qs "^State:.[RSD]" "/proc/$pid/status"; do sleep 0.1; done;;
-esac
-"""
-
-
-def stand_in(user, systemctl):
-    for name, text in (("systemctl", systemctl), ("loginctl", "#!/bin/sh\necho Linger=no")):
-        user.write(f"../bin/{name}", text).chmod(0o755)
-    user.env["PATH"] = f"{user.root}/bin:{user.env['PATH']}"
 
 
 def test_systemd_accepts_the_unit_for_an_awkward_folder(tmp_path):

@@ -173,11 +173,11 @@ def test_a_failure_ends_the_whole_chain_and_it_can_be_retried_in_order(desk):
     assert desk.store.live() == []
     assert desk.store.get(second).reason == "Not run, as job 1, which it waited for, failed."
     with pytest.raises(InputError, match="retry 1"):
-        control.retry(desk.queue, second, False, {})
+        control.retry(desk.queue, second, {})
     with pytest.raises(InputError, match="no job 99"):
         desk.submit(after=(99,))
-    control.retry(desk.queue, first, False, {})
-    control.retry(desk.queue, second, False, {})
+    control.retry(desk.queue, first, {})
+    control.retry(desk.queue, second, {})
     assert desk.start_h(first) < desk.start_h(second)
 
 

@@ -11,7 +11,6 @@ from ecosched.scheduler.admission.submission import check_window
 from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.jobs import dependencies, transitions
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
-from ecosched.scheduler.jobs.records import Hurry
 from ecosched.scheduler.jobs.spec import JobSpec
 
 _STARTED = (State.RUNNING, State.PAUSED)
@@ -87,14 +86,15 @@ def cancel(queue: Queue, job_id: int) -> None:
             store.folder(job).launch_file.unlink(missing_ok=True)
 
 
-def retry(queue: Queue, job_id: int, now: bool, given: Mapping[str, object]) -> None:
+def retry(queue: Queue, job_id: int, given: Mapping[str, object]) -> None:
     """Queue an unsuccessful job again under its own id, with some options changed."""
     with queue.exclusive(), queue.store.transaction():
         job, moment = queue.store.get(job_id), time.time()
         _check_retry(queue, job)
         outlived = (job.spec.deadline or 0) <= moment + job.longest_s
         spec = (replace(job.spec, deadline=None) if outlived else job.spec).changed(given)
-        check_window(None if now else spec.not_before, spec.deadline, moment)
+        spec = replace(spec, now=True, not_before=None) if spec.now or job.spec.now else spec
+        check_window(spec.not_before, spec.deadline, moment)
         estimate = job.estimate
         if given.get("duration") and spec.duration_s:
             estimate = estimates.from_figures(job, spec.duration_s)
@@ -102,8 +102,7 @@ def retry(queue: Queue, job_id: int, now: bool, given: Mapping[str, object]) -> 
             raise InputError(f"Job {job_id} has no pilot to give --epochs to.", "Use --duration.")
         elif given.get("epochs"):
             estimate = None
-        hurry = Hurry.POLITE if now or spec.now else Hurry.NONE
-        job = queue.store.apply(transitions.retried(job, spec, hurry, estimate, moment))
+        job = queue.store.apply(transitions.retried(job, spec, estimate, moment))
         if reason := budgets.refusal(queue.place(job)):
             raise InputError(reason, "Give `retry` a larger one with that option.")
 

@@ -1,7 +1,6 @@
 """What the user asked for. Each option is declared here, for the command line and Python alike."""
 
 import os
-import re
 import signal
 import time
 from collections.abc import Mapping, Sequence
@@ -40,13 +39,6 @@ def _signal(text: str, name: str) -> int:
 def _pattern(text: str, name: str) -> str:
     compile_pattern(text)
     return text
-
-
-def _variable(text: str, name: str) -> str:
-    """Only its name: values may be secrets, and stay in the job's private launch file."""
-    if not (match := re.fullmatch(r"([A-Za-z_]\w*)(=.*)?", text, re.ASCII | re.DOTALL)):
-        raise InputError(f"{name}: that is not a variable's name.", "Give NAME or NAME=VALUE.")
-    return match[1]
 
 
 def _cron(text: str, name: str) -> str:
@@ -126,8 +118,9 @@ class JobSpec:
     sites: tuple[str, ...] = option(
         "--site", parse_text, "NAME", "Where it may run. Repeat it to have us choose.", many=True,
         only=_PLANNED)
+    # Only their names: values may be secrets, and stay in the job's private launch file.
     exported: tuple[str, ...] = option(
-        "--env", _variable, "NAME[=VALUE]", "A variable to send along.", many=True, only=_PLANNED)
+        "--env", parse_text, "NAME[=VALUE]", "A variable to send along.", many=True, only=_PLANNED)
     nodes: int | None = option(
         "--nodes", whole(1, 10**6), "N", "Slurm nodes to use.", only=_PLANNED)
     slurm_options: tuple[str, ...] = option(

@@ -188,7 +188,7 @@ def stop_asked(job: Job) -> Change:
     return _leave(_UNFINISHED, job, replace(job, cancel_requested=True), "Asked to stop.")
 
 
-def retried(job: Job, spec: JobSpec, hurry: Hurry, estimate: Estimate | None, at: float) -> Change:
+def retried(job: Job, spec: JobSpec, estimate: Estimate | None, at: float) -> Change:
     """With no estimate it is piloted again, if it was before. What it has used stays on record."""
     pilots = estimate is None and job.captured.pilot is not None
     offers = job.siting.offers
@@ -199,7 +199,6 @@ def retried(job: Job, spec: JobSpec, hurry: Hurry, estimate: Estimate | None, at
         job.afresh(spec, at),
         state=PILOTING if pilots else WAITING,
         attempt=job.attempt + 1,
-        hurry=hurry,
         siting=Siting(offers, job.siting.only, transfer=job.siting.transfer),
         estimate=estimate,
         pilot=None if pilots else job.pilot,
