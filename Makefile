@@ -5,13 +5,20 @@ TORCH_READY := .venv-torch/.ready
 
 export ECOSCHED_OFFLINE := 1
 
-.PHONY: test test-slow test-frameworks test-slurm test-browser lint demo tables benchmark
+.PHONY: test test-slow test-lowest test-frameworks test-slurm test-browser lint demo tables benchmark
 
 test: $(READY)
 	$(BIN)/pytest -q -n 3 -m "not (slow or packaging or frameworks or slurm or browser)"
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 -m "(slow or packaging) and not (frameworks or slurm or browser)"
+
+test-lowest: $(READY)
+	$(BIN)/uv venv --quiet --clear .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python .venv-lowest pytest pytest-timeout pytest-xdist
+	.venv-lowest/bin/pytest -q -n 3 -m "not (slow or packaging or slurm)" tests/api/test_client.py \
+	  tests/released tests/formats tests/scheduler/jobs tests/scheduler/backends tests/data/services
 
 test-frameworks: $(READY) $(TORCH_READY)
 	$(BIN)/pytest -q -m frameworks

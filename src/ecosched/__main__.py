@@ -37,6 +37,10 @@ def main() -> None:
         except OSError:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     sys.stderr = sys.stderr or os.fdopen(2, "w")
+    if sys.argv[1:2] == ["run"]:  # so that the job starts sooner
+        from ecosched.system.workers import warm_up
+
+        warm_up("tracker.supervisor")
     from ecosched.cli import cli
 
     cli(prog_name="ecosched")

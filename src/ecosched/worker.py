@@ -25,7 +25,12 @@ def work(name: str) -> None:
     # Whoever started us held a lock, and so had this blocked. A job would inherit that.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])
     module, function = _WORKERS[name]
-    getattr(import_module(f"ecosched.{module}"), function)(*sys.argv[1:])
+    main, arguments = getattr(import_module(f"ecosched.{module}"), function), sys.argv[1:]
+    if arguments[:1] == ["--warm"]:
+        from ecosched.system.workers import await_arguments
+
+        arguments = await_arguments(int(arguments[1]))
+    main(*arguments)
 
 
 if __name__ == "__main__":

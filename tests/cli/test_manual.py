@@ -10,7 +10,7 @@ import pytest
 from released.surface import every_command
 from support.user import ROOT
 
-from ecosched.cli import cli
+from ecosched.cli import _COMMANDS, cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -42,6 +42,11 @@ def test_help_has_an_example_of_that_command(name):
     assert any(" ".join(words).startswith(name) for words in examples)
     for words in examples:
         parse(words)
+
+
+def test_the_list_of_commands_says_what_each_ones_help_does():
+    own = {name: one.get_short_help_str(200) for name, one in COMMANDS.items() if " " not in name}
+    assert {name: summary for name, (_, summary) in _COMMANDS.items()} == own
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -115,7 +115,8 @@ class Client:
         """By id. The filters are those of `ecosched report`: project, name, site, since, until."""
         selection, session = built(Selection, filters), self.session()
         session.revive()
-        return [Job(self.session, j) for j in session.store.jobs(finished) if selection.holds(j)]
+        records = session.store.jobs(finished)
+        return [Job(self.session, j) for j in records if not filters or selection.holds(j)]
 
     def report(self, *jobs: Job | int, **options: object) -> "Report":
         """On these jobs, or all that pass the filters. Takes the options of `ecosched report`."""

@@ -85,9 +85,9 @@ class Report:
             case "text":
                 return f"{self}\n"
             case "json" if self._account and self._named:
-                document, indent = documents.account_document(self._account), True
+                document, indent = exports.account_document(self._account), True
             case "json":  # indenting is five times slower
-                document = documents.summary_document(self._summary)
+                document = exports.summary_document(self._summary)
                 indent = len(self._summary.views) <= 1000
             case other:
                 return exports.WRITERS[other](self._summary)

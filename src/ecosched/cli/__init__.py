@@ -3,35 +3,69 @@
 import io
 import sys
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ecosched import __version__
 from ecosched.errors import EcoschedError, PilotError
 
-_FAMILIES = {
-    "submit": "submit estimate run",
-    "queue": "queue show logs wait",
-    "control": "start pause resume cancel retry move schedules",
-    "report": "report compare import clean",
-    "grid": "grid regions backtest",
-    "site": "site",
-    "config": "config",
-    "daemon": "daemon service doctor",
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+# Each one's module, and the first line of its help.
+_COMMANDS = {
+    "submit": ("submit", "Pilot a job and queue it for the cleanest window."),
+    "estimate": ("submit", "Pilot a job and show its plan, but queue nothing."),
+    "run": ("submit", "Run a job now, in the foreground, and measure it."),
+    "queue": ("queue", "List the jobs."),
+    "show": ("queue", "Show one job, why it has its window, and its history."),
+    "logs": ("queue", "Print a job's output."),
+    "wait": ("queue", "Wait for jobs to end."),
+    "start": ("control", "Start a waiting job as soon as a slot is free."),
+    "pause": ("control", "Pause a running job until `resume`."),
+    "resume": ("control", "Run a paused job from now to its end."),
+    "cancel": ("control", "Cancel a job."),
+    "retry": ("control", "Queue a failed, cancelled or lost job again, under the same id."),
+    "move": ("control", "Plan a job that has not started for other times or sites."),
+    "schedules": ("control", "List or remove the recurring jobs made with `submit --cron`."),
+    "report": ("report", "Put predicted beside actual, for one job or many."),
+    "compare": ("report", "Put two variants side by side, whole and per epoch or step."),
+    "import": ("report", "Bring in a CodeCarbon or eco2AI history."),
+    "clean": ("report", "Remove old jobs' logs, samples and saved environments."),
+    "grid": ("grid", "Chart the coming hours' intensity, and the best window."),
+    "regions": ("grid", "Search the regions, and rank them within each basis."),
+    "backtest": ("grid", "Replay the planner over history, and show what it saves."),
+    "site": ("site", "Add, list, check and remove ssh hosts and Slurm clusters."),
+    "config": ("config", "Show or change the settings."),
+    "daemon": ("daemon", "Check or stop the daemon, which starts and exits by itself."),
+    "service": ("daemon", "Keep the queue going through logout and reboot."),
+    "doctor": ("daemon", "Show what this machine can meter, and how to do better."),
 }
-_MODULES = {name: module for module, names in _FAMILIES.items() for name in names.split()}
+
+
+def _outline(params: list[click.Parameter] | None = None) -> click.Group:
+    """Enough for listing the commands, which then imports none of them."""
+    listed = [click.Command(name, help=summary) for name, (_, summary) in _COMMANDS.items()]
+    return click.Group(commands=listed, params=params)
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_MODULES)
+        return sorted(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for name in [cmd_name] if cmd_name in _MODULES else _MODULES:  # all, to suggest one
-            module = import_module(f"{__name__}.{_MODULES[name]}")
+        for name in [cmd_name] if cmd_name in _COMMANDS else _COMMANDS:  # all, to suggest one
+            module = import_module(f"{__name__}.{_COMMANDS[name][0]}")
             self.add_command(getattr(module, name, None) or getattr(module, f"{name}_"))
         return self.commands.get(cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        _outline().format_commands(ctx, formatter)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        outline = _outline(self.params)
+        return outline.shell_complete(click.Context(outline), incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -13,7 +13,7 @@ from ecosched.cli import console
 from ecosched.cli.console import client, print_job, print_json, warn
 from ecosched.errors import EcoschedError
 from ecosched.reports.figures.view import JobView
-from ecosched.reports.render import documents, listings, text
+from ecosched.reports.render import documents, listings
 from ecosched.scheduler.jobs.job import Kind, Outcome, State
 from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.scheduler.jobs.spec import JobSpec
@@ -36,10 +36,18 @@ def _heed_one_interrupt() -> None:
 def _print_plan(job: Job, as_json: bool, more_follows: bool = False) -> None:
     view = JobView(job.record, None, job.record.all_warnings)
     if job.grid and not as_json:
+        from ecosched.reports.render import text
+
         click.echo(text.plan(view, job.grid, time.time()))
     elif not more_follows:
         print_json(documents.job_document(view))
     warn(view.warnings, view.notes if as_json else [])
+
+
+def _report(job: Job) -> str:
+    from ecosched.reports.render import text
+
+    return "\n" + text.report(job.view())
 
 
 def _follow(job: Job, as_json: bool) -> None:
@@ -78,7 +86,7 @@ def submit(command: tuple[str, ...], wait: bool, as_json: bool, **given: Any) ->
     except KeyboardInterrupt:
         cause = f"Stopped waiting; job {job.id} stays in the queue."
         raise EcoschedError(cause, f"`ecosched cancel {job.id}` ends it.") from None
-    print_job(job, as_json, "\n" + text.report(job.view()))
+    print_job(job, as_json, _report(job))
     sys.exit(0 if job.record.outcome == Outcome.SUCCEEDED else 1)
 
 
@@ -164,7 +172,7 @@ def run(command: tuple[str, ...], as_json: bool, **given: Any) -> None:
     if as_json:
         print_json(documents.job_document(job.view()))
     else:  # stdout is the job's alone, so that it can be piped
-        click.echo("\n" + text.report(job.view()), err=True)
+        click.echo(_report(job), err=True)
     status = job.record.exit_code
     stopped = job.record.outcome == Outcome.OVER_BUDGET  # even if it then exited cleanly
     sys.exit(1 if status is None or (stopped and not status) else status)

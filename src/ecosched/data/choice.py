@@ -80,7 +80,7 @@ def pick_grid(spec: GridSpec, config: Config, home: Home) -> Grid:
             intensity, hints = config.intensity, hints.over(config.file_hints())
     region, notes = resolve_region(text, access, home) if text is not None else (None, [])
     if at_home and region and region.pue and config.pue != 1:  # both describe the same building
-        region = replace(region, pue=config.pue)
+        region = region._replace(pue=config.pue)
     if intensity is not None:
         from ecosched.data.own_figures import own_figures
 

@@ -4,10 +4,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ecosched.system.atomic import private_opener
 
+if TYPE_CHECKING:
+    import socket
+
 _children: set[subprocess.Popen[bytes]] = set()
+_warm: dict[str, tuple["socket.socket", int]] = {}
 
 
 def command(name: str) -> list[str]:
@@ -29,28 +34,63 @@ def own_environment() -> dict[str, str]:
     return environment | {"PYTHONPATH": os.pathsep.join(ranked)}
 
 
+def _start(name: str, arguments: list[str], passed: int, stdin: bool, output: int) -> int:
+    reap()
+    child = subprocess.Popen(
+        [*command(name), *arguments, str(passed)],
+        stdin=None if stdin else subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        cwd="/",
+        env=own_environment(),
+        pass_fds=[passed],
+        start_new_session=True,
+    )
+    _children.add(child)
+    return child.pid
+
+
+def warm_up(name: str) -> None:
+    """Start a worker that loads while we do, and waits for the next `spawn` with `stdin`."""
+    import socket
+
+    ours, theirs = socket.socketpair()
+    with theirs:
+        _warm[name] = ours, _start(name, ["--warm"], theirs.fileno(), True, subprocess.DEVNULL)
+
+
+def await_arguments(line: int) -> list[str]:
+    """In a warm worker. It leaves if it was not needed after all."""
+    import socket
+
+    with socket.socket(fileno=line) as connection:
+        arguments, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 2)
+    if not descriptors:
+        sys.exit()
+    lock, output = descriptors
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    return [*os.fsdecode(arguments).split("\0"), str(lock)]
+
+
 def spawn(name: str, arguments: list[str], *, log: Path, lock: int, stdin: bool = False) -> int:
     """Run a worker in its own session and hand it `lock`, whose number is its last argument.
 
     Handing the lock over leaves no moment in which the child is starting but looks dead.
     """
-    reap()
     try:
         with open(log, "ab", opener=private_opener) as output:
-            child = subprocess.Popen(
-                [*command(name), *arguments, str(lock)],
-                stdin=None if stdin else subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                cwd="/",
-                env=own_environment(),
-                pass_fds=[lock],
-                start_new_session=True,
-            )
+            if not (stdin and name in _warm):
+                return _start(name, arguments, lock, stdin, output.fileno())
+            import socket
+
+            line, pid = _warm.pop(name)
+            with line:
+                socket.send_fds(line, [os.fsencode("\0".join(arguments))], [lock, output.fileno()])
+            return pid
     finally:
         os.close(lock)
-    _children.add(child)
-    return child.pid
 
 
 def reap() -> None:

@@ -1,18 +1,17 @@
 """Every place that has a bundled figure: zones, countries, states and cloud regions."""
 
 import csv
-import difflib
 import re
 import unicodedata
 from collections import defaultdict
-from dataclasses import dataclass, replace
 from functools import cache
-from importlib.resources import files
-from zoneinfo import ZoneInfo
+from pathlib import Path
+from typing import NamedTuple
 
 from ecosched.data.regions import averages
 from ecosched.data.series import Series
 from ecosched.errors import InputError
+from ecosched.formats.times import zone_named
 
 WORLD = "WORLD"
 # These span separate grids, so their national figure is no guess for anyone's socket.
@@ -46,11 +45,10 @@ _POSTCODE_AREAS = (
     "ME|MK|ML|N|NE|NG|NN|NP|NR|NW|OL|OX|PA|PE|PH|PL|PO|PR|RG|RH|RM|S|SA|SE|SG|SK|SL|SM|SN|SO|SP|SR|"
     "SS|ST|SW|SY|TA|TD|TF|TN|TQ|TR|TS|TW|UB|W|WA|WC|WD|WF|WN|WR|WS|WV|YO|ZE"
 )
-_POSTCODE = re.compile(rf"((?:GB|UK)[:-]\s*)?((?:{_POSTCODE_AREAS})\d[A-Z\d]?)\s*(\d[A-Z]{{2}})?")
+_POSTCODE = rf"((?:GB|UK)[:-]\s*)?((?:{_POSTCODE_AREAS})\d[A-Z\d]?)\s*(\d[A-Z]{{2}})?"
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     code: str
     name: str
     kind: str
@@ -76,11 +74,11 @@ class Region:
         """The time-of-day averages of an `hourly` region."""
         assert self.time_zone
         profile = averages.bundled_profile(self.zone)
-        return averages.typical_series(profile, ZoneInfo(self.time_zone), start, end)
+        return averages.typical_series(profile, zone_named(self.time_zone), start, end)
 
     def part(self, code: str, name: str, kind: str) -> "Region":
         """A place inside this one, with no figures of its own."""
-        return replace(self, code=code, name=name, kind=kind, other_names=())
+        return self._replace(code=code, name=name, kind=kind, other_names=())
 
 
 def _fold(text: str) -> str:
@@ -127,13 +125,8 @@ class Directory:
     def named(self, name: str) -> list[Region]:
         return self._names.get(_fold(name), [])
 
-    def other_readings(self, text: str) -> list[Region]:
-        if text.strip().casefold() not in self._codes:
-            return []
-        return [r for r in self._endings.get(_fold(text), []) if r.code == f"US-{text.upper()}"]
-
     def find(self, text: str) -> Region:
-        wanted, postcode = _fold(text), _POSTCODE.fullmatch(text.strip().upper())
+        wanted, postcode = _fold(text), re.fullmatch(_POSTCODE, text.strip().upper())
         if region := self._codes.get(text.strip().casefold().replace("_", "-")):
             return region
         for index in (self._names, self._loose_codes, self._endings):
@@ -148,6 +141,8 @@ class Directory:
             outward = postcode[2]
             return self._regions["GB"].part(f"GB:{outward}", f"postcode {outward}", "postcode")
         spellings = {**self._endings, **self._loose_codes, **self._names}
+        import difflib
+
         close = difflib.get_close_matches(wanted, spellings, 4, cutoff=0.65)
         near = [region for spelling in close for region in spellings[spelling]]
         near = list(dict.fromkeys((self.search(text)[:3] if wanted else []) + near))[:5]
@@ -159,7 +154,7 @@ class Directory:
 
 
 def _table(name: str) -> list[dict[str, str]]:
-    text = (files("ecosched.data") / "tables" / name).read_text(encoding="utf-8")
+    text = (Path(__file__).parents[1] / "tables" / name).read_text(encoding="utf-8")
     return list(csv.DictReader(text.splitlines()))
 
 
@@ -179,18 +174,16 @@ def all_regions() -> dict[str, Region]:
     }
     for row in _table("countries.csv"):
         region = found.get(row["code"]) or _region(row, "", "lifecycle-generation", "Ember")
-        found[region.code] = replace(region, kind="country", other_names=(row["iso3"], row["name"]))
+        found[region.code] = region._replace(kind="country", other_names=(row["iso3"], row["name"]))
     for row in _table("areas.csv"):
         found[row["code"]] = _region(row, row["kind"], row["basis"], row["publisher"])
     for number, name in enumerate(BRITISH_REGIONS, 1):
         found[f"GB-{number}"] = found["GB"].part(f"GB-{number}", name, "neso-region")
-    for row in _table("cloud_regions.csv"):
-        region = found[row["zone"]].part(row["code"], row["name"], "cloud")
-        found[region.code] = replace(region, other_zone=row["other_zone"] or None)
     pues = {row["code"]: float(row["pue"]) for row in _table("cloud_pue.csv")}
-    for code, region in found.items():
-        if region.kind == "cloud":
-            found[code] = replace(region, pue=pues.get(code) or pues[code.split(":")[0] + ":*"])
+    for row in _table("cloud_regions.csv"):
+        region = found[row["zone"]].part(code := row["code"], row["name"], "cloud")
+        pue = pues.get(code) or pues[code.split(":")[0] + ":*"]
+        found[code] = region._replace(other_zone=row["other_zone"] or None, pue=pue)
     return dict(sorted(found.items()))
 
 
@@ -209,12 +202,13 @@ def named(name: str) -> list[Region]:
 
 def find_region(text: str) -> Region:
     """By code, ISO-3 code, name, cloud region or British postcode."""
-    return _directory().find(text)
+    return all_regions().get(text) or _directory().find(text)  # which is slow to build
 
 
 def other_readings(text: str) -> list[Region]:
     """The states that share an abbreviation with the country that `text` is the code of."""
-    return _directory().other_readings(text)
+    code = text.strip().upper()
+    return [all_regions()[f"US-{code}"]] if {code, f"US-{code}"} <= all_regions().keys() else []
 
 
 @cache

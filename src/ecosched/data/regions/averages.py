@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, tzinfo
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 from ecosched.data.series import Series
 from ecosched.formats.units import DAY_S, HOUR_S
@@ -72,7 +72,9 @@ def ended_by(series: Series, moment: float, span_s: float = math.inf) -> Series 
 
 @cache
 def bundled_profile(code: str) -> Profile:
-    table = gzip.decompress((files("ecosched.data") / "tables/hourly.csv.gz").read_bytes()).decode()
+    table = gzip.decompress(
+        (Path(__file__).parents[1] / "tables/hourly.csv.gz").read_bytes()
+    ).decode()
     rows = (line.split(",") for line in table.splitlines() if line.startswith(code + ","))
     return {(int(row[1]), row[2] == "weekend"): [float(v) for v in row[3:]] for row in rows}
 

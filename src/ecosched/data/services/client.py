@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -100,6 +99,8 @@ def _retry_after_s(text: str | None) -> float | None:
     try:
         wait_s = float(text or "")
     except ValueError:
+        from email.utils import parsedate_to_datetime
+
         try:
             wait_s = parsedate_to_datetime(text or "").timestamp() - time.time()
         except (ValueError, OverflowError):

@@ -8,7 +8,6 @@ from ecosched.formats import units
 from ecosched.formats.numbers import ROUNDING
 from ecosched.scheduler.accounting.pricing import Prospect, price_run, prospect
 from ecosched.scheduler.accounting.samples import MOST_SAMPLES
-from ecosched.scheduler.admission import history
 from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
@@ -55,6 +54,8 @@ class JobView:
             actual, _ = price_run(job, folder, folder.run(), most_samples)
             ahead = prospect(job, folder.run())
         elif job.state == State.WAITING and backends:
+            from ecosched.scheduler.admission import history
+
             warnings += history.edit_warnings(job.captured.digests)
             here = backends.local.gpus if job.gpus and job.site == LOCAL else None
             if here is not None and job.gpus > sum(

@@ -1,4 +1,4 @@
-"""The JSON documents. Their keys are a promise: add to them, never rename or remove."""
+"""A job as JSON. The keys are a promise: add to them, never rename or remove."""
 
 import json
 from collections.abc import Sequence
@@ -6,9 +6,6 @@ from dataclasses import asdict
 from typing import Any
 
 from ecosched.formats.times import iso
-from ecosched.reports.figures.account import Account
-from ecosched.reports.figures.rates import Cost, Rates, equivalents
-from ecosched.reports.figures.summary import LABELS, Summary, totals
 from ecosched.reports.figures.view import JobView
 from ecosched.reports.sections import sites
 from ecosched.reports.sections.sources import source_document
@@ -122,43 +119,3 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
     if events is not None:
         document["events"] = [{"at": iso(event.at), "text": event.text} for event in events]
     return document
-
-
-def _rated(view: JobView, rates: Rates, cost: Cost | None) -> Document:
-    return {"cost": rates.cost_document(cost), "sci": rates.sci_document(rates.sci(view))}
-
-
-def _equivalents(co2_g: float | None) -> Document | None:
-    return None if co2_g is None else equivalents(co2_g)
-
-
-def account_document(account: Account) -> Document:
-    view = account.view
-    return job_document(view) | {
-        "co2_error_g": account.error_split and asdict(account.error_split),
-        "saving_g": account.saving and asdict(account.saving),
-        "epochs": [vars(epochs) for epochs in account.epochs],
-        "equivalents": _equivalents(view.actual.co2_g if view.actual else None),
-        **_rated(view, account.rates, account.cost),
-    }
-
-
-def summary_document(summary: Summary) -> Document:
-    rates = summary.rates
-    groups = [
-        {"key": key or None, **totals(views), "cost": rates.cost_document(summary.cost_of(views))}
-        for key, views in summary.groups.items()
-    ]
-    more = {
-        "cost": rates.cost_document(summary.cost_of(summary.ran)),
-        "sci": rates.sci_document(summary.sci),
-        "equivalents": _equivalents(summary.totals["co2_g"]),
-    }
-    return {
-        "jobs": [
-            job_document(v) | _rated(v, rates, summary.costs.get(v.job.key)) for v in summary.views
-        ],
-        "totals": summary.totals | more,
-        "trend": {"by": summary.by, "groups": groups},
-        "accuracy": {key: (each := summary.accuracy.get(key)) and asdict(each) for key in LABELS},
-    }

@@ -1,4 +1,4 @@
-"""Reports for other programs: our CSV and CodeCarbon's, Prometheus, and Markdown."""
+"""Reports for other programs: JSON, our CSV and CodeCarbon's, Prometheus, and Markdown."""
 
 import csv
 import io
@@ -6,6 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -16,8 +17,11 @@ from ecosched.errors import InputError
 from ecosched.formats import units
 from ecosched.formats.times import iso, local_zone
 from ecosched.reports.figures import rates
-from ecosched.reports.figures.summary import Summary, adds_up
+from ecosched.reports.figures.account import Account
+from ecosched.reports.figures.rates import Cost, Rates, equivalents
+from ecosched.reports.figures.summary import LABELS, Summary, adds_up, totals
 from ecosched.reports.figures.view import JobView
+from ecosched.reports.render.documents import Document, job_document
 from ecosched.reports.sections import many_jobs, one_job, sources
 from ecosched.reports.sections.sources import grid_line
 from ecosched.reports.sections.wording import Table, counted
@@ -330,6 +334,46 @@ def markdown(summary: Summary) -> str:
     return (
         f"{_front_matter(summary)}\n\n## Energy and emissions\n\n{paragraph}\n\n{_table(table)}\n"
     )
+
+
+def _rated(view: JobView, rates: Rates, cost: Cost | None) -> Document:
+    return {"cost": rates.cost_document(cost), "sci": rates.sci_document(rates.sci(view))}
+
+
+def _equivalents(co2_g: float | None) -> Document | None:
+    return None if co2_g is None else equivalents(co2_g)
+
+
+def account_document(account: Account) -> Document:
+    view = account.view
+    return job_document(view) | {
+        "co2_error_g": account.error_split and asdict(account.error_split),
+        "saving_g": account.saving and asdict(account.saving),
+        "epochs": [vars(epochs) for epochs in account.epochs],
+        "equivalents": _equivalents(view.actual.co2_g if view.actual else None),
+        **_rated(view, account.rates, account.cost),
+    }
+
+
+def summary_document(summary: Summary) -> Document:
+    rates = summary.rates
+    groups = [
+        {"key": key or None, **totals(views), "cost": rates.cost_document(summary.cost_of(views))}
+        for key, views in summary.groups.items()
+    ]
+    more = {
+        "cost": rates.cost_document(summary.cost_of(summary.ran)),
+        "sci": rates.sci_document(summary.sci),
+        "equivalents": _equivalents(summary.totals["co2_g"]),
+    }
+    return {
+        "jobs": [
+            job_document(v) | _rated(v, rates, summary.costs.get(v.job.key)) for v in summary.views
+        ],
+        "totals": summary.totals | more,
+        "trend": {"by": summary.by, "groups": groups},
+        "accuracy": {key: (each := summary.accuracy.get(key)) and asdict(each) for key in LABELS},
+    }
 
 
 WRITERS: dict[str, Callable[[Summary], str]] = {

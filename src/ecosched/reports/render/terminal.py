@@ -102,6 +102,10 @@ def table(
         widths[widths.index(max(widths))] -= 1
     lines = []
     for row in cells:
+        line = _GAP.join(map(str.ljust, row, widths))
+        if line.isascii() and len(line) == sum(widths) + len(_GAP) * (len(widths) - 1):
+            lines.append((" " * indent + line).rstrip())  # as most rows are, and far quicker
+            continue
         stacks = [_fitted(cell, width, one_line) for cell, width in zip(row, widths, strict=True)]
         for depth in range(max(map(len, stacks))):
             pieces = ("".join(stack[depth : depth + 1]) for stack in stacks)

@@ -4,7 +4,6 @@ from typing import Any
 
 from ecosched.data import slots
 from ecosched.data.series import Series
-from ecosched.data.services import SERVICES
 from ecosched.data.slots import Origin
 from ecosched.data.sources import BASIS_WORDS, Source, is_settled, share_heard
 from ecosched.formats.times import clock, iso
@@ -33,6 +32,8 @@ def grid_line(source: Source, dated: bool = True) -> str:
 
 
 def _title(source: Source) -> str:
+    from ecosched.data.services import SERVICES  # slow to load
+
     service = SERVICES.get(source.service or "")
     return service.title if service else source.description
 

@@ -1,7 +1,6 @@
 """A job's estimate: from its pilot, or from the figures that the user gave."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -152,6 +151,8 @@ def cpus_used(run: RunDir) -> int:
 
 
 def cpus_of_history(earlier: Sequence[Job]) -> int:
+    import statistics
+
     loads = [j.actual.cpu_s / max(j.actual.duration_s, 0.1) for j in earlier if j.actual]
     asked = [job.cpus for job in earlier if job.pilot and not job.spec.cpus]
     return max(1, math.ceil(statistics.median(loads) - _SPARE_LOAD), *asked)

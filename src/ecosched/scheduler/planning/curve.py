@@ -53,6 +53,17 @@ class Curve:
         end = start + duration_s
         return self.area(start, end) / (end - start) if end > start else self.at(start)
 
+    def means(self, starts: Sequence[float], duration_s: float) -> list[float]:
+        """For ascending starts. Those within one slot, as most short jobs are, need no sum."""
+        edges, values, slot, found = self.edges, self.values, 0, []
+        last = len(values) - 1
+        for start in starts:
+            while slot < last and edges[slot + 1] <= start:
+                slot += 1
+            is_inside = start + duration_s <= edges[slot + 1]
+            found.append(values[slot] if is_inside else self.mean(start, duration_s))
+        return found
+
     def at(self, moment: float) -> float:
         return self.values[self._slot(moment)]
 
@@ -78,7 +89,7 @@ class Windows:
         self._curve, self._duration_s = curve, duration_s
         corners = {*curve.edges, *[edge - duration_s for edge in curve.edges]}
         self.corners = sorted([corner for corner in corners if first < corner < last])
-        self._means = [curve.mean(corner, duration_s) for corner in self.corners]
+        self._means = curve.means(self.corners, duration_s)
 
     def cleanest(self, ranges: Sequence[Span], tolerance: float = 0.0) -> tuple[float, float]:
         """The earliest start within `tolerance` (a share) of the lowest mean, and its mean."""

@@ -59,7 +59,12 @@ def rescue(board: Board, tasks: Sequence[Task]) -> None:
         wanted = (ideal.start, ideal.end) if task.hurried else (task.earliest, task.target)
         others = [*_relatives(task), *_in_the_way(task, board.movable, [wanted])]
         group = list(dict.fromkeys([task, *others]))[:_MOST_LIFTED_IN_RESCUE]
-        _replace(board, in_order(group, partial(_rescue_rank, task)))
+        rank = partial(_rescue_rank, task)
+        if not _replace(board, in_order(group, rank)) and len(others) > _MOST_LIFTED_IN_RESCUE:
+            # In a long queue of short jobs, only clearing one whole window makes room.
+            others = _in_the_way(task, board.movable, [(ideal.start, ideal.end)])
+            if task.placed.end > task.ask.deadline:
+                _replace(board, in_order(dict.fromkeys([task, *others]), rank))
 
 
 def _rescue_rank(rescued: Task, task: Task) -> tuple[bool, float]:

@@ -5,6 +5,7 @@ top bit turns on when the resource is overdrawn. One addition and one mask thus 
 """
 
 import math
+import sys
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ CLOSED = 1  # the lowest bit: outside the available hours
 _BITS = 62
 _MB_PER_GB = 1000
 _NUMPY_FROM_STEPS = 150
+_WORTH_LOADING_NUMPY = 500_000  # steps in all
 
 
 class Claim(NamedTuple):
@@ -70,13 +72,19 @@ class Timeline:
         self._levels = array("q", [empty])
         self._hours = hours
         self._hours_until = now
+        self._steps_seen = 0
+
+    def _is_worth_numpy(self, steps: int) -> bool:
+        self._steps_seen += steps
+        is_paid_for = self._steps_seen > _WORTH_LOADING_NUMPY or "numpy" in sys.modules
+        return steps >= _NUMPY_FROM_STEPS and is_paid_for
 
     def add(self, start: float, end: float, amount: int) -> None:
         if not amount or end <= start:
             return
         times, levels = self._times, self._levels
         first, last = self._split(start), self._split(end)
-        if last - first < _NUMPY_FROM_STEPS:
+        if not self._is_worth_numpy(last - first):
             for index in range(first, last):
                 levels[index] += amount
         else:
@@ -108,7 +116,7 @@ class Timeline:
             self._hours_until = end
         times = self._times
         first, last = bisect_right(times, start) - 1, bisect_left(times, end)
-        if last - first >= _NUMPY_FROM_STEPS:
+        if self._is_worth_numpy(last - first):
             return self._free_among_many(start, end, claim, shortest_s, slice(first, last))
         spans: list[Span] = []
         since: float | None = start

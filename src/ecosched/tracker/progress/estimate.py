@@ -1,7 +1,6 @@
 """From the first epochs of a run to the whole of it."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,6 +25,8 @@ class RunEstimate:
 
 def relative_error(costs: Sequence[float]) -> float:
     """The 90% half-width of the mean of two or more costs, as a share of it."""
+    import statistics  # slow to load, as below
+
     mean = statistics.fmean(costs)
     t90 = _T90[min(len(costs) - 1, len(_T90)) - 1]
     return t90 * statistics.stdev(costs) / math.sqrt(len(costs)) / mean if mean else 0.0
@@ -39,7 +40,7 @@ def _extrapolate(
         spread = math.hypot(min(relative_error(steady), _ONLY_WARM_UP), drift)
     else:
         spread = max(_ONE_STEADY_EPOCH if len(costs) > 1 else _ONLY_WARM_UP, drift)
-    seen, rest = sum(costs), statistics.fmean(steady) * remaining
+    seen, rest = sum(costs), math.fsum(steady) / len(steady) * remaining
     return seen + rest, (seen + rest / (1 + spread), seen + rest * (1 + spread))
 
 
@@ -69,6 +70,8 @@ def estimate_run(
 
 
 def _repeat(costs: Sequence[float]) -> tuple[float, tuple[float, float]]:
+    import statistics
+
     spread = _ONE_EARLIER_RUN if len(costs) == 1 else DRIFT
     return statistics.median(costs), (min(costs) / (1 + spread), max(costs) * (1 + spread))
 
