@@ -11,7 +11,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 3 -m "not (slow or packaging or frameworks or slurm or browser)"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 -m "(slow or packaging) and not (frameworks or slurm or browser)"
+	$(BIN)/pytest -q -n 3 -m "(slow or packaging) and not (frameworks or slurm or browser)"
 
 test-lowest: $(READY)
 	$(BIN)/uv venv --quiet --clear .venv-lowest
@@ -24,7 +24,7 @@ test-frameworks: $(READY) $(TORCH_READY)
 	$(BIN)/pytest -q -m frameworks
 
 test-slurm: $(READY) $(TORCH_READY)
-	$(BIN)/pytest -q -m slurm
+	$(BIN)/pytest -q -n 3 -m slurm
 
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser

@@ -130,7 +130,8 @@ class User:
         for process in psutil.process_iter():
             try:
                 ours = process.environ().get("ECOSCHED_HOME") == str(self.state)
-                if ours and module in " ".join(process.cmdline()):
+                words = " ".join(process.cmdline())
+                if (ours or f"far.runner {self.state}/" in words) and module in words:
                     found.append(process)
             except psutil.Error:
                 continue

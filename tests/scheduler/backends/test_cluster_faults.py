@@ -179,7 +179,8 @@ def test_check_finds_a_clock_that_is_off(me, user, lab):
     python = user.root / "python"
     python.write_text(
         f"#!{sys.executable}\nimport runpy, sys, time\nreal = time.time\n"
-        "time.time = lambda: real() + 7200\nrunpy.run_module(sys.argv[-1], run_name='__main__')"
+        "time.time = lambda: real() + 7200\n*_, name = sys.argv\ndel sys.argv[1:]\n"
+        "runpy.run_module(name, run_name='__main__')"
     )
     os.chmod(python, 0o755)
     result = me.add("east", "east", "--intensity", 100, "--python", python)

@@ -17,6 +17,7 @@ from ecosched.scheduler.admission import offers, submission
 from ecosched.scheduler.backends import transfer
 from ecosched.scheduler.backends.far import directives
 from ecosched.scheduler.backends.sites import Site, Sites
+from ecosched.scheduler.daemon import control
 from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.jobs.job import Kind
 from ecosched.scheduler.jobs.records import Handover
@@ -100,6 +101,16 @@ def test_only_a_job_that_its_site_has_given_up_changes_site(planner):
     planner.sites.note_trouble("clean", None)
     held, free = planner.queue.make_round()
     assert (held.siting.moving_to, free.site) == (None, "clean")
+
+
+def test_a_retry_with_a_duration_prices_every_node(planner):
+    planner.add("big", [100] * 5, slurm=True)
+    job = planner.submit("big", nodes=4, power_w=None)
+    control.cancel(planner.queue, job.id)
+    control.retry(planner.queue, job.id, {"duration": "1h"})
+    again = planner.queue.store.get(job.id)
+    assert again.estimate.energy_kwh == pytest.approx(2 * job.estimate.energy_kwh)
+    assert "4 CPU" in again.estimate.basis
 
 
 def test_figures_on_different_bases_never_rank_sites():

@@ -46,15 +46,6 @@ def test_a_moved_job_keeps_its_variables(user):
     assert (user.finish(job)["site"], user("logs", 1).stdout) == ("shed", "bar\n")
 
 
-def test_a_retry_with_a_duration_prices_every_node(user):
-    user("site", "add", "big", "--slurm", "--intensity=100")
-    options = ["--site=big", "--nodes=4", "--not-before=1h", "--duration=1h", "--detach"]
-    job = user.json("submit", *options, "true")
-    user("cancel", 1)
-    again = user.json("retry", 1, "--duration=2h")
-    assert again["predicted"]["energy_kwh"] == pytest.approx(2 * job["predicted"]["energy_kwh"])
-
-
 def test_a_retry_is_planned_afresh_after_a_start_by_hand(user):
     job = user.json("submit", *LATER, "sleep", 100)
     user("start", 1)
