@@ -31,6 +31,7 @@ def test_one_job_has_its_figures_and_their_sources(lab):
     assert (job["actual"]["energy_kwh"], job["actual"]["co2_g"]) == pytest.approx((6, 1050))
     assert job["saving_g"] == pytest.approx(
         {"shifted": 1500, "pilot": 50, "pauses": 0, "transfer": 0, "net": 1450}
+        | {"by_waiting": 1450, "by_moving": 0}
     )
     assert [e["energy_kwh"] for e in job["epochs"]] == pytest.approx([0.75, 0.75, 2.25, 2.25])
     assert [e["co2_g"] for e in job["epochs"]] == pytest.approx([75, 75, 450, 450])

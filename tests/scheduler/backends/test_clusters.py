@@ -208,7 +208,7 @@ def test_files_travel_both_ways_and_odd_text_stays_text(me, user, lab, slurm):
     moved = job["transfer"]
     assert moved["co2_g"] == pytest.approx(moved["bytes"] / 1e9 * 0.06 * 400)
     gross_g = job["run_now_co2_g"] - job["actual"]["co2_g"]
-    assert job["saved_co2_g"] == pytest.approx(gross_g - moved["co2_g"])
+    assert job["saved_co2_g"] == pytest.approx(gross_g)  # starting at once sends them too
 
 
 def test_a_job_moves_until_it_starts_and_runs_once(me, user, lab):

@@ -13,6 +13,9 @@ from ecosched.config import Config
 from ecosched.data import regions
 from ecosched.data.grid import Grid, bundled
 from ecosched.errors import InputError
+from ecosched.reports.figures.view import JobView
+from ecosched.reports.sections.one_job import saving_line
+from ecosched.reports.sections.sites import moved_from
 from ecosched.scheduler.admission import offers, submission
 from ecosched.scheduler.backends import transfer
 from ecosched.scheduler.backends.far import directives
@@ -75,6 +78,24 @@ def test_site_and_window_are_chosen_together(planner):
     assert (job.prediction.co2_g, job.prediction.run_now_co2_g) == pytest.approx((25, 100))
     assert job.expected == job.prediction
     assert planner.submit("windy", "steady", deadline=planner.now + HOUR).site == "steady"
+
+
+def test_waiting_and_moving_are_told_apart_and_never_against_an_unfit_site(planner):
+    planner.add("windy", [500, 500, 50, 500, 500], shared=True)
+    planner.add("coal", [900] * 5, shared=True)
+    planner.add("down", [2000] * 5, shared=True)
+    planner.sites.note_trouble("down", "Connection refused")
+
+    def saving(*names):
+        view = JobView(planner.submit(*names), None, [])
+        return view.saved_by_waiting_g, view.saved_by_moving_g, moved_from(view.job)
+
+    assert saving("windy", "coal") == (pytest.approx(225), 0, None)
+    assert saving("coal", "windy") == (pytest.approx(225), pytest.approx(200), "coal")
+    assert saving("down", "windy") == (pytest.approx(225), 0, None)
+    assert saving("down", "coal", "windy") == (pytest.approx(225), pytest.approx(200), "coal")
+    said = saving_line(JobView(planner.submit("coal", "windy"), None, []))
+    assert said.endswith("225 g by waiting and 200 g by moving from coal")
 
 
 def test_pue_transfer_and_a_full_site_each_count(planner):

@@ -32,6 +32,8 @@ class Saving:
     pauses: float | None  # None once the samples are gone; `shifted` is then net of them
     transfer: float
     net: float
+    by_waiting: float | None  # these two add up to `net`
+    by_moving: float | None
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,8 @@ class Account:
         pauses: float | None = 0.0
         if view.actual and view.actual.paused_energy_kwh:
             pauses = self.record.priced_pauses(self.priced_with) if self.priced_with else None
-        transfer = view.job.transfer.co2_g
-        return Saving(net + pilot + (pauses or 0) + transfer, pilot, pauses, transfer, net)
+        transfer, causes = view.moving_cost_g, (view.saved_by_waiting_g, view.saved_by_moving_g)
+        return Saving(net + pilot + (pauses or 0) + transfer, pilot, pauses, transfer, net, *causes)
 
     @cached_property
     def epochs(self) -> list[Epochs]:

@@ -39,6 +39,8 @@ def totals(views: Sequence[JobView]) -> dict[str, Any]:
         "overhead_co2_g": known_sum(usage.co2_g for usage in extra),
         "run_now_co2_g": known_sum(view.run_now_co2_g for view in ran),
         "saved_co2_g": known_sum(view.saved_co2_g for view in ran),
+        "saved_by_waiting_co2_g": known_sum(view.saved_by_waiting_g for view in ran),
+        "saved_by_moving_co2_g": known_sum(view.saved_by_moving_g for view in ran),
     }
     if not adds_up(views):
         added |= {key: None for key in added if key.endswith("co2_g")}

@@ -115,7 +115,29 @@ class JobView:
         pilot_g = self.job.pilot.co2_g if self.job.pilot else 0.0
         if run_now_g is None or scheduled_g is None or pilot_g is None:
             return None
-        return run_now_g - scheduled_g - pilot_g - self.job.transfer.co2_g
+        return run_now_g - scheduled_g - pilot_g - self.moving_cost_g
+
+    @property
+    def moving_cost_g(self) -> float:
+        """Starting at once on the same site would have sent the same files."""
+        return self.job.transfer.co2_g if self.job.first_site != self.job.site else 0.0
+
+    @property
+    def saved_by_moving_g(self) -> float | None:
+        """Starting at once where it ran, against doing so on its first site."""
+        if self.saved_co2_g is None or self.run_now_co2_g is None:
+            return None
+        if self.job.first_site == self.job.site:
+            return 0.0
+        priced = self.actual or self.job.expected
+        there_g = priced.run_now_there_co2_g if priced else None
+        return None if there_g is None else self.run_now_co2_g - there_g - self.moving_cost_g
+
+    @property
+    def saved_by_waiting_g(self) -> float | None:
+        """The rest of the saving, so net of the pilot and of pauses."""
+        saved_g, by_moving_g = self.saved_co2_g, self.saved_by_moving_g
+        return None if saved_g is None or by_moving_g is None else saved_g - by_moving_g
 
     def error_pct(self) -> dict[str, float | None] | None:
         """How far each prediction was above what a whole run used."""

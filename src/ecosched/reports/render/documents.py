@@ -113,6 +113,7 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "error_pct": view.error_pct(),
         "run_now_co2_g": view.run_now_co2_g,
         "saved_co2_g": view.saved_co2_g,
+        **sites.savings(view),
         "warnings": view.warnings,
         "notes": view.notes,
     }

@@ -22,7 +22,7 @@ from ecosched.reports.figures.rates import Cost, Rates, equivalents
 from ecosched.reports.figures.summary import LABELS, Summary, adds_up, totals
 from ecosched.reports.figures.view import JobView
 from ecosched.reports.render.documents import Document, job_document
-from ecosched.reports.sections import many_jobs, one_job, sources
+from ecosched.reports.sections import many_jobs, one_job, sites, sources
 from ecosched.reports.sections.sources import grid_line
 from ecosched.reports.sections.wording import Table, counted
 from ecosched.scheduler.accounting.imports import run_id
@@ -34,6 +34,7 @@ COLUMNS = """
     ram_method predicted_duration_s predicted_energy_kwh predicted_co2_g run_now_co2_g saved_co2_g
     pilot_energy_kwh pilot_co2_g paused_s gpu_hours epochs steps peak_memory_bytes
     peak_gpu_memory_bytes pue intensity_source intensity_basis cost currency sci_g
+    saved_by_waiting_co2_g saved_by_moving_co2_g moved_from
 """
 CODECARBON_COLUMNS = """
     timestamp project_name run_id experiment_id duration emissions emissions_rate cpu_power
@@ -100,6 +101,7 @@ def _row(view: JobView, summary: Summary) -> dict[str, Any]:
         "partial": view.partial,
         "run_now_co2_g": view.run_now_co2_g,
         "saved_co2_g": view.saved_co2_g,
+        **sites.savings(view),
         "gpu_hours": view.gpu_hours,
         "epochs": usage.work and usage.work.epochs,
         "steps": usage.work and usage.work.steps,
@@ -166,6 +168,8 @@ _HELP = {
     "energy_joules": "Energy of all their runs, PUE included.",
     "co2_grams": "CO2 of all their runs.",
     "saved_co2_grams": "CO2 saved against starting at submission; may be negative.",
+    "saved_by_waiting_co2_grams": "The part of that which waiting saved.",
+    "saved_by_moving_co2_grams": "The part of that which running on another site saved.",
     "overhead_energy_joules": "Energy of pilots and earlier attempts.",
     "overhead_co2_grams": "CO2 of pilots and earlier attempts.",
     "job_duration_seconds": "A run's time so far, without pauses.",
@@ -173,6 +177,8 @@ _HELP = {
     "job_component_energy_joules": "A run's energy, by component.",
     "job_co2_grams": "A run's CO2 so far.",
     "job_saved_co2_grams": "CO2 that a run saved against starting at submission.",
+    "job_saved_by_waiting_co2_grams": "The part of that which waiting saved.",
+    "job_saved_by_moving_co2_grams": "The part of that which leaving the site moved_from saved.",
     "job_predicted_duration_seconds": "Duration as predicted at submission.",
     "job_predicted_energy_joules": "Energy as predicted at submission.",
     "job_predicted_co2_grams": "CO2 as predicted at submission.",
@@ -215,6 +221,9 @@ def _of_job(view: JobView, summary: Summary) -> Iterator[_Sample]:
         yield "job_energy_joules", labels, _joules(usage.energy_kwh)
         yield "job_co2_grams", labels, usage.co2_g
         yield "job_saved_co2_grams", labels, view.saved_co2_g
+        yield "job_saved_by_waiting_co2_grams", labels, view.saved_by_waiting_g
+        origin = _labels(moved_from=sites.moved_from(job))
+        yield "job_saved_by_moving_co2_grams", f"{labels},{origin}", view.saved_by_moving_g
         for name, part in usage.components.items():
             more = _labels(component=name, method=part.method)
             yield "job_component_energy_joules", f"{labels},{more}", _joules(part.energy_kwh)
@@ -229,7 +238,7 @@ def _samples(summary: Summary) -> Iterator[_Sample]:
         yield "jobs", _labels(status=status), count
     for prefix in ("", "overhead_"):
         yield f"{prefix}energy_joules", "", _joules(summary.totals[f"{prefix}energy_kwh"])
-    for prefix in ("", "overhead_", "saved_"):
+    for prefix in ("", "overhead_", "saved_", "saved_by_waiting_", "saved_by_moving_"):
         yield f"{prefix}co2_grams", "", summary.totals[f"{prefix}co2_g"]
     for view in summary.views:
         yield from _of_job(view, summary)

@@ -9,7 +9,7 @@ from ecosched.formats.times import clock
 from ecosched.reports.figures import rates, summary
 from ecosched.reports.figures.summary import LABELS, Summary
 from ecosched.reports.figures.view import JobView, moment_of, without_rounding
-from ecosched.reports.sections import sources
+from ecosched.reports.sections import sites, sources
 from ecosched.reports.sections.one_job import WALL_NOTE
 from ecosched.reports.sections.wording import Section, Table, counted, percent, shown
 from ecosched.scheduler.jobs.job import Kind
@@ -35,6 +35,7 @@ def saving_line(book: Summary) -> str | None:
     return (
         f"{units.mass(saved_g)} ({saved_g / run_now_g:.1%}) against starting each at submission "
         f"({units.mass(run_now_g)}), net of pilots, pauses and transfers"
+        + sites.saving_split(book.ran)
     )
 
 
@@ -69,7 +70,7 @@ def _totals(book: Summary) -> Section:
 
 
 def trend_table(book: Summary) -> Table:
-    rows = []
+    rows, split = [], {"By moving": "saved_by_moving_co2_g"} if sites.saving_split(book.ran) else {}
     for key, views in book.groups.items():
         total, cost = summary.totals(views), book.cost_of(views)
         rows.append(
@@ -78,12 +79,12 @@ def trend_table(book: Summary) -> Table:
                 f"{len(views):,}",
                 shown(total["energy_kwh"], units.energy),
                 shown(total["co2_g"], units.mass),
-                shown(total["saved_co2_g"], units.mass),
+                *(shown(total[name], units.mass) for name in ("saved_co2_g", *split.values())),
                 *([shown(cost.total, book.rates.money)] if cost else []),
             ]
         )
     first = "Week of" if book.by == "week" else book.by.capitalize()
-    header = [first, "Runs", "Energy", "CO2", "Saved", "Cost"][: len(rows[0])]
+    header = [first, "Runs", "Energy", "CO2", "Saved", *split, "Cost"][: len(rows[0])]
     return Table(header, rows)
 
 

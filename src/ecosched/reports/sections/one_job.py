@@ -132,14 +132,14 @@ def saving_line(view: JobView) -> str | None:
     costs = {
         "the pilot": view.job.pilot,
         "pauses": view.actual and view.actual.paused_energy_kwh,
-        "the transfer": view.job.transfer.co2_g,
+        "the transfer": view.moving_cost_g,
     }
     net = " and ".join(name for name, cost in costs.items() if cost)
     when = "at submission" if view.actual else "now"
     when = "at its tick" if view.job.kind == Kind.SCHEDULE else when
     when += sites.baseline(view.job)
     text = f"{units.mass(saved_g)}{share} against starting {when} ({units.mass(run_now_g)})"
-    return f"{text}, net of {net}" if net else text
+    return (f"{text}, net of {net}" if net else text) + sites.saving_split([view])
 
 
 def _saving(account: Account, brief: bool) -> Section:

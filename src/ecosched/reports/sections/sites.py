@@ -1,15 +1,42 @@
 """What reports say about where a job runs. For a job without --site, next to nothing."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ecosched.formats import units
 from ecosched.formats.times import iso
+from ecosched.reports.figures.view import JobView, known_sum, without_rounding
 from ecosched.scheduler.jobs.job import Job, State
 from ecosched.scheduler.jobs.records import LOCAL, TRANSFER_KWH_PER_GB, Offer
 
 
 def baseline(job: Job) -> str:
-    return f" on {job.siting.offers[0].site}" if job.siting.offers[1:] else ""
+    return f" on {job.first_site}" if job.siting.offers[1:] else ""
+
+
+def moved_from(job: Job) -> str | None:
+    return job.first_site if job.first_site != job.site else None
+
+
+def savings(view: JobView) -> dict[str, Any]:
+    return {
+        "saved_by_waiting_co2_g": view.saved_by_waiting_g,
+        "saved_by_moving_co2_g": view.saved_by_moving_g,
+        "moved_from": moved_from(view.job),
+    }
+
+
+def saving_split(views: Sequence[JobView]) -> str:
+    """To follow the saving of these jobs. Empty where none of them has moved."""
+    split = [view for view in views if view.saved_by_moving_g is not None]
+    if not (origins := sorted({site for view in split if (site := moved_from(view.job))})):
+        return ""
+    whole_g = known_sum(view.run_now_co2_g for view in split) or 0
+    waiting, moving = (
+        units.mass(without_rounding(known_sum(grams) or 0, whole_g))
+        for grams in ((v.saved_by_waiting_g for v in split), (v.saved_by_moving_g for v in split))
+    )
+    return f"; {waiting} by waiting and {moving} by moving from {', '.join(origins)}"
 
 
 def state(job: Job, text: str) -> str:

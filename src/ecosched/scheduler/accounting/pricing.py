@@ -57,7 +57,7 @@ def price_run(
     started_at, ended_at, pue = recorded[0][1], recorded[-1][2].time, job.pue
     meters, lasts = [part.meter_state() for part, _, _ in recorded], [r[2] for r in recorded]
     notes = list(dict.fromkeys(note for state in meters for note in state.notes))
-    series = emitted_g = run_now_g = None
+    series = emitted_g = run_now_g = there_g = None
     try:
         series = folder.grid().series(min(job.queued_at, started_at), max(ended_at, started_at))
         first_choice, usual = job.on_first_site(), series
@@ -73,6 +73,9 @@ def price_run(
             emitted_g += co2_g(thinned(part, most_samples), series, pue)
             unbroken = _unbroken(thinned(part, most_samples))
             run_now_g += co2_g(unbroken, usual, first_choice.pue, instead_at - began_at)
+            if first_choice is not job:
+                unbroken = _unbroken(thinned(part, most_samples))
+                there_g = (there_g or 0) + co2_g(unbroken, series, pue, instead_at - began_at)
             instead_at += last.active_s
         if not series.covers(started_at, ended_at):
             notes.append(
@@ -103,6 +106,7 @@ def price_run(
         peak_memory_bytes=_peak(state.peak_memory_bytes for state in meters),
         peak_gpu_memory_bytes=_peak(state.peak_gpu_memory_bytes for state in meters),
         work=_work_of(recorded[-1][0]),
+        run_now_there_co2_g=there_g,
     )
     return usage, series
 

@@ -73,6 +73,7 @@ def _repriced(store: Store, job: Job) -> Job:
         if usage is None or (new := by_start.get(usage.started_at)) is None:
             return usage
         notes = new.notes if usage.co2_g is None else usage.notes  # they said why it had none
+        usage = replace(usage, run_now_there_co2_g=new.run_now_there_co2_g)
         return replace(usage, co2_g=new.co2_g, run_now_co2_g=new.run_now_co2_g, notes=notes)
 
     job = replace(job, actual=again(job.actual))

@@ -116,7 +116,7 @@ def _offers(
         source, send_bytes = grids[site.name].source, 0 if site.shared else size_bytes
         sending = send_bytes, transfer_co2_g(send_bytes, list(grids.values()))
         pue, down = site.pue or source.pue or 1.0, Sites(home).is_down(site.name)
-        offers[site.name] = Offer(site.name, source, pue, *sending, unreachable=down)
+        offers[site.name] = Offer(site.name, source, pue, *sending, unfit=down, unreachable=down)
     return offers
 
 

@@ -147,7 +147,8 @@ class Job:
     @property
     def all_warnings(self) -> list[str]:
         of_plan = self.plan.warning if self.plan and self.state != State.DONE else None
-        return [*self.warnings, *filter(None, [of_plan])]
+        of_site = self.siting.danger if self.siting.handover else None
+        return [*self.warnings, *filter(None, [of_plan, of_site])]
 
     @property
     def awaits_settling(self) -> bool:
@@ -217,8 +218,13 @@ class Job:
 
     def on_first_site(self) -> "Job":
         """As savings are counted against it."""
-        first = self.siting.offers[0].site if self.siting.offers else self.site
-        return self if first == self.site else self.on_site(first)
+        return self if self.first_site == self.site else self.on_site(self.first_site)
+
+    @property
+    def first_site(self) -> str:
+        """The first that was named and could have run it."""
+        fit = (o.site for o in self.siting.offers if o.site == self.site or not o.unfit)
+        return next(fit, self.site)
 
 
 def with_alternatives(jobs: Sequence[Job]) -> list[Job]:

@@ -31,6 +31,7 @@ class Captured:
     w_per_gpu: float = 0.0
     digests: dict[str, str] = field(default_factory=dict)  # of the job's files
     directives: tuple[str, ...] = ()  # a batch script's #SBATCH lines
+    script: str | None = None  # its text, since sbatch too runs a script as it was submitted
     pilot: PilotSpec | None = None
     snapshot_of: str | None = None  # its schedule's key, if it shares that one's snapshot
 
@@ -71,6 +72,7 @@ class Prediction:
     co2_g: float
     co2_range_g: tuple[float, float]
     run_now_co2_g: float
+    run_now_there_co2_g: float | None = None  # as in `Usage`
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,7 @@ class Usage:
     peak_memory_bytes: int | None = None
     peak_gpu_memory_bytes: int | None = None
     work: Work | None = None
+    run_now_there_co2_g: float | None = None  # of one that moved: at submission, where it ran
 
     def after(self, earlier: "Usage | None") -> "Usage":
         """Both together, for pilots on several sites."""
@@ -153,6 +156,8 @@ class Offer:
     send_co2_g: float = 0.0
     estimate: Estimate | None = None  # its own, under --pilot-each
     piloted: bool = False
+    unfit: bool = False  # it could not have run the job at once, so no saving is counted against it
+    full: bool = False  # the job has left its queue, to meet its deadline
     # As of the latest comparison:
     start: float | None = None
     co2_g: float | None = None
@@ -168,6 +173,9 @@ class Handover:
     run_name: str  # of the folder here that mirrors it
     files_as_of: float
     told: float | None = None  # the start that the site has confirmed
+    workspace: str | None = None  # the copy of the project that it shares with other runs there
+    part: int = 1  # one more for each time that Slurm has requeued it
+    after: tuple[str, ...] = ()  # the runs there that the site makes it wait for
 
 
 @dataclass(frozen=True)
@@ -184,12 +192,13 @@ class Transfer:
 class Siting:
     """Empty for a job that was never offered a site."""
 
-    offers: tuple[Offer, ...] = ()  # savings are counted against the first
+    offers: tuple[Offer, ...] = ()  # savings are counted against the first that is not unfit
     only: tuple[str, ...] | None = None  # those that `move` has left open
     handover: Handover | None = None
     moving_to: str | None = None
     unreachable: str | None = None  # why
     hindrance: str | None = None  # what else it waits for
+    danger: str | None = None  # to its deadline, from the site's queue
     slurm_id: str | None = None
     queue_wait_s: float | None = None  # from when it was due until the site started it
     transfer: Transfer = Transfer()

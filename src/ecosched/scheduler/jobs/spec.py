@@ -121,6 +121,9 @@ class JobSpec:
     # Only their names: values may be secrets, and stay in the job's private launch file.
     exported: tuple[str, ...] = option(
         "--env", parse_text, "NAME[=VALUE]", "A variable to send along.", many=True, only=_PLANNED)
+    include: tuple[str, ...] = option(
+        "--include", parse_text, "PATH", "Send this to a site although git ignores it.", many=True,
+        only=_PLANNED)
     nodes: int | None = option(
         "--nodes", whole(1, 10**6), "N", "Slurm nodes to use.", only=_PLANNED)
     slurm_options: tuple[str, ...] = option(

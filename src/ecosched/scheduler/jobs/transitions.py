@@ -229,7 +229,9 @@ def site_moved(job: Job, offers: tuple[Offer, ...], names: tuple[str, ...]) -> C
 
 
 def pilot_diverted(job: Job, site: str) -> Change:
-    siting = job.siting.with_offer(replace(job.siting.offer(job.site), unreachable=True))
+    siting = job.siting.with_offer(
+        replace(job.siting.offer(job.site), unreachable=True, unfit=True)
+    )
     after = replace(job, siting=siting).on_site(site)
     return _leave([PILOTING], job, after, f"Its pilot goes to {site} instead.")
 

@@ -38,13 +38,21 @@ class Chooser:
         there = job.on_site(offer.site)
         placed = self._place([there if j.key == job.key else j for j in jobs], offer.site)
         there = placed.get(job.key, there)
+        unreachable = self._capacity_of(offer.site).unreachable
+        is_first_look = offer.start is None
         return replace(
             offer,
+            unfit=offer.unfit or self._lacks_gpus(job, offer) or (unreachable and is_first_look),
             start=there.plan.segments[0][0] if there.plan else None,
             co2_g=there.prediction.co2_g if there.prediction else None,
             late=bool(there.plan and there.plan.late),
-            unreachable=self._capacity_of(offer.site).unreachable,
+            unreachable=unreachable,
         )
+
+    def _lacks_gpus(self, job: Job, offer: Offer) -> bool:
+        capacity = self._capacity_of(offer.site)
+        gpus = capacity.gpus if capacity.has_own_queue else len(job.captured.visible_gpus)
+        return gpus < job.gpus
 
     def _best(self, job: Job, offers: Sequence[Offer]) -> str:
         margin_pct = job.spec.min_saving_pct * (_LEAST_GAIN_TO_MOVE if job.plan else 1)
@@ -53,9 +61,8 @@ class Chooser:
             stays, hurried = offer.site == job.site, job.hurry != Hurry.NONE or offer.late
             wait = ((offer.start or 0) - self._now) // job.leeway_s if hurried else 0.0
             co2_g = ((offer.co2_g or 0) + offer.send_co2_g) * max(1 - stays * margin_pct / 100, 0)
-            capacity = self._capacity_of(offer.site)
-            gpus = capacity.gpus if capacity.has_own_queue else len(job.captured.visible_gpus)
-            return gpus < job.gpus, offer.unreachable, offer.late, wait, co2_g, not stays
+            shut = offer.unreachable or offer.full
+            return self._lacks_gpus(job, offer), shut, offer.late, wait, co2_g, not stays
 
         planned = [offer for offer in offers if offer.co2_g is not None]
         return min(planned, key=rank).site if planned else job.site
@@ -87,7 +94,9 @@ class Chooser:
         span = job.queued_at, job.queued_at + first.estimate.duration_s
         with suppress(EcoschedError):
             run_now_g = first.estimate.energy_kwh * self._series_of(first, *span).mean(*span)
-            priced = replace(plan.prediction, run_now_co2_g=run_now_g)
+            there_g = plan.prediction.run_now_there_co2_g
+            there_g = plan.prediction.run_now_co2_g if there_g is None else there_g
+            priced = replace(plan.prediction, run_now_co2_g=run_now_g, run_now_there_co2_g=there_g)
             first_priced = priced if job.prediction is plan.prediction else job.prediction
             job = replace(job, plan=replace(plan, prediction=priced), prediction=first_priced)
         return job
