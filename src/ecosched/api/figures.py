@@ -39,9 +39,12 @@ class Predicted(Figures):
     duration_range_s: tuple[float, float]
     energy_range_kwh: tuple[float, float]
     co2_range_g: tuple[float, float] | None = None
+    at_least: bool = False
+    at_most: bool = False
 
     @classmethod
     def of(cls, estimate: "Estimate", priced: "Prediction | None") -> "Predicted":
         likely = estimate.duration_s, estimate.energy_kwh, priced.co2_g if priced else None
         ranges = estimate.duration_range_s, estimate.energy_range_kwh
-        return cls(*likely, *ranges, priced.co2_range_g if priced else None)
+        bounds = estimate.at_least, estimate.at_most
+        return cls(*likely, *ranges, priced.co2_range_g if priced else None, *bounds)

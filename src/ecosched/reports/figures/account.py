@@ -72,7 +72,7 @@ class Account:
 
     @cached_property
     def error_split(self) -> ErrorSplit | None:
-        job, actual = self.view.job, self.view.actual
+        job, actual = self.view.job, self.view.whole
         if self.view.partial or not (job.estimate and job.prediction and actual):
             return None
         if actual.co2_g is None or not job.estimate.energy_kwh:
@@ -82,7 +82,7 @@ class Account:
         rest = total - energy
         if job.source.kind in ("file", "constant"):  # the same figures priced both
             return ErrorSplit(total, energy, rest, rest, 0.0)
-        if not (self.forecast and self.priced_with):
+        if not (self.forecast and self.priced_with) or actual != self.view.actual:
             return ErrorSplit(total, energy, rest, None, None)
         grid = self.record.priced(self.forecast) - self.record.priced(self.priced_with)
         moved = without_rounding(grid, actual.co2_g) != 0

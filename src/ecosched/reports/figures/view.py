@@ -1,11 +1,13 @@
 """A job with everything that a report on it needs."""
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ecosched.formats import units
 from ecosched.formats.numbers import ROUNDING
+from ecosched.scheduler.accounting.attempts import whole_usage
 from ecosched.scheduler.accounting.pricing import Prospect, price_run, prospect
 from ecosched.scheduler.accounting.samples import MOST_SAMPLES
 from ecosched.scheduler.backends.registry import Backends
@@ -31,6 +33,15 @@ def status_of(job: Job) -> str:
     return "imported" if job.kind == Kind.IMPORTED else job.outcome or job.state
 
 
+def _outgrown(job: Job, ahead: Prospect) -> list[str]:
+    if (late_s := ahead.overshoot_s(job, time.time())) > 0:
+        how = f"about {units.duration(late_s)}" if ahead.left_s else "some time"
+        return [f"Its deadline is in danger: at this pace it ends {how} after it."]
+    if job.estimate and job.deadline and not (ahead.left_s or ahead.estimate):
+        return ["It has run longer than its estimate, so it may miss its deadline."]
+    return []
+
+
 @dataclass(frozen=True)
 class JobView:
     job: Job
@@ -53,6 +64,7 @@ class JobView:
             folder = JobFolder(home, job)
             actual, _ = price_run(job, folder, folder.run(), most_samples)
             ahead = prospect(job, folder.run())
+            warnings += _outgrown(job, ahead)
         elif job.state == State.WAITING and backends:
             from ecosched.scheduler.admission import history
 
@@ -86,6 +98,11 @@ class JobView:
     @property
     def gpu_hours(self) -> float | None:
         return self.gpus * self.actual.duration_s / units.HOUR_S if self.actual else None
+
+    @property
+    def whole(self) -> Usage | None:
+        """What a prediction is judged by: a job that resumed has all its attempts in it."""
+        return self.actual if self.partial else whole_usage(self.job)
 
     @property
     def partial(self) -> bool:
@@ -141,7 +158,7 @@ class JobView:
 
     def error_pct(self) -> dict[str, float | None] | None:
         """How far each prediction was above what a whole run used."""
-        estimate, prediction, actual = self.job.estimate, self.job.prediction, self.actual
+        estimate, prediction, actual = self.job.estimate, self.job.prediction, self.whole
         if self.partial or not (estimate and prediction and actual):
             return None
         pairs = {
@@ -183,7 +200,7 @@ def _as_range(ends: tuple[float, float] | None) -> tuple[float, float] | None:
 
 
 def figures(view: JobView) -> list[Figure]:
-    estimate, prediction, actual = view.job.estimate, view.job.prediction, view.actual
+    estimate, prediction, actual = view.job.estimate, view.job.prediction, view.whole
     unknown = None, None
     duration = (estimate.duration_s, estimate.duration_range_s) if estimate else unknown
     energy = (estimate.energy_kwh, estimate.energy_range_kwh) if estimate else unknown

@@ -7,7 +7,7 @@ from ecosched.formats.times import clock
 from ecosched.reports.figures.view import JobView, status_of
 from ecosched.reports.render.terminal import paragraph, table
 from ecosched.reports.sections import sites
-from ecosched.reports.sections.wording import UNKNOWN, shown
+from ecosched.reports.sections.wording import UNKNOWN, roughly, shown
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import LOCAL
 
@@ -98,13 +98,12 @@ def queue(views: Sequence[JobView], now: float) -> str:
                 when = f"after job {job.spec.after[-1]}"
             elif not (job.has_processes or job.started_at) and (job.planned_start or 0) <= now:
                 when = "next free slot"
-            duration = shown(
-                job.estimate.duration_s if job.estimate else None, lambda s: f"~{units.duration(s)}"
-            )
-            co2 = shown(job.expected.co2_g if job.expected else None, lambda g: f"~{units.mass(g)}")
+            duration = roughly(job.estimate, job.estimate.duration_s if job.estimate else None)
+            co2 = roughly(job.estimate, job.expected.co2_g if job.expected else None, units.mass)
         state = status_of(job)
         if ahead := view.prospect:
             state += "" if ahead.share_done is None else f" {int(100 * ahead.share_done)}%"
-            duration = shown(ahead.left_s, lambda s: f"~{units.duration(s)} left")
+            duration = roughly(ahead.estimate or job.estimate, ahead.left_s)
+            duration += " left" * bool(ahead.left_s)
         rows.append([str(job.id), job.name, sites.state(job, state), when, duration, co2])
     return table(["ID", "Name", "State", "Start", "Duration", "CO2"], rows, may_wrap=1)

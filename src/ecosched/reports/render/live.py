@@ -11,7 +11,7 @@ from ecosched.reports.figures.view import JobView, known_sum
 from ecosched.reports.render import terminal
 from ecosched.reports.render.terminal import chart
 from ecosched.reports.sections import sites
-from ecosched.reports.sections.wording import shown
+from ecosched.reports.sections.wording import roughly, shown
 from ecosched.scheduler.jobs.job import State
 
 _BAR = 10
@@ -46,6 +46,11 @@ def _progress(view: JobView) -> str:
     return f"{bar} {int(100 * ahead.share_done)}%"
 
 
+def _left(view: JobView) -> str:
+    ahead = view.prospect
+    return roughly((ahead and ahead.estimate) or view.job.estimate, ahead.left_s if ahead else None)
+
+
 def _more(views: Sequence[JobView], most: int) -> list[str]:
     return [f"and {len(views) - most:,} more"] * (len(views) > most)
 
@@ -56,9 +61,7 @@ def _active(views: Sequence[JobView], now: float, most: int) -> list[str]:
             str(view.job.id),
             view.job.name,
             _progress(view),
-            shown(
-                view.prospect.left_s if view.prospect else None, lambda s: f"~{units.duration(s)}"
-            ),
+            _left(view),
             shown(power_w(view, now), _watts),
             shown(view.actual.co2_g if view.actual else None, units.mass),
         ]
@@ -92,8 +95,8 @@ def _coming(views: Sequence[JobView], now: float, most: int) -> list[str]:
                 str(job.id),
                 job.name,
                 when,
-                shown(window[1] - window[0] if window else None, lambda s: f"~{units.duration(s)}"),
-                shown(job.expected.co2_g if job.expected else None, lambda g: f"~{units.mass(g)}"),
+                roughly(job.estimate, window[1] - window[0] if window else None),
+                roughly(job.estimate, job.expected.co2_g if job.expected else None, units.mass),
             ]
         )
     header = ["ID", "Coming", "Start", "For", "CO2"]

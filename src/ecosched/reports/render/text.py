@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from ecosched.config import Config
@@ -64,10 +65,11 @@ def _prediction(view: JobView) -> list[str]:
     if not (job.estimate and job.prediction):
         return []
     estimate, prediction = job.estimate, job.prediction
+    told = partial(ranged, estimate)
     return [
-        field("Duration", ranged(estimate.duration_s, estimate.duration_range_s, units.duration)),
-        field("Energy", ranged(estimate.energy_kwh, estimate.energy_range_kwh, units.energy)),
-        field("CO2", ranged(prediction.co2_g, prediction.co2_range_g, units.mass)),
+        field("Duration", told(estimate.duration_s, estimate.duration_range_s, units.duration)),
+        field("Energy", told(estimate.energy_kwh, estimate.energy_range_kwh, units.energy)),
+        field("CO2", told(prediction.co2_g, prediction.co2_range_g, units.mass)),
         field("Basis", estimate.basis),
     ]
 

@@ -9,10 +9,10 @@ from ecosched.reports.figures.account import Account
 from ecosched.reports.figures.view import JobView, figures, without_rounding
 from ecosched.reports.sections import sites
 from ecosched.reports.sections.sources import caveats, grid_line
-from ecosched.reports.sections.wording import Section, Table, percent, shown, signed
+from ecosched.reports.sections.wording import Section, Table, bound, percent, shown, signed
 from ecosched.scheduler.accounting.samples import Epochs
 from ecosched.scheduler.jobs.job import Kind, State
-from ecosched.scheduler.jobs.records import Usage
+from ecosched.scheduler.jobs.records import Estimate, Usage
 
 WALL_NOTE = (
     "Energy counts the CPU, GPU and RAM, times the PUE. A wall meter reads more: the power supply, "
@@ -30,12 +30,15 @@ def comparison_table(view: JobView) -> Table:
     every = figures(view)
     columns = {"": [figure.label for figure in every]}
     if view.job.estimate or not view.actual:
-        columns["Predicted"] = [shown(figure.predicted, figure.as_text) for figure in every]
-    if any(figure.bounds for figure in every):
+        columns["Predicted"] = [
+            bound(view.job.estimate) + shown(figure.predicted, figure.as_text) for figure in every
+        ]
+    if any(figure.bounds for figure in every) and not bound(view.job.estimate):
         columns["Range"] = [
             " to ".join(map(f.as_text, f.bounds)) if f.bounds else "-" for f in every
         ]
     actual = "Actual (partial)" if view.actual and view.partial else "Actual"
+    actual = "All attempts" if view.whole != view.actual else actual
     columns[actual] = [shown(figure.actual, figure.as_text) for figure in every]
     if view.error_pct():
         columns["Error"] = [shown(figure.error_pct, percent) for figure in every]
@@ -79,7 +82,11 @@ def _run(account: Account) -> Section:
     return Section("run", "The run" if actual else "The job", facts=facts)
 
 
-def ranged(value: float, bounds: tuple[float, float], as_text: Callable[[float], str]) -> str:
+def ranged(
+    of: Estimate, value: float, bounds: tuple[float, float], as_text: Callable[[float], str]
+) -> str:
+    if words := bound(of):
+        return words + as_text(value)
     low, high = map(as_text, bounds)
     return as_text(value) if low == high else f"{as_text(value)} ({low} to {high})"
 
@@ -87,11 +94,12 @@ def ranged(value: float, bounds: tuple[float, float], as_text: Callable[[float],
 def prospect_facts(view: JobView) -> list[tuple[str, str]]:
     ahead, facts = view.prospect, []
     if ahead and ahead.progress:
-        left = f", about {units.duration(ahead.left_s)} left" if ahead.left_s else ""
+        about = bound(ahead.estimate or view.job.estimate) or "about "
+        left = f", {about}{units.duration(ahead.left_s)} left" if ahead.left_s else ""
         facts.append(("Progress", ahead.progress.describe() + left))
     if ahead and (now := ahead.estimate):
-        duration = ranged(now.duration_s, now.duration_range_s, units.duration)
-        energy = ranged(now.energy_kwh, now.energy_range_kwh, units.energy)
+        duration = ranged(now, now.duration_s, now.duration_range_s, units.duration)
+        energy = ranged(now, now.energy_kwh, now.energy_range_kwh, units.energy)
         facts.append(("Expected", f"{duration} in all, {energy}"))
     return facts
 

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ecosched.formats import units
+from ecosched.scheduler.jobs.records import Estimate
+
 UNKNOWN = "-"
 
 
@@ -28,6 +31,19 @@ class Section:
 
 def shown(value: float | None, as_text: Callable[[float], str]) -> str:
     return UNKNOWN if value is None else as_text(value)
+
+
+def bound(estimate: Estimate | None) -> str:
+    """What to put before a figure that is only a bound."""
+    if estimate and estimate.at_least:
+        return "at least "
+    return "at most " if estimate and estimate.at_most else ""
+
+
+def roughly(
+    of: Estimate | None, value: float | None, as_text: Callable[[float], str] = units.duration
+) -> str:
+    return UNKNOWN if value is None else (bound(of) or "~") + as_text(value)
 
 
 def signed(value: float, as_text: Callable[[float], str]) -> str:

@@ -1,7 +1,7 @@
 """What a run has used and emitted, and how far it has come."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ecosched.data.series import Series
@@ -136,11 +136,12 @@ def _work_of(run: RunDir) -> Work | None:
         return None
     done, total, per_epoch = progress.done, progress.total, progress.steps_per_epoch
     if progress.unit != "epoch":
-        return Work(steps=done, total_steps=total)
+        return Work(steps=done, total_steps=total, skipped=progress.skipped)
     done = max(done, max((epoch for epoch, _ in run.epoch_ends()), default=0))
     if not per_epoch:
-        return Work(epochs=done, total_epochs=total)
-    return Work(done, round(done * per_epoch), total, total and round(total * per_epoch))
+        return Work(epochs=done, total_epochs=total, skipped=progress.skipped)
+    steps = round(done * per_epoch)
+    return Work(done, steps, total, total and round(total * per_epoch), progress.skipped)
 
 
 @dataclass(frozen=True)
@@ -151,18 +152,29 @@ class Prospect:
 
     @property
     def share_done(self) -> float | None:
+        """Unknown where more work may follow, and never all of it: the job is still running."""
         progress = self.progress
-        return min(progress.done / progress.total, 1.0) if progress and progress.total else None
+        if not (progress and progress.total) or progress.doubt or progress.done > progress.total:
+            return None
+        return min(progress.done / progress.total, 0.99)
+
+    def overshoot_s(self, job: Job, now: float) -> float:
+        """How far past its deadline the job ends at its present pace, unless it stops early."""
+        return now + (self.left_s or 0.0) - job.deadline if job.deadline else 0.0
 
 
 def prospect(job: Job, run: RunDir) -> Prospect:
     status = run.status()
     progress, estimate = status.progress if status else None, None
     # A lone counter may be one stage of the job, where a history or the user covered all of it.
-    outranked = progress and progress.may_repeat and job.estimate and not job.pilot
+    partial = progress and (progress.may_repeat or progress.doubt)
+    short = not (status and status.estimate and status.estimate.duration_s > job.longest_s)
+    outranked = partial and short and job.estimate and not job.pilot
     restarted = len(parts_of(run)) > 1  # so this part has not seen the whole run
     if progress and status and status.estimate and not (outranked or restarted):
         estimate = Estimate.of(status.estimate, job.pue, f"From {progress.describe()}.")
+        at_least = bool(progress.doubt)
+        estimate = replace(estimate, at_least=at_least, at_most=progress.at_most and not at_least)
     expected = estimate or job.estimate
     left_s = expected.duration_s - time_worked_s(run) if expected else 0.0
     return Prospect(None if outranked else progress, estimate, left_s if left_s > 0 else None)

@@ -8,6 +8,7 @@ from ecosched.data.grid import Grid
 from ecosched.errors import InputError
 from ecosched.formats import units
 from ecosched.formats.units import JOULES_PER_KWH
+from ecosched.scheduler.accounting.attempts import whole_usage
 from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import Estimate, Usage
 from ecosched.tracker.meters import hardware
@@ -56,7 +57,7 @@ def from_pilot(job: Job, run: RunDir, usage: Usage, finished: bool) -> Estimate:
 
 def from_history(job: Job, earlier: Sequence[Job]) -> Estimate:
     """`earlier` are jobs that succeeded, the newest first."""
-    runs = [(other.actual, other.pue) for other in earlier if other.actual]
+    runs = [(usage, other.pue) for other in earlier if (usage := whole_usage(other))]
     whole = estimate_repeat(
         [
             (u.duration_s, (u.energy_kwh - u.paused_energy_kwh) / pue * JOULES_PER_KWH)

@@ -148,7 +148,8 @@ class Job:
     def all_warnings(self) -> list[str]:
         of_plan = self.plan.warning if self.plan and self.state != State.DONE else None
         of_site = self.siting.danger if self.siting.handover else None
-        return [*self.warnings, *filter(None, [of_plan, of_site])]
+        of_estimate = self.estimate.warning if self.estimate and self.state != State.DONE else None
+        return [*self.warnings, *filter(None, [of_estimate, of_plan, of_site])]
 
     @property
     def awaits_settling(self) -> bool:

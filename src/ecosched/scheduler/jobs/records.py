@@ -45,6 +45,9 @@ class Estimate:
     energy_kwh: float
     energy_range_kwh: tuple[float, float]
     basis: str
+    at_least: bool = False  # there may be work that was not counted
+    at_most: bool = False  # it is for a cap, and the job may stop early
+    warning: str | None = None  # for a lower bound: what was seen, and which option settles it
 
     @classmethod
     def of(cls, run: RunEstimate, pue: float, basis: str) -> "Estimate":
@@ -88,6 +91,7 @@ class Work:
     steps: float | None = None
     total_epochs: float | None = None
     total_steps: float | None = None
+    skipped: float = 0.0  # epochs, or else steps, that a checkpoint had done already
 
 
 @dataclass(frozen=True)

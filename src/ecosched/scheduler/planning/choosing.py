@@ -59,6 +59,7 @@ class Chooser:
 
         def rank(offer: Offer) -> tuple[bool, bool, bool, float, float, bool]:
             stays, hurried = offer.site == job.site, job.hurry != Hurry.NONE or offer.late
+            hurried = hurried or bool(job.estimate and job.estimate.at_least)
             wait = ((offer.start or 0) - self._now) // job.leeway_s if hurried else 0.0
             co2_g = ((offer.co2_g or 0) + offer.send_co2_g) * max(1 - stays * margin_pct / 100, 0)
             shut = offer.unreachable or offer.full

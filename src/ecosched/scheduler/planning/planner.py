@@ -193,6 +193,8 @@ def placement(board: Board, task: Task) -> Placement:
     ideal = board.ideal(task)
     crowded = spot != ideal and (spot is not task.former or board.beats(task, ideal, spot))
     warning = _warning(board, task) if late or task.starts_in else None
+    if not warning and any(other.ask.at_least for other in task.before):
+        warning = "It waits for a job of unknown length, so its deadline cannot be promised."
     if previous and spot is task.former and (previous.late, previous.crowded) == (late, crowded):
         reason = previous.reason
     else:
@@ -224,6 +226,8 @@ def _warning(board: Board, task: Task) -> str:
 def _reason(board: Board, task: Task, late: bool, crowded: bool) -> str:
     spot, ask = task.placed, task.ask
     if task.hurried:
+        if ask.hurry is Hurry.NONE:
+            return "It may take longer than its estimate, so it starts as soon as it can."
         if task.before:
             return "It starts as soon as the jobs that it waits for have ended."
         if crowded and ask.hurry is Hurry.POLITE:

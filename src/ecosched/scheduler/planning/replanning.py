@@ -16,6 +16,7 @@ from ecosched.data.series import Series
 from ecosched.errors import EcoschedError
 from ecosched.formats import units
 from ecosched.scheduler.accounting import budgets
+from ecosched.scheduler.accounting.pricing import prospect
 from ecosched.scheduler.jobs import dependencies, transitions
 from ecosched.scheduler.jobs.job import Job, Kind, State, with_alternatives
 from ecosched.scheduler.jobs.records import LOCAL, Hurry
@@ -142,6 +143,10 @@ class Replanner:
             ):
                 overran = time_worked_s(self._store.folder(job).run()) >= job.longest_s
                 return Cause("outran its estimate" if overran else "fell behind", job.id, overran)
+            on_time = job.share and job.state == State.RUNNING and job.plan and not job.plan.late
+            ahead = prospect(job, self._store.folder(job).run()) if on_time else None
+            if ahead and ahead.estimate and ahead.overshoot_s(job, now) > job.leeway_s:
+                return Cause("is slower than its estimate", job.id, is_overrun=True)
             unplanned = not (job.plan or job.held) and placement.is_plannable(job)
             if unplanned and all(o.plan and o.site == job.site for o in awaited.get(job.key, ())):
                 return Cause("arrived", job.id)

@@ -42,8 +42,8 @@ class Task:
         self.duration_s = max(ask.duration_s, pausing.CRUMB_S)
         self.longest_s = max(ask.longest_s, self.duration_s)
         self.started = ask.stage is not Stage.WAITING
-        self.hurried = ask.hurry is not Hurry.NONE
-        self.pausing = None if self.hurried else ask.pausing
+        self.hurried = ask.hurry is not Hurry.NONE or ask.at_least
+        self.pausing = ask.pausing if ask.hurry is Hurry.NONE else None
         self.fixed = ask.stage is Stage.RUNNING and not self.pausing
         self.movable = not self.fixed and ask.hurry is not Hurry.FIRST
         self.earliest = now if ask.stage is Stage.RUNNING else max(now, ask.earliest)
@@ -56,7 +56,7 @@ class Task:
         self.keeps = packing.claim(ask.pausing.keeps, ask.only_gpus) if ask.pausing else _NO_CLAIM
         # A job that no available stretch can hold must at least start in one.
         self.starts_in: Hours | None = None
-        if hours and not self.hurried:
+        if hours and ask.hurry is Hurry.NONE:
             if self.pausing or self.longest_s <= hours.longest_s:
                 self.claim = Claim(self.claim.amount, self.claim.mask | CLOSED)
             else:

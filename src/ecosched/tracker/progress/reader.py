@@ -30,6 +30,8 @@ class Progress:
     steps_per_epoch: float | None = None
     ranks: int = 1
     doubt: str = ""  # why the total may not be the whole job's
+    at_most: bool = False  # the total is a cap
+    skipped: float = 0.0  # done before this run, which resumed from there
 
     @property
     def done(self) -> float:
@@ -45,7 +47,9 @@ class Progress:
 
     def describe(self) -> str:
         done, total, unit = self.counted()
-        return f"{done:,.10g}{f' of {total:,.10g}' if total else ''} {unit}s"
+        bound = "at least " if self.doubt else "at most " if self.at_most else ""
+        of_total = f" of {bound}{total:,.10g}" if total else ""
+        return f"{done:,.10g}{of_total} {unit}{'s' * ((total or done) != 1)}"
 
 
 def interpolate(points: Sequence[tuple[float, float]], x: float) -> float:
