@@ -5,6 +5,8 @@
  *
  *   count        the number of GPUs; even ones have a counter
  *   watts-N      a constant power
+ *   name-N       its model; uuid-N, its UUID; total-N, its megabytes, or 0 if it does not tell
+ *   slices-N     the number of MIG slices that it is cut into, named MIG-N-0 and so on
  *   trace-N      lines of "seconds watts percent" to replay, each holding until the next
  *   pids-N       lines of "pid [megabytes [percent]]": its processes; a negative pid is a host's
  *   drawing-N    the same, for graphics processes
@@ -14,10 +16,13 @@
  *   lost         nothing answers
  *   mismatch     the driver does not start
  *
+ * Under the name libcuda.so.1 it lists the GPUs backwards, as if the last were the fastest.
  * A test in the same process can set `stand_in_clock_s` to play time at its own pace. */
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15, MISMATCH = 18 };
@@ -27,10 +32,10 @@ typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instan
 typedef struct { unsigned pid; u64 time_us; unsigned sm, memory, encoder, decoder; } Utilisation;
 typedef struct { double seconds, watts, percent, joules; } Row;
 typedef struct { int pid, megabytes, percent; } User;
-typedef struct { int index, rows; Row trace[MOST_ROWS]; } Device;
+typedef struct { int index, rows, slice; Row trace[MOST_ROWS]; } Device;
 
 double stand_in_clock_s = -1;
-static Device devices[MOST_GPUS];
+static Device devices[MOST_GPUS], slices[MOST_GPUS][7];
 
 static FILE *open_file(const char *name, int index) {
     char path[4096];
@@ -45,6 +50,13 @@ static double number(const char *name, int index, double otherwise) {
     if (fscanf(file, "%lf", &value) != 1) value = 1;
     fclose(file);
     return value;
+}
+
+static int text(const char *name, int index, char *into, unsigned size) {
+    FILE *file = open_file(name, index);
+    if (!file) return 0;
+    if (fgets(into, size, file)) into[strcspn(into, "\n")] = 0;
+    return !fclose(file);
 }
 
 static int is(const char *name) { return number(name, -1, 0) != 0; }
@@ -71,7 +83,7 @@ static int users(const char *name, Device *device, User *found) {
     while (list && count < MOST_PROCESSES && fgets(line, sizeof line, list)) {
         User user = {0, 500, 0};
         if (sscanf(line, "%d %d %d", &user.pid, &user.megabytes, &user.percent) < 1) continue;
-        if (user.pid > 0 && kill(user.pid, 0) != 0) continue;
+        if (user.pid > 0 && kill(user.pid, 0) != 0 && errno != EPERM) continue;
         user.pid = abs(user.pid);
         found[count++] = user;
     }
@@ -101,16 +113,32 @@ int nvmlInitWithFlags(unsigned flags) {
 
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = number("count", -1, 2); return is("mismatch") ? MISMATCH : OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **device) { *device = &devices[index]; return OK; }
-int nvmlDeviceGetUUID(Device *device, char *uuid, unsigned size) { snprintf(uuid, size, "GPU-%d", device->index); return OK; }
-int nvmlDeviceGetName(Device *device, char *name, unsigned size) { snprintf(name, size, "NVIDIA GeForce RTX 3090"); return OK; }
 int nvmlDeviceGetPowerManagementLimit(Device *device, unsigned *milliwatts) { *milliwatts = 300000; return sensor_status(); }
+int nvmlDeviceGetMaxMigDeviceCount(Device *device, unsigned *count) { *count = number("slices", device->index, 0) ? 7 : 0; return OK; }
 
-int nvmlDeviceGetHandleByUUID(const char *uuid, Device **device) {
-    int index;
-    if (sscanf(uuid, "GPU-%d", &index) != 1 || index >= number("count", -1, 2)) return NOT_FOUND;
-    *device = &devices[index];
+int nvmlDeviceGetUUID(Device *device, char *uuid, unsigned size) {
+    if (device->slice) snprintf(uuid, size, "MIG-%d-%d", device->index, device->slice - 1);
+    else if (!text("uuid", device->index, uuid, size)) snprintf(uuid, size, "GPU-%d", device->index);
     return OK;
 }
+
+int nvmlDeviceGetName(Device *device, char *name, unsigned size) {
+    if (device->slice) snprintf(name, size, "NVIDIA A100 MIG 2g.10gb");
+    else if (!text("name", device->index, name, size)) snprintf(name, size, "NVIDIA GeForce RTX 3090");
+    return OK;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Device *device, unsigned index, Device **slice) {
+    if (index >= number("slices", device->index, 0)) return NOT_FOUND;
+    *slice = &slices[device->index][index];
+    (*slice)->index = device->index, (*slice)->slice = index + 1;
+    return OK;
+}
+
+int cuInit(unsigned flags) { return OK; }
+int cuDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
+int cuDeviceGet(int *device, int index) { *device = number("count", -1, 2) - 1 - index; return OK; }
+int cuDeviceGetUuid(char uuid[16], int device) { memset(uuid, 0, 16); uuid[15] = device; return OK; }
 
 int nvmlDeviceGetPowerUsage(Device *device, unsigned *milliwatts) {
     *milliwatts = 1000 * at(device, now_s()).watts;
@@ -133,8 +161,10 @@ int nvmlDeviceGetMemoryInfo(Device *device, u64 memory[3]) {
     User found[MOST_PROCESSES];
     double megabytes = number("memory", device->index, 0);
     for (int i = users("pids", device, found); i--;) megabytes += found[i].megabytes;
-    memory[0] = 24e9, memory[2] = 1e6 * megabytes, memory[1] = memory[0] - memory[2];
-    return is("lost") ? GPU_IS_LOST : OK;
+    for (int i = users("drawing", device, found); i--;) megabytes += found[i].megabytes;
+    memory[0] = 1e6 * number("total", device->index, 24000);
+    memory[2] = 1e6 * megabytes, memory[1] = memory[0] - memory[2];
+    return is("lost") ? GPU_IS_LOST : memory[0] ? OK : NOT_SUPPORTED;
 }
 
 static int running(const char *name, Device *device, unsigned *count, Process *processes) {

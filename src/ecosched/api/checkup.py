@@ -17,6 +17,7 @@ from ecosched.errors import EcoschedError
 from ecosched.reports.sections import sources
 from ecosched.scheduler.daemon import background
 from ecosched.system.home import Home
+from ecosched.tracker import gpu_view
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.meters import hardware, nvidia
 from ecosched.tracker.meters.survey import survey
@@ -70,13 +71,9 @@ def _cpu() -> dict[str, Any]:
     }
 
 
-def _visible_gpus(advice: list[str]) -> list[str] | None:
-    gpus, setting = nvidia.list_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    try:
-        visible = nvidia.visible_gpus(gpus, setting)
-    except EcoschedError as error:
-        advice.append(_one_line(error))
-        return None
+def _visible_gpus(advice: list[str]) -> list[str]:
+    gpus, setting = nvidia.list_gpus(), os.environ.get(gpu_view.VARIABLE)
+    visible = gpu_view.visible(gpus, os.environ)
     if len(visible) < len(gpus):
         advice.append(
             f"CUDA_VISIBLE_DEVICES={setting!r} leaves jobs from this shell {len(visible)} of "

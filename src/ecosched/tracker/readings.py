@@ -144,6 +144,15 @@ def open_files(pid: int) -> dict[str, str]:
     return paths
 
 
+def cuda_setting(pid: int) -> list[str]:
+    """CUDA_VISIBLE_DEVICES as a process was started with it, if it was and the system tells."""
+    name = b"CUDA_VISIBLE_DEVICES="
+    with suppress(OSError):
+        entries = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        return [os.fsdecode(entry[len(name) :]) for entry in entries if entry.startswith(name)]
+    return []
+
+
 def kernel_lists_children() -> bool:
     return HAS_PROC and os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 

@@ -43,17 +43,29 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class GpuUse:
+    """What a run did with the NVIDIA GPUs, by UUID, so that the next can be given the same."""
+
+    seen: list[str]  # in the job's order: cuda:0 first
+    used: list[str]
+    memory_bytes: int | None = None  # on each of those, at its peak
+    pinned: bool = False  # it names its GPUs itself, so no others can stand in
+
+
+@dataclass(frozen=True)
 class RunSpec:
     launch_file: str
     gpus: list[str] = field(default_factory=list)
     gpus_reserved: bool = False  # charge them even while they idle
-    visible_gpus: str | None = None  # for CUDA_VISIBLE_DEVICES; None leaves it alone
+    visible_gpus: str | None = None  # the UUIDs that it is to see; None leaves it as submitted
     foreground: bool = False
     snapshot: str | None = None
     pilot: PilotSpec | None = None
     progress: ProgressSpec = field(default_factory=ProgressSpec)
     budgets: list[Budget] = field(default_factory=list)
     node: str | None = None  # under Slurm, this one's name; `srun`'s steps are then added in
+    watches_all_gpus: bool = True
+    gpus_withheld: int = 0  # of those that its submitter saw, and it might have wanted
     version: int = FORMAT_VERSION
 
 
@@ -66,6 +78,8 @@ class MeterState:
     peak_gpu_memory_bytes: int | None = None
     details: dict[str, str] = field(default_factory=dict)  # each component's sensor or model
     node_energy_j: dict[str, float] = field(default_factory=dict)  # under Slurm
+    gpu_ids: list[str] = field(default_factory=list)  # those of `gpus_used`
+    cuda_settings: list[str] = field(default_factory=list)  # CUDA_VISIBLE_DEVICES, as seen on them
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,7 @@ class RunResult:
     exit_code: int | None = None
     detail: str = ""
     notes: list[str] = field(default_factory=list)
+    gpu_use: GpuUse | None = None
 
 
 class Sample(NamedTuple):

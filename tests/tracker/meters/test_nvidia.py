@@ -11,8 +11,9 @@ from itertools import pairwise
 import pynvml
 import pytest
 
-from ecosched.errors import InputError
-from ecosched.tracker.meters.nvidia import Gpu, GpuMeter, list_gpus, visible_gpus
+from ecosched.tracker import gpu_view
+from ecosched.tracker.meters.nvidia import Gpu, list_gpus
+from ecosched.tracker.meters.nvidia_meter import GpuMeter
 from ecosched.tracker.meters.survey import survey
 
 JOB, NEIGHBOUR = os.getpid(), os.getppid()
@@ -35,6 +36,10 @@ class Driver:
     def after(self, span_s):
         self.clock.value += span_s
         return self.meter.read({JOB}, span_s)
+
+    def cuda_open(self):
+        (self.folder / "dev").mkdir()
+        return open(self.folder / "dev/nvidia-uvm", "w")
 
     def watts(self):
         return round(sum(charge.joules for charge in self.after(1)), 1)
@@ -100,7 +105,7 @@ def test_of_eight_gpus_only_the_jobs_count(driver, ours, watts):
     for index in range(1, 8):
         driver.set(f"pids-{index}", JOB if index in ours else NEIGHBOUR)
     assert driver.watts() == watts
-    assert driver.meter.used_count() == len(ours)
+    assert len(driver.meter.used()) == len(ours)
 
 
 @pytest.mark.parametrize(
@@ -180,8 +185,7 @@ def test_where_pids_are_no_help_only_a_cuda_program_is_charged(driver, name, bef
     driver.start(0)
     driver.set(name, *after)
     assert driver.watts() == 0
-    (driver.folder / "dev").mkdir()
-    with open(driver.folder / "dev/nvidia-uvm", "w"):
+    with driver.cuda_open():
         assert (driver.watts(), driver.methods()) == (watts, ["apportioned"])
 
 
@@ -210,9 +214,70 @@ def test_the_survey_names_each_gpus_sensor_or_the_drivers_trouble(driver, tmp_pa
 )
 def test_cuda_visible_devices(setting, indices):
     gpus = [Gpu("GPU-aa", None), Gpu("GPU-bb", None)]
-    assert visible_gpus(gpus, setting) == [gpus[index] for index in indices]
+    environment = {} if setting is None else {"CUDA_VISIBLE_DEVICES": setting}
+    assert gpu_view.visible(gpus, environment) == [gpus[index] for index in indices]
 
 
-def test_a_mig_slice_gets_a_plain_message():
-    with pytest.raises(InputError, match="MIG"):
-        visible_gpus([Gpu("GPU-aa", None)], "MIG-1234")
+def test_the_gpu_that_a_job_really_uses_is_charged_and_not_the_one_it_was_given(driver):
+    driver.start(0, reserved=True)
+    driver.set("pids-1", JOB)
+    assert (driver.watts(), driver.methods()) == (200, ["measured"])
+    assert driver.meter.used() == ["GPU-1"]
+    assert "chose GPU-1" in driver.meter.notes()[0]
+
+
+def test_in_a_container_a_neighbour_on_another_gpu_is_not_taken_for_the_job(driver):
+    driver.start(0, reserved=True)
+    for index in (0, 1):
+        driver.set(f"pids-{index}", -HOST_PID - index)
+    with driver.cuda_open():
+        assert driver.watts() == 100
+
+
+@pytest.mark.parametrize(
+    ("reserved", "listed_before"), [(True, True), (True, False), (False, False)]
+)
+def test_gvisor_lists_the_job_as_pid_1(driver, reserved, listed_before):
+    driver.set("pids-1", *[1] * listed_before)
+    driver.start(1, reserved=reserved)
+    driver.set("pids-1", "1 300", "1 400")
+    (charge,) = driver.after(1)
+    assert (charge.joules, charge.method, charge.memory_bytes) == (200, "apportioned", 700e6)
+
+
+@pytest.mark.parametrize(("uuid", "watts"), [("MIG-0-1", 85.7), ("MIG-unlisted", 35.7)])
+def test_a_mig_slice_is_modelled_and_its_parent_is_never_read(driver, uuid, watts):
+    driver.set("slices-0", 3 if uuid == "MIG-0-1" else 0)
+    (gpu,) = gpu_view.visible(list_gpus(), {"CUDA_VISIBLE_DEVICES": uuid})
+    driver.meter = GpuMeter([gpu.uuid], True)
+    driver.set("pids-0", JOB * (uuid != "MIG-0-1") or "")
+    assert (driver.watts(), driver.methods()) == (watts, ["modelled"])
+    assert gpu_view.showing([uuid], {})["CUDA_VISIBLE_DEVICES"] == uuid
+
+
+def test_numbers_name_whole_cards_though_one_is_cut_into_slices(driver):
+    driver.set("slices-0", 3)
+    visible = gpu_view.visible(list_gpus(), {"CUDA_VISIBLE_DEVICES": "1,0"})
+    assert [gpu.uuid for gpu in visible] == ["GPU-1", "MIG-0-0"]
+    assert gpu_view.showing(["GPU-1"], {})["CUDA_VISIBLE_DEVICES"] == "1"
+
+
+def test_a_jetson_is_modelled_while_the_job_has_cuda_open(driver):
+    for name, text in {"uuid": "ab12", "name": "Orin (nvgpu)", "total": 0, "memory": 0}.items():
+        driver.set(f"{name}-0", text)
+    driver.set("no-sensors")
+    driver.set("count", 1)
+    assert len(gpu_view.visible(list_gpus(), {"CUDA_VISIBLE_DEVICES": "GPU-ab"})) == 1
+    driver.meter = GpuMeter(["ab12"], False)
+    assert driver.watts() == 0
+    with driver.cuda_open():
+        assert (driver.watts(), driver.methods()) == (7.5, ["modelled"])
+
+
+def test_an_old_pynvml_answers_in_bytes(driver, monkeypatch):
+    for name in ("nvmlDeviceGetName", "nvmlDeviceGetUUID"):
+        new = getattr(pynvml, name)
+        monkeypatch.setattr(pynvml, name, lambda handle, new=new: new(handle).encode())
+    driver.start(0, reserved=True)
+    (charge,) = driver.after(1)
+    assert charge.detail == "NVIDIA GeForce RTX 3090, NVML energy counter"

@@ -10,6 +10,7 @@ from ecosched.formats.numbers import ROUNDING
 from ecosched.scheduler.accounting.attempts import whole_usage
 from ecosched.scheduler.accounting.pricing import Prospect, price_run, prospect
 from ecosched.scheduler.accounting.samples import MOST_SAMPLES
+from ecosched.scheduler.backends.gpus import present
 from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
@@ -70,9 +71,7 @@ class JobView:
 
             warnings += history.edit_warnings(job.captured.digests)
             here = backends.local.gpus if job.gpus and job.site == LOCAL else None
-            if here is not None and job.gpus > sum(
-                g.uuid in job.captured.visible_gpus for g in here
-            ):
+            if here is not None and job.gpus > len(present(job, {g.uuid for g in here})):
                 warnings.append("The GPUs it was submitted with are absent; it waits for them.")
         if actual and job.deadline and (job.finished_at or 0) > job.deadline:
             late = units.duration((job.finished_at or 0) - job.deadline)

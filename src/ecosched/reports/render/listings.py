@@ -39,6 +39,8 @@ def standing(job: Job, now: float) -> str:
         text = "resumes as soon as a slot is free"
     elif job.has_processes or job.held:
         text = f"is {job.state}" + f" on {job.site}" * (job.site != LOCAL)
+    elif job.awaited_gpus:
+        text = f"is due. {job.awaited_gpus.rstrip('.')}"
     elif job.planned_start and job.planned_start > now:
         text = f"will start {clock(job.planned_start)}"
     else:
@@ -72,8 +74,8 @@ def awaiting_pilot(job: Job) -> str:
         how = f"is queued; its pilot waits for {job.site}, which is unreachable"
     elif job.run_name or (job.site != LOCAL and not job.spec.after):
         how = "is piloting"
-    elif job.spec.after:
-        how = f"is queued. {job.reason.rstrip('.')}"
+    elif job.spec.after or job.awaited_gpus:
+        how = f"is queued. {(job.awaited_gpus or job.reason).rstrip('.')}"
     else:
         how = "is queued; no slot is free, so its pilot waits"
     return paragraph(f"Job {job.id} {how}. `ecosched show {job.id}` will have its plan.")
@@ -97,7 +99,7 @@ def queue(views: Sequence[JobView], now: float) -> str:
             if job.spec.after and not (job.has_processes or job.planned_start):
                 when = f"after job {job.spec.after[-1]}"
             elif not (job.has_processes or job.started_at) and (job.planned_start or 0) <= now:
-                when = "next free slot"
+                when = "next free GPU" if job.awaited_gpus else "next free slot"
             duration = roughly(job.estimate, job.estimate.duration_s if job.estimate else None)
             co2 = roughly(job.estimate, job.expected.co2_g if job.expected else None, units.mass)
         state = status_of(job)

@@ -107,6 +107,7 @@ def price_run(
         peak_gpu_memory_bytes=_peak(state.peak_gpu_memory_bytes for state in meters),
         work=_work_of(recorded[-1][0]),
         run_now_there_co2_g=there_g,
+        gpu_use=result.gpu_use if (result := run.result()) else None,
     )
     return usage, series
 

@@ -21,6 +21,7 @@ from ecosched.scheduler.jobs.records import LOCAL, Captured, Hurry, Share, Sitin
 from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.scheduler.jobs.store import Store
 from ecosched.system import atomic
+from ecosched.tracker import gpu_view
 from ecosched.tracker.launch import Launch, Surroundings
 from ecosched.tracker.meters import nvidia
 from ecosched.tracker.records import PilotSpec
@@ -113,8 +114,8 @@ class Admission:
         return spec.pue or grid.source.pue or self._settings.pue
 
     def _capture(self, spec: JobSpec, around: Surroundings, runs_here: bool) -> Captured:
-        setting = around.environment.get("CUDA_VISIBLE_DEVICES")
-        visible = nvidia.visible_gpus(self._backends.local.gpus, setting) if runs_here else []
+        local = self._backends.local
+        visible = gpu_view.visible(local.gpus, around.environment) if runs_here else []
         limits_w = [gpu.limit_w or nvidia.UNKNOWN_GPU_W for gpu in visible]
         script = around.path(next(iter(spec.command), ""))
         return Captured(
@@ -138,6 +139,7 @@ class Admission:
             job,
             state=State.WAITING,
             estimate=estimates.from_history(job, earlier),
+            captured=replace(job.captured, gpu_use=None if spec.sites else used[0].gpu_use),
             cpus=spec.cpus or int(min(estimates.cpus_of_history(earlier), most_cpus)),
             gpus=max(usage.gpus_used for usage in used) if spec.gpus is None else spec.gpus,
             memory_gb=spec.memory_gb or max(u.peak_memory_bytes or 0 for u in used) / 1e9,
@@ -192,8 +194,9 @@ class Admission:
         with store.exclusive():
             held = [o.share for o in (*store.started(), *store.unstored().values()) if o.share]
             taken = {uuid for share in held for uuid in share.gpus}
+            taken.update(local.barred_gpus(job) if job.spec.gpus else ())
             free_first = sorted(visible, key=lambda uuid: uuid in taken)
-            share = Share(job.cpus, visible if job.spec.gpus is None else free_first[: job.gpus])
+            share = Share(job.cpus, [uuid for uuid in visible if uuid in free_first[: job.gpus]])
             crowded = held and job.cpus + sum(s.cpus for s in held) > local.capacity().cpus
             shares = crowded or taken & set(share.gpus)
             warnings = ["Other jobs held the CPUs or GPUs that this one shares."] if shares else []

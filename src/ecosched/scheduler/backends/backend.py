@@ -10,6 +10,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from ecosched.scheduler.accounting import budgets
+from ecosched.scheduler.backends.gpus import takes_what_is_left
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import Captured, Share
@@ -66,12 +67,14 @@ def run_spec(job: Job, folder: JobFolder, share: Share | None) -> RunSpec:
         return spec
     asked, visible = job.spec.gpus is not None, list(job.captured.visible_gpus)
     measured = not piloting and job.estimate is not None and not job.spec.duration_s
+    shown = share.shown_gpus or (share.gpus if share.gpus or asked else visible)
     return replace(
         spec,
         # With no GPU of its own, a job is still charged for one that it is seen on.
         gpus=share.gpus if share.gpus or asked else visible,
         gpus_reserved=bool(share.gpus) and (asked or measured),
-        visible_gpus=",".join(share.gpus) if share.gpus or (asked and visible) else None,
+        visible_gpus=None if shown == visible else ",".join(shown),
+        gpus_withheld=(len(visible) - len(shown)) * takes_what_is_left(job),
         foreground=job.kind == Kind.FOREGROUND,
         snapshot=str(folder.snapshot) if job.spec.snapshot else None,
     )

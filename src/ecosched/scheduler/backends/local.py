@@ -7,6 +7,7 @@ from dataclasses import replace
 from ecosched import config
 from ecosched.errors import InputError
 from ecosched.formats import hours, times, units
+from ecosched.scheduler.backends import gpus as gpu_choice
 from ecosched.scheduler.backends.backend import Backend, Seen, run_spec
 from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import Captured, Share
@@ -23,6 +24,7 @@ from ecosched.tracker.run.folder import RunDir, last_lines
 _QUICK_STARTS = 3
 _SLOW_START_EVERY_S = 30
 _HOURS_ZONE = "hours_zone"
+_RIVALS_LAST_S = 0.5
 
 
 class LocalBackend(Backend):
@@ -31,12 +33,39 @@ class LocalBackend(Backend):
         self._config = config.Config()
         self._config_stamp: atomic.Stamp | None = None
         self._gpus: list[nvidia.Gpu] = []
+        self._rivals: dict[str, tuple[float, nvidia.Rivals]] = {}
 
     @property
     def gpus(self) -> list[nvidia.Gpu]:
         # Asking wakes a laptop's GPU, so ask again only while the driver has not come up.
         self._gpus = self._gpus or nvidia.list_gpus()
         return self._gpus
+
+    def barred_gpus(self, job: Job) -> dict[str, str]:
+        """By UUID, the GPUs that this job cannot take now, each with a clause that says why.
+
+        Those that this queue's own runs hold are the reconciler's to know.
+        """
+        use, barred = job.captured.gpu_use, {}
+        needed_bytes = use.memory_bytes if use else None
+        for number, gpu in enumerate(self.gpus):
+            if gpu.uuid not in job.usable_gpus:
+                continue
+            name, rivals = gpu.uuid if gpu.is_slice else f"GPU {number}", self._rivals_on(gpu)
+            is_new = use and gpu.uuid not in use.used
+            if is_new and 0 < (gpu.memory_bytes or 0) < (needed_bytes or 0):
+                barred[gpu.uuid] = f"{name} has less memory than it needs"
+            elif gpu_choice.is_filled(gpu, rivals, needed_bytes):
+                who = f"process {rivals.pids[0]}" if rivals.pids else "other programs"
+                barred[gpu.uuid] = f"{name} is filled by {who}"
+        return barred
+
+    def _rivals_on(self, gpu: nvidia.Gpu) -> nvidia.Rivals:
+        """Asked once for all the jobs of a round."""
+        now_s, known = time.monotonic(), self._rivals.get(gpu.uuid)
+        if not known or now_s - known[0] > _RIVALS_LAST_S:
+            known = self._rivals[gpu.uuid] = now_s, nvidia.rivals_on(gpu)
+        return known[1]
 
     def _settings(self) -> config.Config:
         home = self._store.home

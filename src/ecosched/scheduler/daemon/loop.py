@@ -24,6 +24,7 @@ _POLL_S = 0.2
 _IDLE_POLL_S = 0.5  # with nothing running, waking up is much of what we cost
 _ROUND_AT_LEAST_EVERY_S = 60.0
 _OTHER_HOST_POLL_S = 60.0
+_GPU_POLL_S = 3.0
 _AFTER_ERROR_S = 5.0
 _INSTALLING_S = 3.0
 _PACKAGE_FILE = Path(ecosched.__file__)  # which any install writes anew
@@ -122,6 +123,7 @@ class Daemon:
 def _moments(job: Job) -> Iterator[float]:
     """When the job is to start, rest, resume or have ended."""
     yield job.next_tick or job.planned_start or 0
+    yield time.time() + _GPU_POLL_S if job.awaited_gpus else 0
     for span in job.plan.reserved if job.plan else ():
         yield from span
 

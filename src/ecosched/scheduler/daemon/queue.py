@@ -164,7 +164,8 @@ class Queue:
     def _reconcile(self, may_replan: bool = True) -> list[Action]:
         jobs = self.store.live()
         seen = {job.key: self.backends.observe(job) for job in jobs if job.active_run}
-        return reconcile(jobs, seen, self.backends.capacity, time.time(), may_replan)
+        capacity, barred = self.backends.capacity, self.backends.local.barred_gpus
+        return reconcile(jobs, seen, capacity, time.time(), may_replan, barred)
 
     def _apply(self, action: Action) -> None:
         job, store, backend = action.job, self.store, self.backends.get(action.job.site)
@@ -181,6 +182,11 @@ class Queue:
                     store.apply(transitions.checkpoint_asked(job))
                 if not run.stop_request():
                     run.request_stop(job.spec.checkpoint_signal, job.spec.checkpoint_grace_s, True)
+            case Verb.EXPLAIN if (job := store.get(job.id)).awaited_gpus != action.why:
+                siting = replace(job.siting, hindrance=action.why)
+                store.apply(
+                    transitions.heard(job, siting, None if job.awaited_gpus else action.why)
+                )
             case Verb.FREEZE:
                 run.request_pause()
             case Verb.MARK_PAUSED:

@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ecosched.formats.units import DAY_S
+from ecosched.scheduler.backends import gpus as gpu_choice
 from ecosched.scheduler.backends.backend import Seen
 from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Job, Kind, State
@@ -15,6 +16,8 @@ from ecosched.scheduler.planning.model import Capacity
 from ecosched.tracker.progress.pilot import LIMIT_S
 
 _MEMORY_ROUNDING_GB = 0.01
+Barred = Callable[[Job], Mapping[str, str]]
+"""By UUID, the GPUs that something outside this queue keeps a job from, and why."""
 
 
 class Verb(Enum):
@@ -26,6 +29,7 @@ class Verb(Enum):
     FREEZE = auto()
     MARK_PAUSED = auto()
     THAW = auto()
+    EXPLAIN = auto()
 
 
 @dataclass(frozen=True)
@@ -33,44 +37,70 @@ class Action:
     verb: Verb
     job: Job
     share: Share | None = None
+    why: str | None = None  # it waits, if it still does
 
 
 class _Free:
-    def __init__(self, capacity: Capacity, held: Sequence[Share], jobs: Sequence[Job]) -> None:
-        self._capacity = capacity
-        self.cpus, self._memory_gb, self._gpus = (
-            capacity.cpus,
-            capacity.memory_gb,
-            list(capacity.gpu_ids),
-        )
+    def __init__(
+        self, capacity: Capacity, held: Sequence[Share], jobs: Sequence[Job], barred: Barred
+    ) -> None:
+        self._capacity, self._barred = capacity, barred
+        self.cpus, self._memory_gb, self._taken = capacity.cpus, capacity.memory_gb, set[str]()
+        self.awaited: dict[str, str] = {}  # by key, what the jobs that `fit` refused wait for
         for share in held:
             self.take(share)
         # A job that can use any GPU leaves alone those that others are confined to.
-        lists = (job.captured.visible_gpus for job in jobs if job.gpus and not job.share)
-        self._wanted = Counter(uuid for uuids in lists for uuid in uuids)
+        unstarted = [job for job in jobs if job.gpus and not job.share]
+        self._wanted = Counter(uuid for job in unstarted for uuid in job.usable_gpus)
+        self._confined = [job for job in unstarted if len(job.usable_gpus) < capacity.gpus]
 
     def gpus_for(self, job: Job) -> list[str]:
-        return [uuid for uuid in job.captured.visible_gpus if uuid in self._gpus]
+        return [u for u in gpu_choice.present(job, self._capacity.gpu_ids) if u not in self._taken]
 
-    def _share(self, job: Job, cpus: int, gpus: int) -> Share:
-        free = self.gpus_for(job)
-        chosen = sorted(free, key=self._wanted.__getitem__)[:gpus]
+    def _choose(self, job: Job, count: int, free: list[str]) -> list[str]:
+        before, use = gpu_choice.held_before(job), job.captured.gpu_use
+        needed = use.used if use and use.pinned and before and count else []
+        if not (count and free and {*needed} <= {*free}):
+            return []
+        ends_at = job.plan.reserved[-1][1] if job.plan else 0
+        rivals = (o for o in self._confined if o is not job and (o.planned_start or 0) < ends_at)
+        promised = {uuid for other in rivals for uuid in other.usable_gpus}
+        rank = {u: (u not in needed, u in promised, u not in before, self._wanted[u]) for u in free}
+        return sorted(free, key=rank.__getitem__)[: max(count, len(needed))]
+
+    def _share(self, job: Job, cpus: int, gpus: int, barred: Collection[str] = ()) -> Share:
+        free = [uuid for uuid in self.gpus_for(job) if uuid not in barred]
+        idle = {*job.captured.visible_gpus} - self._taken - {*barred}
+        held, shown = gpu_choice.arrange(job, self._choose(job, gpus, free), idle)
         # Capacity may have shrunk since submission; such a job gets the whole machine.
         memory_gb = min(job.memory_gb, self._capacity.memory_gb)
-        return Share(int(min(cpus, self._capacity.cpus)), sorted(chosen, key=free.index), memory_gb)
+        return Share(int(min(cpus, self._capacity.cpus)), held, memory_gb, shown)
 
     def fit(self, job: Job, cpus: int, gpus: int) -> Share | None:
         if job.share:  # frozen, so it has all but its CPUs
             share = Share(int(min(cpus, self._capacity.cpus)), [])
             return share if share.cpus <= self.cpus else None
+        if min(cpus, self._capacity.cpus) > self.cpus:
+            return None
         share = self._share(job, cpus, gpus)
         has_memory = share.memory_gb <= max(self._memory_gb, 0) + _MEMORY_ROUNDING_GB
-        return share if share.cpus <= self.cpus and len(share.gpus) == gpus and has_memory else None
+        if len(share.gpus) < gpus or not has_memory:
+            return None
+        barred = self._barred(job) if gpus else {}
+        if not (barred := {uuid: why for uuid, why in barred.items() if uuid not in self._taken}):
+            return share
+        around = self._share(job, cpus, gpus, barred)
+        if len(around.gpus) >= (1 if gpu_choice.takes_what_is_left(job) else gpus):
+            return around
+        if job.spec.ignore_others:
+            return share
+        self.awaited[job.key] = gpu_choice.waiting_for(job, list(barred.values()))
+        return None
 
     def take(self, share: Share) -> None:
         self.cpus -= share.cpus
         self._memory_gb -= share.memory_gb
-        self._gpus = [uuid for uuid in self._gpus if uuid not in share.gpus]
+        self._taken.update(share.gpus)
 
     def hold_for(self, job: Job) -> None:
         self.take(Share(job.cpus, []) if job.share else self._share(job, job.cpus, job.gpus))
@@ -127,6 +157,7 @@ def reconcile(
     capacity_of: Callable[[str], Capacity],
     now: float,
     may_replan: bool = True,
+    barred: Barred = lambda job: {},
 ) -> list[Action]:
     """`runs` has an entry, by job key, for each job with an active run."""
     active = [job for job in jobs if job.active_run and runs[job.key] != Seen.OVER]
@@ -139,16 +170,21 @@ def reconcile(
             actions += [Action(Verb.THAW, job) for job in due if job.has_processes]
         else:
             there = [job for job in jobs if job.site == site]
-            actions += _share_out(there, theirs, capacity, now, may_replan)
+            actions += _share_out(there, theirs, capacity, now, may_replan, barred)
     return actions
 
 
 def _share_out(
-    jobs: Sequence[Job], ready: Sequence[Job], capacity: Capacity, now: float, may_replan: bool
+    jobs: Sequence[Job],
+    ready: Sequence[Job],
+    capacity: Capacity,
+    now: float,
+    may_replan: bool,
+    barred: Barred,
 ) -> Iterator[Action]:
-    free = _Free(capacity, [job.share for job in jobs if job.share], jobs)
+    free = _Free(capacity, [job.share for job in jobs if job.share], jobs, barred)
     frozen = [job.share for job in jobs if job.share and job.state == State.PAUSED]
-    yield from _starts(ready, free, _Free(capacity, frozen, ()), now, may_replan)
+    yield from _starts(ready, free, _Free(capacity, frozen, (), barred), now, may_replan)
     pilots = [job for job in ready if job.state == State.PILOTING and not job.share]
     if pilots:
         until = now + max(job.spec.pilot_time_s or LIMIT_S for job in pilots)
@@ -161,6 +197,9 @@ def _share_out(
         if share := free.fit(job, job.spec.cpus or int(max(free.cpus, 1)), gpus):
             yield Action(Verb.LAUNCH, job, share)
             free.take(share)
+    for job in jobs:
+        if (why := free.awaited.get(job.key)) != job.awaited_gpus:
+            yield Action(Verb.EXPLAIN, job, why=why)
 
 
 def _line(ready: Sequence[Job], now: float) -> list[tuple[float, Job]]:
@@ -192,6 +231,8 @@ def _starts(
                 yield Action(Verb.THAW, job, replace(job.share, cpus=share.cpus))
             else:
                 yield Action(Verb.LAUNCH, job, share)
+        elif job.key in free.awaited:
+            continue  # for who knows how long, so it keeps nothing from the rest
         elif not someone_is_blocked and eventually.fit(job, job.cpus, job.gpus):
             # The first in line keeps its share, or a stream of small jobs would starve it.
             free.hold_for(job)

@@ -114,6 +114,19 @@ class Job:
         return self.estimate.duration_range_s[1] if self.estimate else 0.0
 
     @property
+    def usable_gpus(self) -> tuple[str, ...]:
+        """Those of this machine that it can be given."""
+        use, visible = self.captured.gpu_use, self.captured.visible_gpus
+        if not (use and use.pinned) or self.state == State.PILOTING:
+            return visible
+        return tuple(dict.fromkeys([*use.used, *(visible if self.gpus > len(use.used) else ())]))
+
+    @property
+    def awaited_gpus(self) -> str | None:
+        """A sentence, while it is due and others have the GPUs."""
+        return self.siting.hindrance if self.site == LOCAL else None
+
+    @property
     def active_run(self) -> str | None:
         """The run that a back end has. Only that back end can end it."""
         handover = self.siting.handover
@@ -149,7 +162,7 @@ class Job:
         of_plan = self.plan.warning if self.plan and self.state != State.DONE else None
         of_site = self.siting.danger if self.siting.handover else None
         of_estimate = self.estimate.warning if self.estimate and self.state != State.DONE else None
-        return [*self.warnings, *filter(None, [of_estimate, of_plan, of_site])]
+        return [*self.warnings, *filter(None, [self.awaited_gpus, of_estimate, of_plan, of_site])]
 
     @property
     def awaits_settling(self) -> bool:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from ecosched.data.sources import Source
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.tracker.progress.estimate import RunEstimate
-from ecosched.tracker.records import PilotSpec
+from ecosched.tracker.records import GpuUse, PilotSpec
 
 LOCAL = "local"
 # Fixed-line networks in 2015: Aslan, Mayers, Koomey and France, J. Ind. Ecol. 22(4), 2018.
@@ -29,6 +29,7 @@ class Captured:
     time_zone: str | None = None  # the submitter's, where it has a name
     visible_gpus: tuple[str, ...] = ()
     w_per_gpu: float = 0.0
+    gpu_use: GpuUse | None = None  # by its pilot, or the last run like it
     digests: dict[str, str] = field(default_factory=dict)  # of the job's files
     directives: tuple[str, ...] = ()  # a batch script's #SBATCH lines
     script: str | None = None  # its text, since sbatch too runs a script as it was submitted
@@ -113,6 +114,7 @@ class Usage:
     peak_gpu_memory_bytes: int | None = None
     work: Work | None = None
     run_now_there_co2_g: float | None = None  # of one that moved: at submission, where it ran
+    gpu_use: GpuUse | None = None
 
     def after(self, earlier: "Usage | None") -> "Usage":
         """Both together, for pilots on several sites."""
@@ -147,6 +149,7 @@ class Share:
     cpus: int
     gpus: list[str]
     memory_gb: float = 0.0
+    shown_gpus: list[str] = field(default_factory=list)  # if the job is to see more than `gpus`
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ecosched.errors import EcoschedError
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.records import (
+    LOCAL,
     Estimate,
     Handover,
     Hurry,
@@ -109,6 +110,8 @@ def piloted(
 ) -> Change:
     """Under --pilot-each, it goes on to the next site that has not had a pilot."""
     after = replace(_released(job, ran), cpus=cpus, gpus=gpus, memory_gb=memory_gb, reason="")
+    if job.site == LOCAL and ran.usage:
+        after = replace(after, captured=replace(after.captured, gpu_use=ran.usage.gpu_use))
     if job.siting.offers:
         own = estimate if job.spec.pilot_each else None
         siting = after.siting.with_offer(

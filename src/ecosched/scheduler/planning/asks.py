@@ -80,7 +80,7 @@ def ask_for(
     pausing = _pausing(job, worked_s, capacity)
     restart_s = pausing.restart_s if pausing else 0.0
     likely_s, reserve_s = _work_left_s(job, folder, worked_s, restart_s, now)
-    confined = job.gpus and set(job.captured.visible_gpus) < set(capacity.gpu_ids)
+    confined = job.gpus and set(job.usable_gpus) < set(capacity.gpu_ids)
     return Ask(
         job.key,
         series,
@@ -97,7 +97,7 @@ def ask_for(
         stage=Stage.PAUSED if job.checkpointing else _STAGES[job.state],
         hurry=job.hurry,
         at_least=estimate.at_least,
-        only_gpus=frozenset(job.captured.visible_gpus if confined else ()),
+        only_gpus=frozenset(job.usable_gpus if confined else ()),
     )
 
 

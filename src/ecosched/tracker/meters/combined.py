@@ -14,7 +14,7 @@ from ecosched.tracker.meters.charges import (
     ChipSensor,
     GpuSource,
 )
-from ecosched.tracker.meters.nvidia import GpuMeter
+from ecosched.tracker.meters.nvidia_meter import GpuMeter, is_laptop
 from ecosched.tracker.meters.rapl import Rapl
 from ecosched.tracker.processes import TreeUsage
 from ecosched.tracker.records import MeterState, Sample
@@ -41,17 +41,19 @@ def _peak(known_bytes: int | None, now_bytes: int) -> int | None:
 class Meters:
     """Turns readings of a process tree into running totals of joules.
 
-    `gpus` are NVIDIA's, by UUID. Other GPUs are found here, and charged only while in use.
+    `gpus` are the NVIDIA GPUs that the job was given. Any other is charged only while in use.
     """
 
-    def __init__(self, gpus: list[str], gpus_reserved: bool, system: Path = SYSTEM) -> None:
+    def __init__(
+        self, gpus: list[str], gpus_reserved: bool, system: Path = SYSTEM, all_gpus: bool = True
+    ) -> None:
         self._notes: dict[str, None] = {}
         self._processor = hardware.processor()
         self._cpu_model = self._processor.describe()
-        self._nvidia = GpuMeter(gpus, gpus_reserved)
-        for uuid in self._nvidia.missing:
-            self.note(f"{uuid} could not be opened, so its energy is missing.")
-        self._gpus: list[GpuSource] = [self._nvidia] if gpus else []
+        # Asking keeps a laptop's GPU awake.
+        watches_all = all_gpus and bool(gpus or not is_laptop(system))
+        self._nvidia = GpuMeter(gpus, gpus_reserved, watches_all)
+        self._gpus: list[GpuSource] = [self._nvidia]
         if cards := [card for card in amd.find_cards(system) if not card.integrated]:
             self._gpus.append(amd.AmdGpus(cards, system))
         self._chip: ChipSensor
@@ -138,8 +140,6 @@ class Meters:
         return memory_bytes / 1e9 * hardware.RAM_W_PER_GB * span_s
 
     def _read_gpus(self, job_pids: set[int], span_s: float) -> float:
-        if not self._gpus:
-            return 0.0
         charges: list[Charge] = []
         for source in self._gpus:
             try:
@@ -165,12 +165,15 @@ class Meters:
         self._notes[text] = None
 
     def state(self) -> MeterState:
+        gpu_ids = list(dict.fromkeys([*self._earlier.gpu_ids, *self._nvidia.used()]))
         return MeterState(
             dict(self._methods),
             # NVIDIA's alone: the scheduler reserves this many, and knows no others.
-            max(self._nvidia.used_count(), self._earlier.gpus_used),
-            list(self._notes),
+            max(len(gpu_ids), self._earlier.gpus_used),
+            list(self._notes | dict.fromkeys(self._nvidia.notes())),
             self._peak_bytes,
             self._peak_gpu_bytes,
             {component: "; ".join(sources) for component, sources in self._details.items()},
+            gpu_ids=gpu_ids,
+            cuda_settings=sorted({*self._earlier.cuda_settings, *self._nvidia.settings}),
         )

@@ -128,7 +128,7 @@ class Steps:
 class Recorder:
     def __init__(self, run: RunDir, spec: RunSpec, tree: ProcessTree) -> None:
         self._run, self._tree = run, tree
-        self._meters = Meters(spec.gpus, spec.gpus_reserved)
+        self._meters = Meters(spec.gpus, spec.gpus_reserved, all_gpus=spec.watches_all_gpus)
         self._published = MeterState()
         self._steps = Steps(run, spec.node) if spec.node else None
         self.note = self._meters.note
@@ -184,7 +184,7 @@ def meter_step(path: str) -> None:
     gpus = [] if charged_already else [gpu.uuid for gpu in nvidia.list_gpus()]
     tasks_file = step.path / _TASKS
     tree = ProcessTree(int(tasks_file.read_text().split()[0]))
-    recorder = Recorder(step, RunSpec("", gpus), tree)
+    recorder = Recorder(step, RunSpec("", gpus, watches_all_gpus=False), tree)
     recorder.start(Sample(time.time(), 0, 0, 0, 0, 0), from_birth=True)
     while True:
         young = recorder.last.elapsed_s < _BRIEF_FOR_S

@@ -21,7 +21,7 @@ from pathlib import Path
 from ecosched.errors import EcoschedError
 from ecosched.formats import units
 from ecosched.system import atomic
-from ecosched.tracker import processes
+from ecosched.tracker import gpu_view, processes
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.processes import Identity, ProcessTree
 from ecosched.tracker.progress import pilot
@@ -59,7 +59,7 @@ class Spending:
 
 def _start_job(
     run: RunDir, spec: RunSpec, cleanup: ExitStack, notes: list[str]
-) -> tuple[subprocess.Popen[bytes], PilotWatch | None]:
+) -> tuple[subprocess.Popen[bytes], PilotWatch | None, Launch]:
     launch = Launch.load(Path(spec.launch_file))
     if not launch:
         raise EcoschedError("its saved environment is gone")
@@ -68,7 +68,8 @@ def _start_job(
     os.umask(launch.umask)
     extra = {processes.RUN_MARKER: str(run.path)}
     if spec.visible_gpus is not None:
-        extra["CUDA_VISIBLE_DEVICES"] = spec.visible_gpus
+        uuids = list(filter(None, spec.visible_gpus.split(",")))
+        extra |= gpu_view.showing(uuids, launch.environment)
     isolation = watch = None
     if spec.pilot:  # imported here, since a full run's supervisor must stay small
         from ecosched.tracker.workspace.isolation import Isolation
@@ -111,7 +112,7 @@ def _start_job(
         start_new_session=True,
         preexec_fn=prepare,
     )
-    return job, watch
+    return job, watch, replace(launch, environment=environment)
 
 
 class Supervisor:
@@ -156,16 +157,24 @@ class Supervisor:
             return RunResult("cancelled", time.time())
         with ExitStack() as cleanup:
             try:
-                self._job, self._pilot = _start_job(self._run, self._spec, cleanup, self._notes)
+                started = _start_job(self._run, self._spec, cleanup, self._notes)
             except (OSError, subprocess.SubprocessError, EcoschedError) as error:
                 return RunResult("not_started", time.time(), detail=self._explain(error))
+            self._job, self._pilot, launch = started
             finished_at = self._watch(Sample(time.time(), 0, 0, 0, 0, 0))
+            gpu_use = gpu_view.use_of(launch, self._run.meter_state())
         status = self._job.returncode
         exit_code = 128 - status if status < 0 else status
         detail = (
             f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else ""
         )
-        return RunResult(self._stopping or "exited", finished_at, exit_code, detail)
+        failed, wanted_all = status and not self._stopping, gpu_use and gpu_use.used == gpu_use.seen
+        if (withheld := self._spec.gpus_withheld) and (failed or wanted_all):
+            self._notes.append(
+                f"Its {'pilot' if self._pilot else 'run'} saw {withheld} fewer of the GPUs than "
+                "you did, as they were taken. `--gpus N` makes a job wait until it can have N."
+            )
+        return RunResult(self._stopping or "exited", finished_at, exit_code, detail, [], gpu_use)
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, OSError) and error.filename:

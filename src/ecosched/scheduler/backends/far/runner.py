@@ -15,7 +15,7 @@ from ecosched.scheduler.backends.far import directives
 from ecosched.scheduler.backends.far.folder import SiteRun
 from ecosched.scheduler.backends.protocol import Order, moved_into
 from ecosched.system import atomic, locks
-from ecosched.tracker import launch
+from ecosched.tracker import gpu_view, launch
 from ecosched.tracker.meters import hardware, nvidia
 from ecosched.tracker.records import PilotSpec, RunResult, RunSpec
 from ecosched.tracker.run import supervisor
@@ -140,7 +140,7 @@ def _pilot_spec(run: SiteRun, order: Order, job: launch.Launch, wanted: PilotSpe
 
 def _prepare(run: SiteRun, order: Order, gpus: list[str], in_slurm: bool) -> RunSpec:
     spec, job = run.spec(), _capture(run, order)
-    visible = nvidia.visible_gpus(nvidia.list_gpus(), job.environment.get("CUDA_VISIBLE_DEVICES"))
+    visible = gpu_view.visible(nvidia.list_gpus(), job.environment)
     spec = replace(spec, launch_file=str(run.launch_file), gpus=[gpu.uuid for gpu in visible])
     if in_slurm:
         options = directives.words(order.directives)
@@ -153,7 +153,8 @@ def _prepare(run: SiteRun, order: Order, gpus: list[str], in_slurm: bool) -> Run
         )
         _pass_on_signals(run, options)
     elif gpus or order.hides_gpus:
-        spec = replace(spec, gpus=gpus, gpus_reserved=bool(order.gpus), visible_gpus=",".join(gpus))
+        shown = None if gpus == spec.gpus else ",".join(gpus)
+        spec = replace(spec, gpus=gpus, gpus_reserved=bool(order.gpus), visible_gpus=shown)
     job.save(run.launch_file)
     os.chdir("/")
     return replace(spec, pilot=spec.pilot and _pilot_spec(run, order, job, spec.pilot))

@@ -1,0 +1,86 @@
+"""Which of this machine's GPUs a run holds, and which it sees. Pure.
+
+A script knows a GPU by its place: `cuda:1` is the second that it sees. So a run sees what its
+pilot saw, and a GPU that stands in for a taken one takes that one's place.
+"""
+
+from collections.abc import Collection, Sequence
+
+from ecosched.scheduler.jobs.job import Job, State
+from ecosched.tracker.meters.nvidia import SLICE_PREFIX, Gpu, Rivals
+from ecosched.tracker.records import GpuUse
+
+_BUSY_LOAD = 0.75
+# Of a GPU's memory. The second where the job is known to fit, or a desktop's part is not known.
+_FILLED_SHARE, _SURELY_FILLED_SHARE = 0.25, 0.5
+
+
+def is_filled(gpu: Gpu, rivals: Rivals, needed_bytes: int | None) -> bool:
+    share = _SURELY_FILLED_SHARE if needed_bytes or rivals.pids is None else _FILLED_SHARE
+    is_cramped = gpu.memory_bytes and rivals.free_bytes < (needed_bytes or 0)
+    if rivals.pids and (rivals.load > _BUSY_LOAD or is_cramped):
+        return True
+    return bool(gpu.memory_bytes and rivals.held_bytes > share * gpu.memory_bytes)
+
+
+def present(job: Job, listed: Collection[str]) -> list[str]:
+    """Of the GPUs that it can be given. NVML does not always list a MIG slice."""
+    return [uuid for uuid in job.usable_gpus if uuid in listed or uuid.startswith(SLICE_PREFIX)]
+
+
+def takes_what_is_left(job: Job) -> bool:
+    """Nothing says how many it needs, so it does not wait for those that others have."""
+    if job.spec.gpus is not None or job.captured.gpu_use:
+        return False
+    return job.state == State.PILOTING or (bool(job.spec.duration_s) and not job.pilot)
+
+
+def _earlier(job: Job) -> GpuUse:
+    use = job.captured.gpu_use
+    return use if use and job.state != State.PILOTING else GpuUse([], [])
+
+
+def held_before(job: Job) -> list[str]:
+    """The GPUs to give it again, the most needed first."""
+    use = _earlier(job)
+    return list(dict.fromkeys([*use.used, *(use.seen if job.spec.gpus else ())]))
+
+
+def arrange(job: Job, held: Sequence[str], free: Collection[str]) -> tuple[list[str], list[str]]:
+    """What it holds, and what it sees if that differs, each in the job's order."""
+    use, visible = _earlier(job), job.captured.visible_gpus
+    in_order = [uuid for uuid in dict.fromkeys([*use.seen, *visible, *held]) if uuid in held]
+    if not held or not use.seen or len(use.seen) > len(visible):
+        return in_order, []
+    if use.pinned:
+        return in_order, use.seen if {*use.seen} <= {*visible} else list(visible)
+    stand_ins = [uuid for uuid in in_order if uuid not in held_before(job)]
+    places = {
+        use.seen.index(uuid): uuid if uuid in held else stand_ins.pop(0)
+        for uuid in held_before(job)
+        if uuid in use.seen and (uuid in held or stand_ins)
+    }
+    # The other places only keep the numbering. Past the last one needed, taken GPUs stay hidden.
+    last = max(places, default=-1)
+    spare = sorted((u for u in visible if u not in held), key=lambda u: u not in free)
+    for place, uuid in enumerate(use.seen):
+        if place not in places and uuid in spare and uuid in free:
+            places[place] = spare.pop(spare.index(uuid))
+    for place in range(last):
+        if place not in places and spare:
+            places[place] = spare.pop(0)
+    seen = [places[place] for place in sorted(places)] + stand_ins
+    ordered = [uuid for uuid in seen if uuid in held]
+    return ordered, [] if seen == ordered else seen
+
+
+def waiting_for(job: Job, reasons: Sequence[str]) -> str:
+    is_pilot, use = job.state == State.PILOTING, _earlier(job)
+    what = "the GPU that it names itself" if use.pinned else "a GPU"
+    if job.gpus > 1 and not takes_what_is_left(job):
+        what = f"{job.gpus} GPUs"
+    no_gpu = " If it needs none, submit it with `--gpus 0`." * takes_what_is_left(job)
+    return (
+        f"{'Its pilot' if is_pilot else 'It'} waits for {what}: {'; '.join(reasons)}. "
+        f"`ecosched start {job.id} --ignore-others` starts it anyway.{no_gpu}"
+    )
