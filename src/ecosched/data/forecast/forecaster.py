@@ -12,6 +12,7 @@ import numpy as np
 
 from ecosched.data.forecast import model as model
 from ecosched.data.forecast.model import HISTORY_H, Floats
+from ecosched.data.forecast.weather import Weather, effect
 from ecosched.data.regions.averages import YEAR_S, profile_of, typical_series
 from ecosched.data.series import Series
 from ecosched.formats.units import HOUR_S
@@ -34,6 +35,7 @@ def forecast(
     start: float,
     end: float,
     coefficients: Floats | None = None,
+    weather: Weather | None = None,
 ) -> Series:
     """Hourly slots that cover the span, on the observations' level and never negative.
 
@@ -47,11 +49,15 @@ def forecast(
         return typical(start, end)
     if typical is None and observed.end - observed.start >= YEAR_S:
         typical = partial(typical_series, profile_of(observed, UTC), UTC)
-    return _forecast(typical, [observed], start, end, coefficients)
+    return _forecast(typical, [observed], start, end, coefficients, weather)
 
 
 def extend(
-    provider_forecast: Series, typical: Typical | None, observed: Series | None, end: float
+    provider_forecast: Series,
+    typical: Typical | None,
+    observed: Series | None,
+    end: float,
+    weather: Weather | None = None,
 ) -> Series:
     """The provider's slots unchanged, then ours, which carry on from the provider's last.
 
@@ -61,7 +67,7 @@ def extend(
     if end <= joint:
         return provider_forecast
     known = [observed, provider_forecast] if observed else [provider_forecast]
-    ours = _forecast(typical, known, joint, end, None)
+    ours = _forecast(typical, known, joint, end, None, weather)
     return Series(
         [*provider_forecast.edges, *ours.edges[1:]], [*provider_forecast.g_per_kwh, *ours.g_per_kwh]
     )
@@ -87,6 +93,7 @@ def _forecast(
     start: float,
     end: float,
     coefficients: Floats | None,
+    weather: Weather | None,
 ) -> Series:
     origin = math.ceil(known[-1].end / HOUR_S)
     oldest = origin - HISTORY_H
@@ -110,6 +117,9 @@ def _forecast(
         # One dark noon, several times its average, does not make the night several times its own.
         ceiling = _MOST_ABOVE_PEAK * max(np.nanmax(history), averages.max())
         usual = np.minimum(usual, ceiling)
+    every_hour = np.concatenate([np.arange(oldest, origin), hours])
+    if weather and (moved := effect(weather, history - usual[:HISTORY_H], every_hour)):
+        usual = usual + moved.g_per_kwh
 
     if coefficients is None:
         coefficients = model.bundled_coefficients()

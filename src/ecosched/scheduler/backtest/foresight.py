@@ -13,6 +13,7 @@ from ecosched.data.grid import typical_for
 from ecosched.data.regions import Region, averages
 from ecosched.data.series import Series
 from ecosched.formats import units
+from ecosched.scheduler.backtest.weather_runs import WeatherRuns
 
 Mode = Literal["perfect", "typical", "adaptive"]
 
@@ -41,15 +42,19 @@ class Adaptive(Foresight):
     history: Series
     has_averages: bool
     coefficients: Floats | None
-    _latest: tuple[float, Series] | None = None
+    weather: WeatherRuns | None = None
+    delay_s: float = 0.0  # from a slot's end until its figure is published
+    _latest: tuple[tuple[float, float | None], Series] | None = None
 
     def at(self, now: float, end: float) -> Series:
-        observed = averages.ended_by(self.history, now, HISTORY_S)
+        observed = averages.ended_by(self.history, now - self.delay_s, HISTORY_S)
         if observed is None:
             return self.series
-        if not self._latest or self._latest[0] != observed.end or self._latest[1].end < end:
+        weather = self.weather.at(now) if self.weather else None
+        known = observed.end, weather.issued_hour if weather else None
+        if not self._latest or self._latest[0] != known or self._latest[1].end < end:
             typical = self._typical if self.has_averages else None
-            self._latest = observed.end, forecast(typical, observed, now, end, self.coefficients)
+            self._latest = known, forecast(typical, observed, now, end, self.coefficients, weather)
         return self._latest[1]
 
     def _typical(self, start: float, end: float) -> Series:
@@ -61,8 +66,9 @@ class Adaptive(Foresight):
 
     def next_change(self, now: float) -> float:
         edges = self.history.edges
-        index = bisect_left(edges, (now // _MOST_OFTEN_S + 1) * _MOST_OFTEN_S)
-        return edges[index] if index < len(edges) else math.inf
+        index = bisect_left(edges, (now // _MOST_OFTEN_S + 1) * _MOST_OFTEN_S - self.delay_s)
+        slot = edges[index] + self.delay_s if index < len(edges) else math.inf
+        return min(slot, self.weather.next_change(now)) if self.weather else slot
 
 
 def perfect(history: Series) -> Foresight:
@@ -76,6 +82,7 @@ def foresee(
     region: Region | None,
     basis: str | None = None,
     coefficients: Floats | None = None,
+    weather: WeatherRuns | None = None,
 ) -> Foresight:
     if mode == "perfect":
         return perfect(history)
@@ -106,9 +113,10 @@ def foresee(
         return Foresight(series, known, notes)
     return Adaptive(
         series,
-        f"{known}, and each slot once it has ended",
+        f"{known}, and each slot once it has ended" + ", with weather forecasts" * bool(weather),
         notes,
         history=history,
         has_averages=has_averages,
         coefficients=coefficients,
+        weather=weather,
     )

@@ -1,0 +1,98 @@
+"""How far the weather will move a grid from its averages, learnt afresh from its last four weeks.
+
+Nothing is fitted in advance, so a zone needs no table, and a grid that changes is followed.
+This module imports numpy, so import it late.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ecosched.data.forecast.model import HISTORY_H, Floats, Hours
+
+QUANTITIES = ("wind_ms", "temperature_c", "sun_wm2")
+
+_LEAST_HOURS = 5 * 24
+_CALM_MS = 0.5  # the logarithm bends the response, as a turbine's output levels off
+_RIDGE = 0.1
+_FOLDS = 4
+_FULL_TRUST = 0.1  # from explaining this share of the departures on days left out of the fit
+_SKILL_LASTS_H = 8 * 24  # a weather forecast this far ahead counts for 1/e
+_FADE_H = 24  # past its last hour
+
+
+@dataclass(frozen=True)
+class Weather:
+    """Hourly means over a zone, past and forecast."""
+
+    first_hour: int  # from the Unix epoch
+    values: Floats  # by hour, and in the order of QUANTITIES; NaN where unknown
+    issued_hour: float  # of the newest forecast in it
+
+    def at(self, hours: Hours) -> Floats:
+        rows = hours - self.first_hour
+        known = (rows >= 0) & (rows < len(self.values))
+        return np.where(known[:, None], self.values.take(rows, axis=0, mode="clip"), np.nan)
+
+
+class Effect(NamedTuple):
+    g_per_kwh: Floats  # to add to the averages
+    explained: float  # the share of the recent departures, on days left out of the fit
+
+
+def effect(weather: Weather, departures: Floats, hours: Hours) -> Effect | None:
+    """None wherever the weather has not been explaining this grid.
+
+    `hours` are the history's, for which `departures` holds a value or NaN, and then any others.
+    """
+    last = weather.first_hour + np.flatnonzero(~np.isnan(weather.values).all(axis=1))[-1:]
+    if not len(last):
+        return None
+    inputs = _inputs(weather, np.minimum(hours, last[0]))
+    inputs = inputs[:, np.count_nonzero(~np.isnan(inputs[:HISTORY_H]), axis=0) >= _LEAST_HOURS]
+    seen = np.flatnonzero(~np.isnan(departures) & ~np.isnan(inputs[:HISTORY_H]).any(axis=1))
+    if len(seen) < _LEAST_HOURS or not inputs.size:
+        return None
+    table = np.column_stack([inputs, np.append(departures, np.zeros(len(hours) - HISTORY_H))])
+    table = _unusual(table, hours, last[0], seen)
+    inputs, departures = table[:, :-1], table[seen, -1]
+    inputs = np.nan_to_num(inputs) / np.maximum(inputs[seen].std(axis=0), 1e-6)
+    weights, explained = _fit(inputs[seen], departures)
+    trust = min(explained / _FULL_TRUST, 1)
+    if trust <= 0:
+        return None
+    ahead_h = np.maximum(hours - weather.issued_hour, 0)
+    fade = np.exp(-((ahead_h / _SKILL_LASTS_H) ** 2) - np.maximum(hours - last[0], 0) / _FADE_H)
+    return Effect(trust * fade * (inputs @ weights), explained)
+
+
+def _inputs(weather: Weather, hours: Hours) -> Floats:
+    wind, temperature, sun = weather.at(hours).T
+    known = temperature[:HISTORY_H][~np.isnan(temperature[:HISTORY_H])]
+    extreme = (temperature - known.sum() / max(len(known), 1)) ** 2  # heating, and cooling
+    return np.column_stack([wind, np.log(wind + _CALM_MS), temperature, extreme, sun])
+
+
+def _unusual(table: Floats, hours: Hours, last_hour: int, seen: Hours) -> Floats:
+    """Less each column's mean at that hour of the day, which the averages already know."""
+    of_day = np.minimum(hours, last_hour) % 24
+    member = of_day[seen] == np.arange(24)[:, None]
+    with np.errstate(invalid="ignore"):
+        means = member @ table[seen] / member.sum(axis=1, keepdims=True)
+    unusual: Floats = table - means[of_day]
+    return unusual
+
+
+def _fit(inputs: Floats, departures: Floats) -> tuple[Floats, float]:
+    """Ridge regression, and how much it explains of each stretch when fitted to the others."""
+    size = len(departures) // _FOLDS
+    x = inputs[-size * _FOLDS :].reshape(_FOLDS, size, -1)
+    y = departures[-size * _FOLDS :].reshape(_FOLDS, size, 1)
+    squares, products = x.transpose(0, 2, 1) @ x, x.transpose(0, 2, 1) @ y
+    ridge = _RIDGE * len(departures) * np.eye(inputs.shape[1])
+    whole = squares.sum(axis=0) + ridge, products.sum(axis=0)
+    missed = y - x @ np.linalg.solve(whole[0] - squares, whole[1] - products)
+    # A stretch's own level is left out: recent observations set that, with or without weather.
+    explained = 1 - missed.var(axis=1).sum() / max(y.var(axis=1).sum(), 1e-12)
+    return np.linalg.solve(*whole)[:, 0], float(explained) if y.any() else 0.0
