@@ -1,6 +1,6 @@
 """The planner and forecaster, replayed over 2024.
 
-    python benchmarks/backtest.py DATA_FOLDER [standard] [pausable] [exact] [cluster]
+    python benchmarks/backtest.py DATA_FOLDER [standard] [pausable] [exact] [cluster] [long_jobs]
 
 Averages and coefficients are rebuilt from rows before 2024. Exits 1 if a target is missed.
 """
@@ -19,6 +19,7 @@ from ecosched.formats.units import DAY_S, HOUR_S
 from ecosched.scheduler.backtest.foresight import foresee
 from ecosched.scheduler.backtest.replay import Comparison, Rules, compare, replay, score
 from ecosched.scheduler.backtest.workloads import Arrival, Workload, regular
+from ecosched.scheduler.planning.model import Hurry
 
 LAST_SUBMIT = datetime(2024, 12, 27, tzinfo=UTC).timestamp()
 NO_MARGINS = Rules(min_saving_pct=0)
@@ -105,44 +106,73 @@ def most_gpus(jobs: list[Arrival], segments: list[list[tuple[float, float]]]) ->
     return max(accumulate(gpus for _, gpus in changes))
 
 
-def cluster(data: Path, coefficients) -> list[bool]:
+def trace(data: Path, slack_share: float) -> list[Arrival]:
     jobs = []
     for row in read(data / "runs/jobs.csv.gz"):
         submit, duration_s = TEST_START + float(row["submit_s"]), float(row["duration_s"])
         if (gpus := int(row["gpus"])) and duration_s:
-            deadline = submit + duration_s + DAY_S
+            deadline = submit + duration_s + max(slack_share * duration_s, DAY_S)
             jobs.append(Arrival(submit, duration_s, deadline, W_PER_GPU * gpus, gpus))
-    print(f"Alibaba trace in DE: {len(jobs)} GPU jobs on 48 GPUs, 24 h of slack, default margins")
-    zone, rules = load_zone(data, "DE"), Rules(gpus=48)
-    result = run(zone, jobs, "adaptive", rules, coefficients)
-    averages = foresee("typical", zone.series, TEST_START, find_region(zone.code))
-    at_once = result.first_free
-    scores = {
-        "at once": at_once,
-        "typical": score(jobs, replay(jobs, averages, rules), zone.series),
-        "adaptive": result.planned,
-        "perfect": result.perfect,
-    }
+    return jobs
+
+
+def on_48_gpus(zone: Zone, jobs: list[Arrival], rules: Rules, coefficients):
+    """Prints each mode's figures. Returns the verdicts, the share of perfect and the CPU time."""
+    scores, seconds = {}, {}
+    for mode in ("at once", "typical", "adaptive", "perfect"):
+        hurried, began = mode == "at once", time.process_time()
+        known = ("perfect" if hurried else mode), zone.series, TEST_START, find_region(zone.code)
+        ran = replay(
+            jobs,
+            foresee(*known, None, coefficients),
+            Rules(rules.gpus, hurry=Hurry.FIRST) if hurried else rules,
+        )
+        scores[mode], seconds[mode] = score(jobs, ran, zone.series), time.process_time() - began
+    at_once = scores["at once"]
     peaks = {name: most_gpus(jobs, each.segments) for name, each in scores.items()}
-    print("          saving %  mean wait h  missed  most GPUs")
+    print("          saving %  mean wait h  missed  most GPUs  pauses  CPU s")
     for name, each in scores.items():
         print(
-            f"{name:8}  {each.saving_pct(at_once):8.1f}  {each.mean_wait_s / HOUR_S:11.2f}  "
-            f"{each.missed_deadlines:6}  {peaks[name]:9}"
+            f"{name:8}  {each.saving_pct(at_once):8.2f}  {each.mean_wait_s / HOUR_S:11.2f}  "
+            f"{each.missed_deadlines:6}  {peaks[name]:9}  "
+            f"{sum(len(ran) - 1 for ran in each.segments):6}  {seconds[name]:5.0f}",
+            flush=True,
         )
     missed = max(each.missed_deadlines for each in scores.values())
-    return [
+    verdicts = [
         verdict("capacity is never exceeded", max(peaks.values()) <= 48),
         verdict("no more missed deadlines than at once", missed <= at_once.missed_deadlines),
     ]
+    share = scores["adaptive"].saving_pct(at_once) / scores["perfect"].saving_pct(at_once)
+    return verdicts, share, seconds["adaptive"]
 
 
-PARTS = {part.__name__: part for part in (standard, pausable, exact, cluster)}
+def cluster(data: Path, coefficients) -> list[bool]:
+    jobs = trace(data, 0)
+    print(f"Alibaba trace in DE: {len(jobs)} GPU jobs on 48 GPUs, 24 h of slack, default margins")
+    return on_48_gpus(load_zone(data, "DE"), jobs, Rules(gpus=48), coefficients)[0]
+
+
+def long_jobs(data: Path, coefficients) -> list[bool]:
+    jobs, verdicts = trace(data, 0.5), []
+    for code in ("DE", "US-CAL-CISO"):
+        print(f"The same trace in {code}: pausable with restarts, slack of half each job's length")
+        zone, rules = load_zone(data, code), Rules(gpus=48, pausable=True)
+        held, share, seconds = on_48_gpus(zone, jobs, rules, coefficients)
+        verdicts += [
+            *held,
+            verdict(f"adaptive: {share:.1%} of perfect (72%)", share >= 0.72),
+            verdict(f"its replay: {seconds:.0f} s of CPU (under 90)", seconds < 90),
+        ]
+    return verdicts
+
+
+PARTS = {part.__name__: part for part in (standard, pausable, exact, cluster, long_jobs)}
 
 
 def main(data: Path, names: list[str]) -> bool:
     coefficients = None
-    if {"standard", "cluster"} & set(names):
+    if {"standard", "cluster", "long_jobs"} & set(names):
         coefficients = fit(training_zones(data), TEST_START)
     return all([met for name in names for met in PARTS[name](data, coefficients)])  # noqa: C419
 

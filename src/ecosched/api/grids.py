@@ -1,6 +1,7 @@
 """Questions about the grid that involve no job: its coming hours, and a replay of its history."""
 
 import os
+import re
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -91,6 +92,10 @@ def _best_window(
     return first, first + duration_s
 
 
+def _restart_cost(text: str, name: str) -> float:
+    return 0.0 if re.fullmatch(r"0+[smh]?", text.strip()) else parse_duration(text, name)
+
+
 @dataclass(frozen=True)
 class BacktestSpec:
     # fmt: off
@@ -106,6 +111,9 @@ class BacktestSpec:
     pausable: bool = switch("--pausable", "Let jobs rest through the peaks.")
     paused_pct: float | None = option(
         "--paused-power", parse_percent, "PCT", "What a paused job still draws. Default: 0.")
+    restart_s: float | None = option(
+        "--restart-cost", _restart_cost, "D",
+        "The time that each pause loses. Default: 2m, or 5% of the job if less.", unit="s")
     min_saving_pct: float | None = option(
         "--min-saving", PARSERS["min_saving"], "PCT", "Wait only to save this much. Default: 2.")
     region: str | None = option(
@@ -122,8 +130,9 @@ class BacktestSpec:
     def __post_init__(self) -> None:
         if self.jobs is not None and self.past_jobs:
             raise InputError("--jobs and --past-jobs each name a workload.", "Give one of them.")
-        if self.paused_pct is not None and not self.pausable:
-            raise InputError("--paused-power applies to jobs that pause.", "Add --pausable.")
+        for flag, cost in (("--paused-power", self.paused_pct), ("--restart-cost", self.restart_s)):
+            if cost is not None and not self.pausable:
+                raise InputError(f"{flag} applies to jobs that pause.", "Add --pausable.")
 
 
 def backtest(session: Session, spec: BacktestSpec) -> tuple[Comparison, str | None, list[str]]:
@@ -150,8 +159,9 @@ def backtest(session: Session, spec: BacktestSpec) -> tuple[Comparison, str | No
     else:
         workload = workloads.built_in(file.series)
     if len(workload.jobs) > _SLOW_FROM_JOBS:
-        session.tell(Notice(f"Replaying {len(workload.jobs):,} jobs; this may take minutes."))
+        session.tell(Notice(f"Replaying {len(workload.jobs):,} jobs; this may take a minute."))
     min_saving_pct = settings.min_saving if spec.min_saving_pct is None else spec.min_saving_pct
-    rules = Rules(spec.gpus, min_saving_pct, spec.pausable, (spec.paused_pct or 0) / 100)
+    paused_share = (spec.paused_pct or 0) / 100
+    rules = Rules(spec.gpus, min_saving_pct, spec.pausable, paused_share, restart_s=spec.restart_s)
     result = compare(file.series, workload, spec.mode, rules, region, file.basis)
     return result, file.basis, notes + file.notes

@@ -128,7 +128,8 @@ def test_every_job_runs_whole_and_within_capacity(mode, pausable):
             edges = [edge for span in ran for edge in span]
             assert edges == sorted(set(edges))
             assert edges[0] >= each.submit
-            assert sum(end - start for start, end in ran) == pytest.approx(each.duration_s)
+            work_s = each.duration_s + min(120, each.duration_s / 20) * (len(ran) - 1)
+            assert sum(end - start for start, end in ran) == pytest.approx(work_s)
             assert pausable or len(ran) == 1
             changes += [(edge, each.gpus * (-1) ** n) for n, edge in enumerate(edges)]
         assert max(accumulate(gpus for _, gpus in sorted(changes))) == 3
@@ -139,6 +140,26 @@ def test_a_job_pauses_only_while_resting_costs_less_than_it_saves():
     for share, hours, co2_g in ((0.1, [(0, 1), (2, 3)], 290), (0.5, [(2, 4)], 400)):
         planned = run(history, jobs, rules=Rules(None, 0, True, share)).planned
         assert (in_hours(planned.segments[0]), planned.co2_g) == (hours, pytest.approx(co2_g))
+
+
+def test_each_pause_adds_a_restart_to_the_work():
+    history, jobs = hourly([100, 900, 100, 200, 900]), [job(0, 2, 5)]
+    for restart_s, co2_g in ((0, 200), (None, 200 + 200 / 30), (900, 250), (2700, 300)):
+        rules = Rules(None, 0, True, restart_s=restart_s)
+        assert run(history, jobs, rules=rules).planned.co2_g == pytest.approx(co2_g)
+
+
+def test_a_long_queue_takes_arrivals_within_capacity_and_on_time():
+    jobs = [replace(each, deadline=each.deadline + DAY_S) for each in crowd(90, 1, seed=3)]
+    planned = run(weather(10, 6), jobs, "perfect", Rules(14, pausable=True)).planned
+    changes = [
+        (edge, each.gpus * sign)
+        for each, ran in zip(jobs, planned.segments, strict=True)
+        for span in ran
+        for edge, sign in zip(span, (1, -1), strict=True)
+    ]
+    assert max(accumulate(gpus for _, gpus in sorted(changes))) == 14
+    assert planned.missed_deadlines == 0
 
 
 def test_a_small_saving_is_not_worth_the_wait():

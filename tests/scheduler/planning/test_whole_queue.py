@@ -355,3 +355,15 @@ def live_through(seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_every_rule_and_promise_holds_as_jobs_arrive_and_forecasts_change(seed):
     live_through(seed)
+
+
+@pytest.mark.parametrize("pausing", [Pausing(restart_s=120), Pausing(idle_w=100)])
+def test_a_month_long_job_rests_through_every_short_peak(pausing):
+    """Each peak is under a thousandth of its CO2."""
+    values = [450 if hour % 24 == 18 else 300 for hour in range(40 * 24)]
+    values[5::72] = [2000] * len(values[5::72])
+    series = Series([hour * 3600.0 for hour in range(len(values) + 1)], values)
+    ask = Ask(0, series, 30 * 86400, series.end, pausing=pausing)
+    segments = plan_queue([ask], 0.0)[0].segments
+    dirtiest = max(max(series.between(start, end).g_per_kwh) for start, end in segments)
+    assert dirtiest == 300

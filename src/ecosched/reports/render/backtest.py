@@ -51,6 +51,10 @@ def _rules(rules: Rules) -> str:
     pauses = "no pauses"
     if rules.pausable:
         pauses = f"a paused job frees its GPUs and draws {100 * rules.paused_share:g}% of its power"
+        if rules.restart_s:
+            pauses += f"; each pause loses {units.duration(rules.restart_s)}"
+        elif rules.restart_s is None and not rules.paused_share:
+            pauses += "; each pause loses 2 min, or 5% of the job if less"
     return f"{gpus}; minimum saving {rules.min_saving_pct:g}%; {pauses}"
 
 

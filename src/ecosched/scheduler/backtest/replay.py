@@ -13,13 +13,24 @@ from ecosched.data.forecast.model import Floats
 from ecosched.data.regions import Region
 from ecosched.data.series import Series
 from ecosched.errors import InputError
-from ecosched.formats.units import JOULES_PER_KWH
+from ecosched.formats.units import HOUR_S, JOULES_PER_KWH
 from ecosched.scheduler.backtest.foresight import Foresight, Mode, foresee, perfect
 from ecosched.scheduler.backtest.workloads import Arrival, Workload
-from ecosched.scheduler.planning.model import Ask, Hurry, Needs, Pausing, Placement, Span, Stage
-from ecosched.scheduler.planning.planner import plan_queue
+from ecosched.scheduler.planning.board import Board
+from ecosched.scheduler.planning.model import (
+    Ask,
+    Hurry,
+    Needs,
+    Pausing,
+    Placement,
+    Span,
+    Stage,
+    usual_restart_s,
+)
+from ecosched.scheduler.planning.planner import plan_board, slot_in
 
 _ROUNDING_S = 1e-3
+_LONG_QUEUE = 30
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,15 @@ class Rules:
     pausable: bool = False
     paused_share: float = 0.0  # of its power, that a paused job still draws
     hurry: Hurry = Hurry.NONE
+    restart_s: float | None = None  # None is what the daemon assumes
+
+    def pausing(self, job: Arrival) -> Pausing | None:
+        if not self.pausable:
+            return None
+        restart_s = self.restart_s
+        if restart_s is None:  # a job that still draws power is frozen, and does not start again
+            restart_s = 0.0 if self.paused_share else usual_restart_s(job.duration_s)
+        return Pausing(self.paused_share * job.power_w, restart_s)
 
 
 @dataclass(frozen=True)
@@ -45,17 +65,18 @@ class Score:
 @dataclass
 class _Progress:
     job: Arrival
-    left_s: float
+    pausing: Pausing | None
     ran: list[Span] = field(default_factory=list)
+    is_done: bool = False
 
     def follow(self, segments: Sequence[Span], until: float) -> None:
         for start, end in segments:
-            if start < until:
-                if self.ran and self.ran[-1][1] >= start:
-                    start = self.ran.pop()[0]
-                self.ran.append((start, min(end, until)))
-        if self.ran:
-            self.left_s = sum(end - max(start, until) for start, end in segments if end > until)
+            if start >= until:
+                break
+            if self.ran and self.ran[-1][1] >= start:
+                start = self.ran.pop()[0]
+            self.ran.append((start, min(end, until)))
+        self.is_done = segments[-1][1] <= until
 
     def ask(self, key: int, series: Series, now: float, rules: Rules) -> Ask:
         job, stage = self.job, Stage.WAITING
@@ -64,20 +85,29 @@ class _Progress:
         return Ask(
             key,
             series,
-            self.left_s,
+            self.left_s(now),
             job.deadline,
             job.power_w,
             needs=Needs(gpus=job.gpus),
             min_saving_pct=rules.min_saving_pct,
-            pausing=Pausing(idle_w=rules.paused_share * job.power_w) if rules.pausable else None,
+            pausing=self.pausing,
             stage=stage,
             hurry=rules.hurry,
         )
 
+    def left_s(self, now: float) -> float:
+        """Each stop so far has added a restart to its work."""
+        left_s, restart_s = self.job.duration_s, self.pausing.restart_s if self.pausing else 0.0
+        for start, end in self.ran:
+            left_s += restart_s * (end < now) - (end - start)
+        return left_s
+
 
 def replay(jobs: Sequence[Arrival], foresight: Foresight, rules: Rules) -> list[list[Span]]:
-    """When each job ran. A new plan is made at each arrival and each change of forecast."""
-    progress = [_Progress(job, job.duration_s) for job in jobs]
+    """When each job ran. The whole queue is planned again at each change of forecast, and for
+    each arrival that finds its best time taken; in a long queue, within the hour unless it is late.
+    """
+    progress = [_Progress(job, rules.pausing(job)) for job in jobs]
     to_come = sorted(range(len(jobs)), key=lambda key: jobs[key].submit)[::-1]
     capacity = Needs(math.inf, math.inf if rules.gpus is None else rules.gpus, math.inf)
     active: list[int] = []
@@ -86,20 +116,35 @@ def replay(jobs: Sequence[Arrival], foresight: Foresight, rules: Rules) -> list[
     def next_arrival() -> float:
         return jobs[to_come[-1]].submit if to_come else math.inf
 
+    def asks_of(keys: Sequence[int], now: float) -> list[Ask]:
+        end = max(max(jobs[key].deadline, now + progress[key].left_s(now)) for key in keys)
+        series = foresight.at(now, end)
+        return [progress[key].ask(key, series, now, rules) for key in keys]
+
+    def slot_arrivals_in(board: Board, until: float) -> float:
+        """Returns when the whole queue is next to be planned."""
+        while (now := next_arrival()) < until:
+            placed = slot_in(board, asks_of(to_come[-1:], now)[0], now)
+            if not placed or (placed.crowded and len(active) < _LONG_QUEUE):
+                return now
+            active.append(to_come.pop())
+            plan[active[-1]] = placed
+            if placed.crowded:
+                until = min(until, now + HOUR_S)
+        return until
+
     now = next_arrival()
     while now < math.inf:
         while next_arrival() <= now:
             active.append(to_come.pop())
         until = next_arrival()
-        if movable := [key for key in active if rules.pausable or not progress[key].ran]:
-            end = max(max(jobs[key].deadline, now + progress[key].left_s) for key in movable)
-            series = foresight.at(now, end)
-            asks = [progress[key].ask(key, series, now, rules) for key in active]
-            plan = plan_queue(asks, now, capacity, previous=plan)
-            until = min(until, foresight.next_change(now))
+        if any(rules.pausable or not progress[key].ran for key in active):
+            board = Board(asks_of(active, now), now, capacity, None, plan, more_to_come=True)
+            plan = plan_board(board)
+            until = slot_arrivals_in(board, foresight.next_change(now))
         for key in active:
             progress[key].follow([s for s in plan[key].segments if s[1] > now], until)
-        active, now = [key for key in active if progress[key].left_s > 0], until
+        active, now = [key for key in active if not progress[key].is_done], until
     return [each.ran for each in progress]
 
 

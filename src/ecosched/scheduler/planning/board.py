@@ -10,6 +10,7 @@ from ecosched.formats.numbers import ROUNDING
 from ecosched.formats.units import DAY_S
 from ecosched.scheduler.planning.curve import latest_start
 from ecosched.scheduler.planning.model import Ask, Needs, Placement, Span
+from ecosched.scheduler.planning.pausing import CRUMB_S
 from ecosched.scheduler.planning.task import Spot, Task
 from ecosched.scheduler.planning.timeline import Packing, Timeline
 
@@ -46,8 +47,9 @@ class Board:
         capacity: Needs,
         hours: Hours | None,
         previous: Mapping[Hashable, Placement],
+        more_to_come: bool = False,
     ) -> None:
-        packing = Packing(asks, capacity)
+        self.packing = packing = Packing(asks, capacity, more_to_come)
         self.now, self.capacity, self.hours = now, capacity, hours
         self.line = Timeline(packing.empty, now, hours)
         self._empty_line = Timeline(packing.empty, now, hours)
@@ -148,7 +150,14 @@ class Board:
         before, after = task.area(old), task.area(new)
         if sooner and after <= before * (1 + ROUNDING):
             return True
-        return after < before * (1 - (CLEAR_GAIN if task.ask.min_saving_pct else ROUNDING))
+        return after < before * (1 - task.margin(CLEAR_GAIN))
+
+
+def _goes_on(former: Spot, previous: Placement, now: float) -> bool:
+    """Whether the job is just where its plan expected it to be."""
+    ahead = [span for span in previous.segments if span[1] > now]
+    is_as_long = len(ahead) == len(former.segments) and former.start == max(ahead[0][0], now)
+    return is_as_long and abs(former.segments[-1][1] - ahead[-1][1]) < CRUMB_S
 
 
 def _recall(task: Task, previous: Placement) -> None:
@@ -162,7 +171,7 @@ def _recall(task: Task, previous: Placement) -> None:
         and old.series is ask.series
         and not (previous.crowded or previous.late or task.before or task.behind or ask.after)
         and task.former is not None
-        and task.former.segments == previous.segments
+        and _goes_on(task.former, previous, now)
         and (old.deadline, old.earliest, old.after, old.hurry, old.pausing, old.min_saving_pct)
         == (ask.deadline, ask.earliest, ask.after, ask.hurry, ask.pausing, ask.min_saving_pct)
     )

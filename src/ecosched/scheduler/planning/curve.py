@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul, sub
 
@@ -54,28 +54,37 @@ class Curve:
         return self.area(start, end) / (end - start) if end > start else self.at(start)
 
     def means(self, starts: Sequence[float], duration_s: float) -> list[float]:
-        """For ascending starts. Those within one slot, as most short jobs are, need no sum."""
-        edges, values, slot, found = self.edges, self.values, 0, []
-        last = len(values) - 1
+        """For ascending starts, in one walk over the slots."""
+        edges, values, before, found = self.edges, self.values, self._before, []
+        first, last, final = 0, 0, len(values) - 1
         for start in starts:
-            while slot < last and edges[slot + 1] <= start:
-                slot += 1
-            is_inside = start + duration_s <= edges[slot + 1]
-            found.append(values[slot] if is_inside else self.mean(start, duration_s))
+            end = start + duration_s
+            while first < final and edges[first + 1] <= start:
+                first += 1
+            while last < final and edges[last + 1] < end:
+                last += 1
+            if last <= first:
+                found.append(values[first])
+                continue
+            head, tail = (
+                values[first] * (edges[first + 1] - start),
+                values[last] * (end - edges[last]),
+            )
+            found.append((head + (before[last] - before[first + 1]) + tail) / (end - start))
         return found
 
     def at(self, moment: float) -> float:
         return self.values[self._slot(moment)]
 
-    def pieces(self, spans: Sequence[Span]) -> Iterator[tuple[float, float, float]]:
+    def pieces(self, spans: Sequence[Span]) -> list[tuple[float, float, float]]:
         """The spans, cut at the slots' edges, each part with its intensity."""
+        found: list[tuple[float, float, float]] = []
         for start, end in spans:
-            slot = self._slot(start)
-            while slot + 1 < len(self.values) and self.edges[slot + 1] < end:
-                yield start, self.edges[slot + 1], self.values[slot]
-                slot += 1
-                start = self.edges[slot]
-            yield start, end, self.values[slot]
+            first = self._slot(start)
+            last = bisect_left(self.edges, end, first + 1, len(self.values))
+            inner = self.edges[first + 1 : last]
+            found += zip([start, *inner], [*inner, end], self.values[first:last], strict=True)
+        return found
 
 
 class Windows:

@@ -11,6 +11,7 @@ from ecosched.formats.hours import Hours
 from ecosched.scheduler.jobs.records import Hurry as Hurry
 
 Span = tuple[float, float]
+_RESTART_S, _MOST_RESTART_SHARE = 120.0, 0.05
 
 
 class Needs(NamedTuple):
@@ -42,6 +43,11 @@ class Pausing(NamedTuple):
     idle_w: float = 0.0  # drawn while paused
     restart_s: float = 0.0  # work added by each pause
     keeps: Needs = Needs()  # held while paused
+
+
+def usual_restart_s(duration_s: float) -> float:
+    """What a job loses each time that it saves, exits and starts again, if nobody says."""
+    return min(_RESTART_S, _MOST_RESTART_SHARE * duration_s)
 
 
 class Stage(Enum):

@@ -2,7 +2,10 @@
 
 import heapq
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate, starmap
+from operator import itemgetter
 from typing import NamedTuple
 
 from ecosched.formats.numbers import ROUNDING
@@ -10,7 +13,7 @@ from ecosched.scheduler.planning.curve import Curve
 from ecosched.scheduler.planning.model import Span
 
 CRUMB_S = 1e-5  # less is rounding, not work
-_MOST_FIRST_SLOTS = 100
+_MOST_SLOTS_WALKED, _FEWEST_FIRST_SLOTS = 10_000, 6
 
 _Piece = tuple[float, float, float]  # start, end, g/kWh
 
@@ -43,18 +46,20 @@ def without_last(spans: Sequence[Span], spare_s: float) -> list[Span]:
 
 
 def joined(spans: Sequence[Span]) -> list[Span]:
+    """Of spans in order."""
     whole: list[Span] = []
-    for start, end in sorted(spans):
-        if whole and start <= whole[-1][1] + CRUMB_S:
-            whole[-1] = (whole[-1][0], end)
-        else:
-            whole.append((start, end))
-    return whole
+    since, until = spans[0]
+    for start, end in spans:
+        if start > until + CRUMB_S:
+            whole.append((since, until))
+            since = start
+        until = end
+    return [*whole, (since, until)]
 
 
 def area(curve: Curve, segments: Sequence[Span], terms: Terms) -> float:
     """Of the running, and of the rests at their share of the power."""
-    running = sum(curve.area(start, end) for start, end in segments)
+    running = sum(starmap(curve.area, segments))
     if not terms.idle_share:
         return running
     since = segments[0][0] if terms.idle_since is None else terms.idle_since
@@ -62,8 +67,8 @@ def area(curve: Curve, segments: Sequence[Span], terms: Terms) -> float:
 
 
 def cleanest(curve: Curve, spans: Sequence[Span], work_s: float, terms: Terms) -> list[Span]:
-    """The spans must hold the work. Exact, unless each pause has a price of its own."""
-    pieces = list(curve.pieces(spans))
+    """The spans must hold the work. Exact, unless each pause has a price or the slots are many."""
+    pieces = curve.pieces(spans)
     if terms.idle_share:
         envelope = _best_envelope(curve, pieces, work_s, terms)
         clipped = ((max(a, envelope[0]), min(b, envelope[1]), g) for a, b, g in pieces)
@@ -73,17 +78,17 @@ def cleanest(curve: Curve, spans: Sequence[Span], work_s: float, terms: Terms) -
 
 
 def _fill(pieces: list[_Piece], work_s: float) -> list[Span]:
-    chosen: list[Span] = []
-    for start, end, _ in sorted(pieces, key=lambda piece: piece[2]):
+    chosen: dict[float, float] = {}  # start to end
+    for start, end, _ in sorted(pieces, key=itemgetter(2)):
         if end - start > work_s + CRUMB_S:
             # Part of a slot: put it against a neighbour, which saves a pause.
-            joins_next = any(a == end for a, _ in chosen) and all(b != start for _, b in chosen)
+            joins_next = end in chosen and start not in chosen.values()
             start, end = (end - work_s, end) if joins_next else (start, start + work_s)
-        chosen.append((start, end))
+        chosen[start] = end
         work_s -= end - start
         if work_s <= CRUMB_S:
             break
-    return joined(chosen)
+    return joined([(start, chosen[start]) for start in sorted(chosen)])
 
 
 def _best_envelope(curve: Curve, pieces: list[_Piece], work_s: float, terms: Terms) -> Span:
@@ -95,13 +100,27 @@ def _best_envelope(curve: Curve, pieces: list[_Piece], work_s: float, terms: Ter
     best, envelope = math.inf, (pieces[0][0], pieces[-1][1])
     mirrored = [(-end, -start, value) for start, end, value in reversed(pieces)]
     for sign, row in ((1, pieces), (-1, mirrored)):
-        by_intensity = sorted(range(len(row)), key=lambda index: row[index][2])
-        for first in by_intensity[:_MOST_FIRST_SLOTS]:
+        for first in _first_slots(row, work_s):
             since = row[first][0]
             cost, end = _best_end(curve, row[first:], work_s, share, since, sign, best - floor)
             if cost < best * (1 - ROUNDING):
                 best, envelope = cost, (since, end) if sign > 0 else (-end, -since)
     return envelope
+
+
+def _first_slots(pieces: list[_Piece], work_s: float) -> list[int]:
+    """Where the work could begin, cleanest first. Of many, those where a clean stretch does."""
+    after_s = list(accumulate(end - start for start, end, _ in reversed(pieces)))
+    possible = range(max(len(pieces) - bisect_left(after_s, work_s - CRUMB_S), 1))
+    values = [value for _, _, value in pieces]
+    most = max(_MOST_SLOTS_WALKED // len(pieces), _FEWEST_FIRST_SLOTS)
+    if len(possible) <= most:
+        return sorted(possible, key=values.__getitem__)
+    clean = sorted(values)[int((len(values) - 1) * min(work_s / after_s[-1], 1))]
+    falls = [n for n in possible[1:] if values[n] <= clean < values[n - 1]]
+    spread = falls[:: math.ceil(len(falls) / most) or 1]
+    cleanest_first = sorted(possible, key=values.__getitem__)
+    return list(dict.fromkeys([0, *spread, *cleanest_first]))[: most + 1]
 
 
 def _best_end(
@@ -154,13 +173,16 @@ def _without_poor_pauses(
         kept.append(following)
         while len(kept) > 1:
             (a, b), (c, d) = pair = kept[-2:]
-            if not any(start <= a and d <= end for start, end in spans):
+            if d > spans[bisect_right(spans, (a, math.inf)) - 1][1]:
                 break
             # Only the outer ends of the whole run change how long it idles.
-            first = kept[0][0] if terms.idle_since is None else terms.idle_since
-            local = terms._replace(idle_since=None if first == a else first)
-            slid = min([(a, b + d - c)], [(c - (b - a), d)], key=lambda s: area(curve, s, local))
-            if area(curve, slid, local) > area(curve, pair, local) + terms.pause_area:
+            local = terms
+            if terms.idle_share:
+                first = kept[0][0] if terms.idle_since is None else terms.idle_since
+                local = terms._replace(idle_since=None if first == a else first)
+            back, on = [(a, b + d - c)], [(c - (b - a), d)]
+            slid_area, slid = min((area(curve, back, local), back), (area(curve, on, local), on))
+            if slid_area > area(curve, pair, local) + terms.pause_area:
                 break
             kept[-2:] = slid
     return kept

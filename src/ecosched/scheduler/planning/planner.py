@@ -47,10 +47,25 @@ def plan_queue(
     previous: Mapping[Hashable, Placement] | None = None,
 ) -> dict[Hashable, Placement]:
     """A placement for every job, by key. One that cannot meet its deadline runs when it can."""
-    board = Board(asks, now, capacity, hours, previous or {})
+    return plan_board(Board(asks, now, capacity, hours, previous or {}))
+
+
+def plan_board(board: Board) -> dict[Hashable, Placement]:
     _build(board)
     improving.improve(board)
     return {task.ask.key: placement(board, task) for task in board.tasks}
+
+
+def slot_in(board: Board, ask: Ask, now: float) -> Placement | None:
+    """A later arrival's best place on a planned board, if it is on time with nobody moving.
+
+    Its cost does not grow with the queue. The board must have expected `more_to_come`.
+    """
+    task = Task(ask, len(board.tasks), now, board.packing, board.hours, None)
+    if not (spot := board.choose(task)):
+        return None
+    board.put(task, spot)
+    return placement(board, task)
 
 
 def _build(board: Board) -> None:
@@ -183,7 +198,7 @@ def _repack(board: Board) -> None:
 
 def placement(board: Board, task: Task) -> Placement:
     spot, ask, previous = task.placed, task.ask, task.previous
-    if previous and task.settled and spot is task.former:
+    if previous and task.settled and spot is task.former and spot.start == previous.start:
         return previous
     late = spot.end > ask.deadline
     if task.fixed:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ecosched.formats.hours import Hours
 from ecosched.formats.numbers import ROUNDING
-from ecosched.formats.units import JOULES_PER_KWH
+from ecosched.formats.units import HOUR_S, JOULES_PER_KWH
 from ecosched.scheduler.planning import pausing
 from ecosched.scheduler.planning.curve import Curve, Windows, latest_start
 from ecosched.scheduler.planning.model import Ask, Hurry, Placement, Span, Stage
@@ -14,6 +14,8 @@ from ecosched.scheduler.planning.timeline import CLOSED, Claim, Packing, Timelin
 
 _NEAR_EQUAL = 0.005
 _EACH_PAUSE_SAVES = 0.001  # of the job's CO2
+# A share of a month's CO2 outweighs a whole evening's peak, so margins count only this much work.
+_MARGINS_COUNT_S = 8 * HOUR_S
 _NO_CLAIM = Claim(0, 0)
 
 
@@ -73,6 +75,12 @@ class Task:
         assert self.spot
         return self.spot
 
+    def margin(self, share: float) -> float:
+        """The share of its CO2 below which a difference is not worth acting on."""
+        if not self.ask.min_saving_pct:
+            return ROUNDING
+        return share * min(_MARGINS_COUNT_S / self.duration_s, 1) if self.pausing else share
+
     @cached_property
     def curve(self) -> Curve:
         end = max(self.ask.deadline, self.earliest + self.longest_s)
@@ -87,7 +95,7 @@ class Task:
         costs, power_w = self.ask.pausing, self.ask.power_w
         if not costs:
             return pausing.Terms(0.0, None, 0.0)
-        margin_s = _EACH_PAUSE_SAVES * self.duration_s if self.ask.min_saving_pct else 0.0
+        margin_s = self.margin(_EACH_PAUSE_SAVES) * self.duration_s * bool(self.ask.min_saving_pct)
         mean = self.curve.mean(self.earliest, self.duration_s)
         idle_share = min(costs.idle_w / power_w, 1.0) if power_w else 0.0
         since = self.now if self.started else None
@@ -193,16 +201,26 @@ class Task:
         soonest = self.soonest(line, first, last)
         if not soonest:
             return None
-        options, margin = [soonest], _NEAR_EQUAL if self.ask.min_saving_pct else ROUNDING
+        options, margin = [soonest], self.margin(_NEAR_EQUAL)
         if self._terms.pause_area and (ranges := self._starts(line, first, last)):
             whole = self.unbroken(self.windows.cleanest(ranges)[0])
             options += [whole] if self.fits(line, whole) else []
-        for start, end in self._stretches(line, first, last):
-            if spot := self._in_pieces(line.free(start, end, self.claim)):
-                options.append(spot)
         areas = [self.area(spot) for spot in options]
-        enough = min(min(areas) * (1 + margin), areas[0] * (1 - self.ask.min_saving_pct / 100))
+        # Most jobs fit whole in the cleanest slot, or so nearly that no pause could pay.
+        with_a_pause_s = self.duration_s + self._restarts_s([(self.now, self.now)] * 2)
+        if min(areas) > min(self.curve.values) * with_a_pause_s * (1 + ROUNDING):
+            for start, end in self._stretches(line, first, last):
+                if spot := self._in_pieces(line.free(start, end, self.claim)):
+                    options.append(spot)
+                    areas.append(self.area(spot))
+        enough = min(min(areas) * (1 + margin), areas[0] * (1 - self._least_saving()))
         return next((s for s, area in zip(options, areas, strict=True) if area <= enough), soonest)
+
+    def _least_saving(self) -> float:
+        """Once pausing has been found worth it, the rest of the job need not prove that again."""
+        share = self.ask.min_saving_pct / 100
+        rests = self.ask.stage is Stage.PAUSED or (self.previous and self.previous.segments[1:])
+        return self.margin(share) if rests and share < 1 else share
 
     def _in_pieces(self, free: list[Span]) -> Spot | None:
         usable = pausing.without_last(free, self.longest_s - self.duration_s)

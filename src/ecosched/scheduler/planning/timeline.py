@@ -29,7 +29,7 @@ class Claim(NamedTuple):
 class Packing:
     """The fields for those resources that the jobs could exhaust."""
 
-    def __init__(self, asks: Sequence[Ask], capacity: Needs) -> None:
+    def __init__(self, asks: Sequence[Ask], capacity: Needs, more_to_come: bool = False) -> None:
         self.empty = 0
         self._fields: list[tuple[int, frozenset[str] | None, int, int, int]] = []
         self._claims: dict[tuple[Needs, frozenset[str]], Claim] = {}
@@ -41,7 +41,7 @@ class Packing:
         shift = 1
         for index, pool, limit in limits:
             most = _units(index, limit)
-            if _units(index, sum(ask.needs[index] for ask in asks)) <= most:
+            if not more_to_come and _units(index, sum(ask.needs[index] for ask in asks)) <= most:
                 continue
             started = sum(ask.stage is not Stage.WAITING for ask in asks)
             width = (most * (started + 2)).bit_length()  # started jobs may overdraw it
