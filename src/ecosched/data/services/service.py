@@ -12,7 +12,7 @@ from ecosched.data.services.client import Client
 from ecosched.data.slots import Slot
 from ecosched.data.sources import forbids_network
 from ecosched.formats.numbers import HIGHEST_G_PER_KWH
-from ecosched.formats.units import HOUR_S, MINUTE_S
+from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
 
 # The names that WattTime's own client reads.
 _OTHER_VARIABLES = {"watttime_user": "WATTTIME_USER", "watttime_password": "WATTTIME_PASSWORD"}
@@ -24,6 +24,7 @@ class Access:
 
     config: Config
     environment: Mapping[str, str] = field(repr=False)
+    in_background: bool = False  # nobody is waiting for this process
 
     @property
     def offline(self) -> bool:
@@ -61,6 +62,9 @@ class Service(ABC):
     credentials: ClassVar[tuple[str, ...]] = ()  # the settings that it cannot do without
     fresh_s: ClassVar[float] = 30 * MINUTE_S
     revised_within_s: ClassVar[float] = HOUR_S  # how long after a slot its figure may change
+    first_history_s: ClassVar[float] = 7 * DAY_S
+    # If set, no command waits for it, and a background process allows a visit this long.
+    slow_s: ClassVar[float] = 0.0
 
     def __init__(self, client: Client, access: Access, area: str, now: float) -> None:
         self.client = client
@@ -77,6 +81,11 @@ class Service(ABC):
     @abstractmethod
     def area_of(region: Region) -> str | None:
         """The service's own name for a region, if it covers it."""
+
+    @staticmethod
+    def is_default_for(area: str) -> bool:
+        """Elsewhere it is used only when pinned."""
+        return True
 
     @abstractmethod
     def fetch_recent(self, since: float) -> None:
