@@ -4,17 +4,26 @@ import os
 import threading
 from typing import TYPE_CHECKING, Literal
 
-from ecosched.api.handles import Job
+from ecosched.api.handles import Job, Jobs
 from ecosched.api.session import Listener, Session
 from ecosched.errors import InputError
 from ecosched.formats.options import built, declared
 from ecosched.reports.figures.selection import Selection
-from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.job import Job as Record
+from ecosched.scheduler.jobs.job import Kind
+from ecosched.scheduler.jobs.spec import JobSpec, parse_ids
 from ecosched.system.home import Home
 
 if TYPE_CHECKING:
     from ecosched.api.reporting import Report
     from ecosched.api.submitting import Command, Folder, Submission, Variables
+    from ecosched.scheduler.admission.points import Values
+
+
+def _check_waiting(wait: object, detach: bool, options: dict[str, object]) -> None:
+    if wait and (detach or options.get("cron") is not None):
+        other = "--detach" if detach else "--cron"
+        raise InputError(f"--wait and {other} contradict each other.", "Give only one.")
 
 
 class Client:
@@ -63,13 +72,34 @@ class Client:
         It returns after the pilot, unless that has to wait its turn or `detach` is set.
         `wait="plan"` waits for the pilot in any case, and `wait=True` for the job's end.
         """
-        if wait and (detach or options.get("cron") is not None):
-            other = "--detach" if detach else "--cron"
-            raise InputError(f"--wait and {other} contradict each other.", "Give only one.")
+        _check_waiting(wait, detach, options)
         submission = self._submission("submit", command, cwd, env, options)
-        record = submission.submit(attend=not detach, patient=bool(wait))
+        [record] = submission.submit(attend=not detach, patient=bool(wait))
         job = Job(self.session, record, submission.draft.grids[record.site])
         return job.wait() if wait is True else job
+
+    def sweep(
+        self,
+        command: "Command",
+        values: "Values" = (),
+        *,
+        cwd: "Folder | None" = None,
+        env: "Variables | None" = None,
+        detach: bool = False,
+        wait: bool | Literal["plan"] = False,
+        **options: object,
+    ) -> Jobs:
+        """`submit` for each point, with its values in place of each `{name}`.
+
+        `values` maps names to lists, and every combination is a point; or it lists the points.
+        """
+        from ecosched.api.sweeping import SweepSubmission
+
+        _check_waiting(wait, detach, options)
+        sweep = SweepSubmission(self.session(), command, values, cwd, env, options)
+        records = sweep.submit(attend=not detach, patient=bool(wait))
+        jobs = Jobs(Job(self.session, each, sweep.draft.grids[each.site]) for each in records)
+        return jobs.wait() if wait is True else jobs
 
     def estimate(
         self,
@@ -108,20 +138,49 @@ class Client:
         return Job(self.session, self._submission("run", command, cwd, env, options).run())
 
     def job(self, job_id: int | str) -> Job:
-        [number] = declared(JobSpec)["after"]._replace(flag="job").value_of(job_id)
-        return Job(self.session, self.session().store.get(number))
+        if len(ids := parse_ids(str(job_id), "job")) > 1:
+            raise InputError(f"{job_id} names several jobs.", "Give one id.")
+        return Job(self.session, self.session().store.get(ids[0]))
 
-    def jobs(self, *, finished: bool = True, **filters: object) -> list[Job]:
-        """By id. The filters are those of `ecosched report`: project, name, site, since, until."""
-        selection, session = built(Selection, filters), self.session()
-        session.revive()
-        records = session.store.jobs(finished)
-        return [Job(self.session, j) for j in records if not filters or selection.holds(j)]
+    def jobs(
+        self, *ids: "Job | int | str | range", finished: bool = True, **filters: object
+    ) -> Jobs:
+        """All, or those of these ids and ranges, that pass the filters of `ecosched report`."""
+        self.session().revive()
+        return self.select(*ids, finished=finished, **filters)
 
-    def report(self, *jobs: Job | int, **options: object) -> "Report":
+    def select(
+        self, *ids: "Job | int | str | range", finished: bool = True, **filters: object
+    ) -> Jobs:
+        """The same, without first starting whatever is due."""
+        selection, store = built(Selection, filters), self.session().store
+        records: list[Record] = [] if ids or selection.sweeps else store.jobs(finished)
+        for each in ids:
+            span = (
+                each
+                if isinstance(each, range)
+                else parse_ids(str(getattr(each, "id", each)), "job")
+            )
+            found = [store.get(span[0])] if len(span) == 1 else store.several(span)
+            if not found:
+                raise InputError(f"There are no jobs {each}.", "`ecosched queue --all` lists them.")
+            records += found
+        for first in map(store.get, selection.sweeps):
+            if first.sweep_id != first.id:
+                hint = f"It is a point of sweep {first.sweep_id}." if first.sweep_id else ""
+                raise InputError(
+                    f"There is no sweep {first.id}.", hint or "`ecosched queue --all` lists them."
+                )
+            records += [] if ids else store.several(first.sweep_ids)
+        wanted = (j for j in records if j.kind != Kind.ESTIMATE and (finished or not j.outcome))
+        unique = {j.id: j for j in wanted if not selection or selection.holds(j)}
+        return Jobs(Job(self.session, record) for record in unique.values())
+
+    def report(self, *jobs: Job | int | str | range, **options: object) -> "Report":
         """On these jobs, or all that pass the filters. Takes the options of `ecosched report`."""
         from ecosched.api.reporting import Report
 
         (session := self.session()).revive()
-        ids = dict.fromkeys(job.id or 0 if isinstance(job, Job) else job for job in jobs)
-        return Report(session, [self.job(job_id).record for job_id in ids], options)
+        if not jobs and options.get("sweep"):
+            return Report(session, self.select(sweep=options["sweep"]), False, options)
+        return Report(session, self.select(*jobs) if jobs else None, bool(jobs), options)

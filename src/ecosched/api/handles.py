@@ -2,14 +2,15 @@
 
 import io
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from ecosched.api.figures import Actual, Predicted
 from ecosched.api.session import Session
 from ecosched.data.grid import Grid
-from ecosched.errors import EcoschedError
+from ecosched.errors import EcoschedError, InputError
 from ecosched.formats.options import check_name
 from ecosched.reports.figures.view import JobView
 from ecosched.reports.render import documents
@@ -17,12 +18,22 @@ from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Job as Record
 from ecosched.scheduler.jobs.job import Kind, Outcome, State
 from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.tracker.run.folder import next_part
 
 RETRY_OPTIONS = ("deadline", "now", "epochs", "duration", "max_co2", "max_energy")
-MOVE_OPTIONS = ("site", "not_before", "deadline")
+MOVE_OPTIONS = ("site", "not_before", "deadline", "priority")
+_OPTIONS = {"retry": RETRY_OPTIONS, "move": MOVE_OPTIONS}
 _PAUSE_PATIENCE_S = 10.0
 _CHUNK_BYTES = 1 << 20
+
+
+def _checked(verb: str, options: Sequence[Mapping[str, object]]) -> Sequence[Mapping[str, object]]:
+    for given in options:
+        for keyword in given:
+            check_name(keyword, _OPTIONS.get(verb, ()), "option")
+        JobSpec().changed(given)
+    return options
 
 
 class _Tail:
@@ -82,15 +93,32 @@ class Job:
         if self.record.kind == Kind.ESTIMATE:
             return JobView(self.record, None, self.record.all_warnings)
         session = self._session()
-        return JobView.of(session.home, self.record, session.backends if look_ahead else None)
+        view = JobView.of(session.home, self.record, session.backends if look_ahead else None)
+        if self.record.spec.after and self.record.state != State.DONE:
+            view = replace(view, waits_for=dependencies.unfinished(session.store, self.record))
+        return view
 
     @property
     def id(self) -> int | None:
-        return None if self.record.kind == Kind.ESTIMATE else self.record.id or self._fresh().id
+        return None if self.record.kind == Kind.ESTIMATE else self.record.id
 
     @property
     def name(self) -> str:
         return self.record.name
+
+    @property
+    def sweep_id(self) -> int | None:
+        """The id of its sweep's first job."""
+        return self.record.sweep_id
+
+    @property
+    def params(self) -> dict[str, str]:
+        """Its values in its sweep, as text."""
+        return dict(self.record.captured.params)
+
+    @property
+    def held(self) -> bool:
+        return self._fresh().held
 
     @property
     def state(self) -> State | None:
@@ -150,6 +178,8 @@ class Job:
         def is_placed(job: Record) -> bool:
             if job.state != State.WAITING or job.site == LOCAL:
                 return True
+            if job.held:
+                return not job.active_run
             handed = job.is_handed_over and not job.siting.moving_to
             return handed or bool(dependencies.unfinished(session.store, job))
 
@@ -178,12 +208,16 @@ class Job:
         if pilot or (job.captured.pilot and not job.estimate):
             attempts = (int(path.name.partition("-")[2]) for path in folder.path.glob("pilot-*"))
             return _Tail(folder.run(f"pilot-{max(attempts, default=0)}").output, sink).copy()
-        run = folder.run(f"run-{job.attempt}")
-        tails = _Tail(run.output, sink), _Tail(run.errors, errors or sink)
+        attempt, tails = job.attempt - 1, list[_Tail]()
         for record in session.watch(job) if follow else [job]:
             self.record = record
             for tail in tails:
                 tail.copy()
+            while attempt < record.attempt:  # it may be retried while it is followed
+                run = folder.run(f"run-{(attempt := attempt + 1)}")
+                tails = [_Tail(run.output, sink), _Tail(run.errors, errors or sink)]
+                for tail in tails:
+                    tail.copy()
 
     def send_signal(self, number: int) -> None:
         """To a job that runs. What is left of it 10 s later is killed. Safe in a handler."""
@@ -191,31 +225,49 @@ class Job:
         if run.path.exists():
             run.request_stop(number)
 
-    def _control(
-        self, verb: str, *arguments: object, until: Callable[[Record], bool] = lambda job: True
-    ) -> Self:
+    def _control(self, verb: str, *options: Mapping[str, object]) -> Self:
         from ecosched.scheduler.daemon import control
 
         session, job_id = self._stored()
-        getattr(control, verb)(session.queue, job_id, *arguments)
+        control.VERBS[verb](session.queue, job_id, *_checked(verb, options))
         session.advance()
-        self.record = session.wait_until(self.record, until)
-        return self if self.record.cancel_requested else self.wait_for_site()
+        return self._see_through(verb, time.monotonic())
+
+    def _see_through(self, verb: str, asked_at: float) -> Self:
+        def has_obeyed(job: Record) -> bool:
+            if verb == "pause":
+                return job.state == State.PAUSED or time.monotonic() > asked_at + _PAUSE_PATIENCE_S
+            return verb != "cancel"
+
+        record = self.record = self._session().wait_until(self.record, has_obeyed)
+        if record.site != LOCAL and not record.cancel_requested:
+            record = self.wait_for_site().record
+        stayed = record.started_at and record.site not in (record.siting.only or [record.site])
+        if verb == "move" and stayed:
+            raise EcoschedError(
+                f"Job {record.id} had already started on {record.site}, so it stays there."
+            )
+        return self
 
     def cancel(self) -> Self:
         """A running job gets SIGTERM, then 10 s to exit. Returns once it has ended."""
-        return self._control("cancel", until=lambda job: False)
+        return self._control("cancel")
 
     def start(self) -> Self:
         """As soon as there is room, whatever the grid."""
         return self._control("start")
 
+    def hold(self) -> Self:
+        """Keep it from starting, until `release`."""
+        return self._control("hold")
+
+    def release(self) -> Self:
+        """It is planned afresh."""
+        return self._control("release")
+
     def pause(self) -> Self:
         """Until `resume`."""
-        give_up_at = time.monotonic() + _PAUSE_PATIENCE_S
-        return self._control(
-            "pause", until=lambda job: job.state == State.PAUSED or time.monotonic() > give_up_at
-        )
+        return self._control("pause")
 
     def resume(self) -> Self:
         """It then runs to its end."""
@@ -223,17 +275,39 @@ class Job:
 
     def retry(self, **options: object) -> Self:
         """Queue it again under its id. Takes the options of `ecosched retry`."""
-        for keyword in options:
-            check_name(keyword, RETRY_OPTIONS, "option")
         return self._control("retry", options)
 
     def move(self, **options: object) -> Self:
-        """Plan it anew, for a `site`, a `not_before` or a `deadline`."""
-        for keyword in options:
-            check_name(keyword, MOVE_OPTIONS, "option")
-        record = self._control("move", options).record
-        if record.started_at and record.site not in (record.siting.only or [record.site]):
-            raise EcoschedError(
-                f"Job {record.id} had already started on {record.site}, so it stays there."
-            )
+        """Plan it anew. Takes the options of `ecosched move`."""
+        return self._control("move", options)
+
+
+class Jobs(list[Job]):
+    """A list whose jobs can be controlled in one step. Those that a verb does not fit are left."""
+
+    def control(self, verb: str, **options: object) -> dict[int, InputError]:
+        """start, hold, release, pause, resume, cancel, retry or move. Returns refusals by id."""
+        from ecosched.scheduler.daemon import control
+
+        check_name(verb, control.VERBS, "verb")
+        given = _checked(verb, [options] if options or verb in _OPTIONS else [])
+        if not self:
+            return {}
+        session, ids = self[0]._session(), sorted({job._stored()[1] for job in self})
+        refusals = control.each(session.queue, verb, ids, *given)
+        session.advance()
+        asked_at = time.monotonic()
+        for job in (job for job in self if job.id not in refusals):
+            job._see_through(verb, asked_at)
+        return refusals
+
+    def cancel(self) -> Self:
+        self.control("cancel")
+        return self
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Until all have ended. Raises TimeoutError after so many seconds."""
+        began = time.monotonic()
+        for job in self:
+            job.wait(timeout and max(timeout - (time.monotonic() - began), 0))
         return self

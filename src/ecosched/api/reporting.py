@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ecosched.api.handles import Jobs
 from ecosched.api.session import Session
 from ecosched.config import PARSERS, Config
 from ecosched.errors import InputError
@@ -19,10 +20,9 @@ from ecosched.reports.figures.view import JobView
 from ecosched.reports.render import documents, exports
 from ecosched.reports.render.terminal import as_text
 from ecosched.reports.sections import comparison, many_jobs, one_job
-from ecosched.scheduler.jobs.job import Job
 
 FORMATS = ("text", "json", "csv", "codecarbon", "prometheus", "markdown")
-_GROUPINGS = (*PERIODS, "name", "project", "site")
+_GROUPINGS = (*PERIODS, "name", "project", "site", "user")
 _LISTED = 20
 
 
@@ -57,14 +57,17 @@ def _settings(session: Session) -> Config:
 class Report:
     """Predicted beside actual, as things stood when it was made."""
 
-    def __init__(self, session: Session, named: list[Job], given: Mapping[str, object]) -> None:
-        self._spec, self._named = built(ReportSpec, given), len(named)
+    def __init__(
+        self, session: Session, among: Jobs | None, by_id: bool, given: Mapping[str, object]
+    ) -> None:
+        named = session.store.jobs(True) if among is None else [job.record for job in among]
+        self._spec, self._named = built(ReportSpec, given), len(named) * by_id
         overrides = {k: value for k, value in vars(self._spec).items() if k in PARSERS and value}
         rates = Rates(replace(_settings(session), **overrides))
-        jobs = list(filter(self._spec.selection.holds, named or session.store.jobs(True)))
+        jobs = list(filter(self._spec.selection.holds, named))
         views = [JobView.of(session.home, job) for job in session.settled(jobs, self._spec.offline)]
         self._summary = Summary(views, rates, self._spec.by)
-        is_of_one = len(views) == 1 and len(named) <= 1 and not self._spec.by
+        is_of_one = len(views) == 1 and self._named <= 1 and not self._spec.by
         self._account = Account(views[0], rates) if is_of_one else None
 
     def __str__(self) -> str:

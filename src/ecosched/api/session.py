@@ -104,9 +104,9 @@ class Session:
             self.backends.stay_in_touch(self.store.live(), eager=True)
 
     def latest(self, job: Job) -> Job:
-        if not (job.id or self.store.find(job.key)):  # it was started before it was stored
-            self.advance()
-        if not (found := self.store.find(job.key)):
+        if not (found := self.store.find(job.key)) and job.kind == Kind.FOREGROUND:
+            self.advance()  # it was started before it was stored
+        if not (found := found or self.store.find(job.key)):
             raise InputError(f"Job {job.id} is no longer in the queue.", "Submit it again.")
         return found
 

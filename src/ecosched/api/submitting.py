@@ -11,6 +11,7 @@ from ecosched.api.session import Notice, PilotProgress, Session
 from ecosched.data.grid import Grid
 from ecosched.errors import EcoschedError, InputError, PilotError
 from ecosched.formats import units
+from ecosched.reports.sections.labels import id_ranges
 from ecosched.scheduler.accounting import budgets
 from ecosched.scheduler.admission import estimates
 from ecosched.scheduler.admission.submission import Admission
@@ -33,26 +34,28 @@ _ERROR_LINES = 20
 _VIEW_ERRORS = ("cross-device link", "Value too large", "Read-only file", "could not isolate")
 
 
-def _text(value: object) -> str:
+def as_argument(value: object) -> str:
     text = os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else str(value)
     if "\0" in text:
         raise InputError("A command or a variable cannot hold a NUL character.", "Take it out.")
     return text
 
 
-def _words(command: Command, around: Surroundings) -> list[str]:
+def words_of(command: Command, around: Surroundings) -> list[str]:
     if isinstance(command, str) and not os.path.isfile(around.path(command)):
         try:
             command = shlex.split(command)
         except ValueError as error:
             raise InputError(f"The command cannot be read: {error}.", "Give a list.") from None
-    return list(map(_text, [command] if isinstance(command, str | os.PathLike) else command))
+    return list(map(as_argument, [command] if isinstance(command, str | os.PathLike) else command))
 
 
-def _variables(env: Variables) -> dict[str, str]:
+def variables_of(env: Variables) -> dict[str, str]:
     if isinstance(env, Mapping):
-        return {_text(name): _text(value) for name, value in env.items()}
-    entries = [_text(text).partition("=") for text in ([env] if isinstance(env, str) else env)]
+        return {as_argument(name): as_argument(value) for name, value in env.items()}
+    entries = [
+        as_argument(text).partition("=") for text in ([env] if isinstance(env, str) else env)
+    ]
     for name, is_given, _ in entries:
         if not is_given and name.isidentifier() and name not in os.environ:
             raise InputError(f"--env: {name} is not set.", "Export it, or give NAME=VALUE.")
@@ -72,21 +75,25 @@ class Submission:
         given: Mapping[str, object],
     ) -> None:
         self._session, self._store = session, session.store
-        variables = _variables(env)
+        variables = variables_of(env)
         if not all(name.isidentifier() and name.isascii() for name in variables):
             raise InputError("--env: that is not a variable's name.", "Give NAME or NAME=VALUE.")
         around = Surroundings.capture(cwd, variables)
         if variables and verb != "run":
             given = {**given, "env": list(variables)}
-        if cwd and os.path.isfile(file := around.path(_text(given.get("intensity") or ""))):
+        if cwd and os.path.isfile(file := around.path(as_argument(given.get("intensity") or ""))):
             given = {**given, "intensity": file}
         self._admission = Admission(session.store, session.backends, session.settings())
-        spec = self._admission.spec(verb, _words(command, around), given)
+        spec = self._admission.spec(verb, words_of(command, around), given)
         if not (spec.command or (verb == "estimate" and (spec.duration_s or spec.flops))):
             figures = ", or give --duration and --power, or --flops, --tflops and --power"
             remedy = f"Name a script{figures * (verb == 'estimate')}."
             raise InputError(f"There is nothing to {verb}.", remedy)
+        if budgets.covers_sweep(spec) and type(self) is Submission:
+            remedy = "Add --sweep, or use --max-co2 or --max-energy."
+            raise InputError("A sweep's budget needs a sweep.", remedy)
         session.revive()
+        self._around = around
         self.draft = self._admission.draft(
             Kind.SCHEDULE if spec.cron else _KINDS[verb], spec, around
         )
@@ -94,35 +101,56 @@ class Submission:
     def run(self) -> Job:
         return self._admission.start_at_once(self._admission.prepare(self.draft))
 
-    def submit(self, attend: bool, patient: bool = False) -> Job:
-        """`attend` sees the pilot through if it can begin now, and `patient` even if not."""
-        session, job = self._session, self._admission.prepare(self.draft)
-        self._announce(job)
+    def _prepare(self) -> list[Job]:
+        return [self._admission.prepare(self.draft)]
+
+    def submit(self, attend: bool, patient: bool = False) -> list[Job]:
+        """`attend` sees the pilots through if they can begin now, and `patient` even if not."""
+        session, jobs = self._session, self._prepare()
+        self._announce(jobs[0])
+        self._note_repeats(jobs)
         with ExitStack() as stack:
-            if job.kind == Kind.ESTIMATE and (
-                lock := locks.try_lock(self._store.folder(job).owner_lock)
+            if jobs[0].kind == Kind.ESTIMATE and (
+                lock := locks.try_lock(self._store.folder(jobs[0]).owner_lock)
             ):
                 stack.callback(os.close, lock)
-            job = session.queue.enqueue(job)
-            if job.state != State.PILOTING or not attend:
-                session.advance()
-                return session.latest(job)
+            jobs = session.queue.enqueue_all(jobs)
+            session.advance()
+            if jobs[0].state != State.PILOTING or not attend:
+                return self._latest(jobs)
             try:
-                job = self._see_pilot_through(job, patient)
+                for job in (job for job in jobs if not job.awaits_sweep):
+                    if self._see_pilot_through(job, patient).state == State.PILOTING:
+                        break
             except KeyboardInterrupt as interrupt:
-                self._withdraw(job)
+                self._withdraw(jobs)
                 interrupt.add_note("The pilot was interrupted.\nNothing was queued.")
                 raise
-            failed = job.state == State.DONE and not job.estimate
-            failure = self._failure(job) if failed else None
-            is_refused = job.outcome == Outcome.OVER_BUDGET and not job.actual
-            if failure or is_refused or job.kind == Kind.ESTIMATE:
-                self._withdraw(job)
+            jobs, failure = self._latest(jobs), None
+            if all(job.state == State.DONE and not job.estimate for job in jobs):
+                failure = self._failure(jobs[0])
+            is_refused = all(j.outcome == Outcome.OVER_BUDGET and not j.actual for j in jobs)
+            if failure or is_refused or jobs[0].kind == Kind.ESTIMATE:
+                self._withdraw(jobs)
         if failure:
             raise failure
         if is_refused:
-            budgets.check(job)
-        return job
+            budgets.refuse(jobs[0].reason)
+        return jobs
+
+    def _latest(self, jobs: Sequence[Job]) -> list[Job]:
+        found = {job.key: job for job in self._store.several(range(jobs[0].id, jobs[-1].id + 1))}
+        return [found.get(job.key) or self._session.latest(job) for job in jobs]
+
+    def _note_repeats(self, jobs: Sequence[Job]) -> None:
+        if jobs[0].kind == Kind.ESTIMATE:
+            return
+        launched = {job.fingerprint for job in jobs}
+        waiting = (j for j in self._store.live() if j.fingerprint in launched and not j.started_at)
+        if ids := [job.id for job in waiting if job.kind != Kind.ESTIMATE]:
+            which = f"job{'s' * (len(ids) > 1)} {id_ranges(ids)}"
+            text = f"The same command is already waiting, as {which}. This is queued as well."
+            self._session.tell(Notice(f"Note: {text}"))
 
     def estimates(self) -> list[tuple[Job, Grid]]:
         """One for each region."""
@@ -134,7 +162,7 @@ class Submission:
         return [(self._in_region(job, grid), grid) for grid in regions]
 
     def _piloted(self) -> Job:
-        if (job := self.submit(attend=True)).estimate:
+        if (job := self.submit(attend=True)[0]).estimate:
             return job
         if job.siting.unreachable:
             cause = f"{job.site} is unreachable: {job.siting.unreachable}"
@@ -184,8 +212,9 @@ class Submission:
 
     def _see_pilot_through(self, job: Job, patient: bool) -> Job:
         session, since, seen = self._session, time.time(), "starting"
-        session.advance()
         job = session.latest(job)
+        if job.state != State.PILOTING:
+            return job
         if not job.run_name and (job.site == LOCAL or dependencies.unfinished(self._store, job)):
             if not patient:
                 return job
@@ -205,18 +234,19 @@ class Submission:
             session.tell(PilotProgress(seen, 1.0))
         return job
 
-    def _withdraw(self, job: Job) -> None:
-        """Stop a job that was not accepted, and leave no trace of it."""
+    def _withdraw(self, jobs: Sequence[Job]) -> None:
+        """Stop jobs that were not accepted, and leave no trace of them."""
         from ecosched.scheduler.daemon import control
 
         session = self._session
-        if (job := session.latest(job)).state != State.DONE:
-            control.cancel(session.queue, job.id)
+        if unfinished := [job.id for job in self._latest(jobs) if job.state != State.DONE]:
+            control.each(session.queue, "cancel", unfinished)
             session.advance()
-            job = session.wait_until(job)
-        if not job.active_run:  # or else it is cancelled once its site answers
-            with session.queue.exclusive():
-                self._store.discard(job)
+        jobs = [session.wait_until(job) for job in jobs]
+        if not any(job.active_run for job in jobs):  # or else they end once their site answers
+            with session.queue.exclusive(), self._store.transaction():
+                for job in jobs:
+                    self._store.discard(job)
 
     def _failure(self, job: Job) -> EcoschedError:
         """Why a pilot gave no estimate."""

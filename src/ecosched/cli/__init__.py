@@ -13,6 +13,7 @@ from ecosched.errors import EcoschedError, PilotError
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
+WANTS_JSON = "ecosched.json"  # in the context, once --json has been read
 # Each one's module, and the first line of its help.
 _COMMANDS = {
     "submit": ("submit", "Pilot a job and queue it for the cleanest window."),
@@ -23,6 +24,8 @@ _COMMANDS = {
     "logs": ("queue", "Print a job's output."),
     "wait": ("queue", "Wait for jobs to end."),
     "start": ("control", "Start a waiting job as soon as a slot is free."),
+    "hold": ("control", "Keep a job from starting until `release`."),
+    "release": ("control", "Plan a held job again."),
     "pause": ("control", "Pause a running job until `resume`."),
     "resume": ("control", "Run a paused job from now to its end."),
     "cancel": ("control", "Cancel a job."),
@@ -50,6 +53,12 @@ def _outline(params: list[click.Parameter] | None = None) -> click.Group:
     return click.Group(commands=listed, params=params)
 
 
+def _print_refusal(cause: str, remedy: str) -> None:
+    import json
+
+    click.echo(json.dumps({"error": {"cause": cause, "remedy": remedy}}, indent=2))
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_COMMANDS)
@@ -68,8 +77,13 @@ class _Commands(click.Group):
         return outline.shell_complete(click.Context(outline), incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
+        words = ctx.args.copy()
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            if "--json" in words:
+                _print_refusal(error.format_message(), "--help lists the options.")
+            raise
         except EcoschedError as error:
             failure = error
         except KeyboardInterrupt as interrupt:
@@ -89,6 +103,8 @@ class _Commands(click.Group):
         for line in failure.output if isinstance(failure, PilotError) else ():
             click.echo(f"  | {harmless(line.expandtabs())}", err=True)
         click.echo(paragraph(str(failure), "Error: "), err=True)
+        if ctx.meta.get(WANTS_JSON):
+            _print_refusal(failure.cause, failure.remedy)
         ctx.exit(failure.exit_status)
 
 

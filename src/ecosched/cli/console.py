@@ -4,16 +4,17 @@ import json
 import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import click
 
 from ecosched.api.client import Client
-from ecosched.api.handles import Job
+from ecosched.api.handles import Job, Jobs
 from ecosched.api.session import Notice, PilotProgress, Session
-from ecosched.errors import EcoschedError
+from ecosched.cli import WANTS_JSON
+from ecosched.errors import EcoschedError, InputError
 from ecosched.formats.options import declared
+from ecosched.reports.figures.selection import Selection
 from ecosched.reports.render import documents
 from ecosched.reports.render.terminal import paragraph, remarks
 
@@ -25,7 +26,22 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 JOB_ID = click.IntRange(min=0)
 JOB_ID.name = "job id"
 job_id = click.argument("job_id", type=JOB_ID, metavar="ID")
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+job_ids = click.argument("job_ids", nargs=-1, metavar="[ID]...")
+
+
+def _note_json(context: click.Context, _: click.Parameter, wanted: bool) -> bool:
+    context.meta[WANTS_JSON] = wanted or context.meta.get(WANTS_JSON)
+    return wanted
+
+
+as_json = click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    is_eager=True,
+    callback=_note_json,
+    help="Print one JSON document.",
+)
 
 
 def options(
@@ -44,7 +60,20 @@ def options(
     return apply
 
 
-@cache
+_FILTERS = ("sweep", "project", "name")
+filters = options(Selection, only=_FILTERS)
+
+
+def chosen(ids: Sequence[str], given: dict[str, Any]) -> Jobs:
+    """The jobs that a command is to act on. Its filters are taken out of `given`."""
+    asked = {keyword: value for keyword in _FILTERS if (value := given.pop(keyword))}
+    if not (ids or asked):
+        raise click.UsageError("Missing argument 'ID'. Give ids, --sweep, --project or --name.")
+    if not (jobs := client().select(*ids, **asked)):
+        raise InputError("No jobs match.", "`ecosched queue --all` lists them.")
+    return jobs
+
+
 def _pilot_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -58,12 +87,17 @@ def _pilot_bar() -> "Progress":
     return bar
 
 
+_bars: "list[Progress]" = []
+
+
 def _hear(event: Notice | PilotProgress) -> None:
     if isinstance(event, PilotProgress):
-        bar = _pilot_bar()
+        bar = _bars.pop() if _bars else _pilot_bar()
         bar.update(bar.task_ids[0], completed=event.share_done, description=event.text)
         if event.share_done == 1:
             bar.stop()
+        else:
+            _bars.append(bar)
     elif event.kind == "warning":
         warn([event.text])
     else:
@@ -100,3 +134,7 @@ def print_json(document: Any) -> None:
 
 def print_job(job: Job, as_json: bool, text: str) -> None:
     print_json(documents.job_document(job.view())) if as_json else click.echo(text)
+
+
+def print_jobs(jobs: Sequence[Job], **more: object) -> None:
+    print_json({"jobs": [documents.job_document(job.view()) for job in jobs], **more})

@@ -1,22 +1,24 @@
-"""`start`, `pause`, `resume`, `cancel`, `retry`, `move` and `schedules`."""
+"""The commands that change jobs, one or many, and `schedules`."""
 
+import sys
 import time
 from typing import Any
 
 import click
 
-from ecosched.api.handles import MOVE_OPTIONS, RETRY_OPTIONS, Job
+from ecosched.api.handles import MOVE_OPTIONS, RETRY_OPTIONS, Job, Jobs
 from ecosched.cli import console
 from ecosched.cli.console import client, print_json
 from ecosched.errors import InputError
 from ecosched.reports.render import documents, listings
+from ecosched.reports.render.terminal import paragraph
+from ecosched.reports.sections.labels import id_ranges
+from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Kind, State
 from ecosched.scheduler.jobs.spec import JobSpec
 
-
-def _job(job_id: int) -> Job:
-    console.session()
-    return client().job(job_id)
+Ids = tuple[str, ...]
+_MOST_TOLD = 20
 
 
 def _print_standing(job: Job, as_json: bool) -> None:
@@ -24,88 +26,173 @@ def _print_standing(job: Job, as_json: bool) -> None:
     console.warn([] if job.record.state == State.DONE else job.record.all_warnings)
 
 
+def _control(verb: str, ids: Ids, as_json: bool, given: dict[str, Any]) -> Jobs:
+    """A range or a filter passes over the jobs that the verb does not fit; a single id does not."""
+    if verb not in ("cancel", "hold"):  # a round could start the very job that is to be stopped
+        console.session()
+    is_one = len(ids) == 1 and ids[0].isdecimal()
+    jobs, revives = console.chosen(ids, given), given.pop("with_dependents", False)
+    if revives and (others := _cancelled_with(jobs)):
+        jobs, is_one = Jobs([*jobs, *client().select(*others)]), False
+    if is_one:
+        _print_standing(getattr(jobs[0], verb)(**given), as_json)
+        return jobs
+    refusals = jobs.control(verb, **given)
+    if not (changed := Jobs(job for job in jobs if job.id not in refusals)):
+        first = next(iter(refusals.values()))
+        raise InputError(f"No job was changed. {first.cause}", first.remedy)
+    named = {n: refusals[n] for n in map(int, filter(str.isdecimal, ids)) if n in refusals}
+    if as_json:
+        refused = [{"id": n, "cause": e.cause, "remedy": e.remedy} for n, e in refusals.items()]
+        console.print_jobs(changed, refused=refused)
+    else:
+        for job in changed[:_MOST_TOLD]:
+            click.echo(listings.standing(job.record, time.time()))
+        if rest := [job.record.id for job in changed[_MOST_TOLD:]]:
+            click.echo(paragraph(f"And {len(rest):,} more: {id_ranges(rest)}."))
+    unfinished = (job.record for job in changed if job.record.state != State.DONE)
+    left = refusals.keys() - named.keys()
+    console.warn(
+        list(dict.fromkeys(warning for job in unfinished for warning in job.all_warnings)),
+        [f"Left as they were: {id_ranges(left)}. {refusals[min(left)].cause}"] if left else [],
+    )
+    for error in named.values():
+        click.echo(paragraph(str(error), "Error: "), err=True)
+    if named:
+        sys.exit(InputError.exit_status)
+    return changed
+
+
+def _cancelled_with(jobs: Jobs) -> list[int]:
+    return dependencies.cancelled_with(client().session().store, {job.record.id for job in jobs})
+
+
 @click.command()
-@console.job_id
+@console.job_ids
+@console.filters
 @console.as_json
-def start(job_id: int, as_json: bool) -> None:
+def start(job_ids: Ids, as_json: bool, **given: Any) -> None:
     """Start a waiting job as soon as a slot is free.
 
     \b
-    Example:
+    Examples:
       ecosched start 3
+      ecosched start 3 7-9
     """
-    _print_standing(_job(job_id).start(), as_json)
+    _control("start", job_ids, as_json, given)
 
 
 @click.command()
-@console.job_id
+@console.job_ids
+@console.filters
 @console.as_json
-def pause(job_id: int, as_json: bool) -> None:
+def hold(job_ids: Ids, as_json: bool, **given: Any) -> None:
+    """Keep a job from starting until `release`.
+
+    \b
+    Examples:
+      ecosched hold 3
+      ecosched hold --project unet
+    """
+    _control("hold", job_ids, as_json, given)
+
+
+@click.command()
+@console.job_ids
+@console.filters
+@console.as_json
+def release(job_ids: Ids, as_json: bool, **given: Any) -> None:
+    """Plan a held job again.
+
+    \b
+    Examples:
+      ecosched release 3
+      ecosched release --sweep 5
+    """
+    _control("release", job_ids, as_json, given)
+
+
+@click.command()
+@console.job_ids
+@console.filters
+@console.as_json
+def pause(job_ids: Ids, as_json: bool, **given: Any) -> None:
     """Pause a running job until `resume`.
 
     It is frozen, and keeps its memory and GPUs. One that was submitted with --checkpoint-signal
     is told to save and exit instead.
 
     \b
-    Example:
+    Examples:
       ecosched pause 3
+      ecosched pause --sweep 5
     """
-    _print_standing(_job(job_id).pause(), as_json)
+    _control("pause", job_ids, as_json, given)
 
 
 @click.command()
-@console.job_id
+@console.job_ids
+@console.filters
 @console.as_json
-def resume(job_id: int, as_json: bool) -> None:
+def resume(job_ids: Ids, as_json: bool, **given: Any) -> None:
     """Run a paused job from now to its end.
 
     \b
-    Example:
+    Examples:
       ecosched resume 3
+      ecosched resume --sweep 5
     """
-    _print_standing(_job(job_id).resume(), as_json)
+    _control("resume", job_ids, as_json, given)
 
 
 @click.command()
-@console.job_id
+@console.job_ids
+@console.filters
 @console.as_json
-def cancel(job_id: int, as_json: bool) -> None:
+def cancel(job_ids: Ids, as_json: bool, **given: Any) -> None:
     """Cancel a job. A running one gets SIGTERM, then 10 s to exit.
 
     \b
-    Example:
-      ecosched cancel 3
+    Examples:
+      ecosched cancel 3 5-14
+      ecosched cancel --name 'unet*'
     """
-    # With no round first, which could start the very job that is being cancelled.
-    _print_standing(client().job(job_id).cancel(), as_json)
+    _control("cancel", job_ids, as_json, given)
 
 
 @click.command()
-@console.job_id
+@console.job_ids
+@console.filters
 @console.options(JobSpec, only=RETRY_OPTIONS)
+@click.option("--with-dependents", is_flag=True, help="The jobs that were cancelled with it too.")
 @console.as_json
-def retry(job_id: int, as_json: bool, **given: Any) -> None:
+def retry(job_ids: Ids, as_json: bool, **given: Any) -> None:
     """Queue a failed, cancelled or lost job again, under the same id.
 
     \b
-    Example:
+    Examples:
       ecosched retry 3 --now
+      ecosched retry --sweep 5
     """
-    _print_standing(_job(job_id).retry(**given), as_json)
+    if others := id_ranges(_cancelled_with(_control("retry", job_ids, as_json, given))):
+        offer = f"These were cancelled with it: {others}. `ecosched retry {others}` revives them."
+        console.warn([], [offer])
 
 
 @click.command()
-@console.job_id
+@console.job_ids
+@console.filters
 @console.options(JobSpec, only=MOVE_OPTIONS)
 @console.as_json
-def move(job_id: int, as_json: bool, **given: Any) -> None:
+def move(job_ids: Ids, as_json: bool, **given: Any) -> None:
     """Plan a job that has not started for other times or sites.
 
     \b
-    Example:
+    Examples:
       ecosched move 3 --site stockholm --not-before 22:00
+      ecosched move --sweep 5 --deadline 3d
     """
-    _print_standing(_job(job_id).move(**given), as_json)
+    _control("move", job_ids, as_json, given)
 
 
 @click.group(invoke_without_command=True)

@@ -4,58 +4,80 @@ import io
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import click
 
+from ecosched.api.handles import Job, Jobs
 from ecosched.cli import console
-from ecosched.cli.console import JOB_ID, client, print_json, session
+from ecosched.cli.console import client, print_json, session
 from ecosched.formats.times import parse_duration
+from ecosched.reports.figures.selection import Selection
 from ecosched.reports.figures.view import JobView
 from ecosched.reports.render import documents, listings
 from ecosched.reports.render.terminal import paragraph
-from ecosched.scheduler.jobs.job import Outcome, State
+from ecosched.scheduler.jobs.job import Kind, Outcome, State
 
 _SAMPLES_PER_JOB = 2000
 _PIPED_LINES = 60
 
 
 @click.command()
+@console.job_ids
+@console.options(Selection)
 @click.option("--all", "finished_too", is_flag=True, help="Finished jobs too.")
 @click.option("--watch", is_flag=True, help="A live view, until no job is left or Ctrl-C.")
 @click.option("--every", metavar="D", default="2s", help="How often it is redrawn. Default: 2s.")
 @console.as_json
-def queue(finished_too: bool, watch: bool, every: str, as_json: bool) -> None:
+def queue(
+    job_ids: tuple[str, ...],
+    finished_too: bool,
+    watch: bool,
+    every: str,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """List the jobs. A ~ marks a prediction.
 
     \b
-    Example:
+    Examples:
       ecosched queue --all
+      ecosched queue --sweep 5
     """
+    filters = {keyword: value for keyword, value in given.items() if value}
+    opened = bool(job_ids or given["sweep"])
     if watch and (as_json or finished_too):
         raise click.UsageError("--watch cannot go with --json or --all.")
     if watch:
-        return _watch(parse_duration(every, "--every"))
-    views = [job.view() for job in client().jobs(finished=finished_too)]
+        return _watch(parse_duration(every, "--every"), job_ids, filters)
+    jobs = client().jobs(*job_ids, finished=finished_too or opened, **filters)
+    views = [job.view() for job in jobs]
     if as_json:
         print_json({"jobs": [documents.job_document(view) for view in views]})
     elif views:
-        click.echo(listings.queue(views, time.time()))
+        click.echo(listings.queue(views, time.time(), opened))
+    elif filters:
+        click.echo("No jobs match." if finished_too else "No unfinished jobs match.")
     elif finished_too:
         click.echo("No jobs yet. Start with `ecosched submit train.py`.")
     else:
         click.echo("No unfinished jobs. `ecosched queue --all` lists finished ones too.")
 
 
-def _frames(interval_s: float, on_screen: bool) -> Iterator[str]:
+def _frames(
+    interval_s: float, on_screen: bool, ids: Sequence[str], filters: dict[str, Any]
+) -> Iterator[str]:
     """Until no job is left. Those that end meanwhile stay in view."""
     from ecosched.reports.render import live
 
     seen: dict[str, None] = {}
     while True:
         store = session().store
-        unfinished = {job.key: job for job in store.jobs(finished_too=False)}
+        unfinished = {
+            j.record.key: j.record for j in client().select(*ids, finished=False, **filters)
+        }
         seen |= dict.fromkeys(unfinished)
         ended = filter(None, map(store.find, (key for key in seen if key not in unfinished)))
         jobs = (*ended, *unfinished.values())
@@ -67,7 +89,7 @@ def _frames(interval_s: float, on_screen: bool) -> Iterator[str]:
         time.sleep(interval_s)
 
 
-def _watch(interval_s: float) -> None:
+def _watch(interval_s: float, ids: Sequence[str], filters: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -77,10 +99,10 @@ def _watch(interval_s: float) -> None:
     with suppress(KeyboardInterrupt):
         if on_screen:
             with Live(console=terminal, auto_refresh=False) as screen:
-                for frame in _frames(interval_s, on_screen):
+                for frame in _frames(interval_s, on_screen, ids, filters):
                     screen.update(Text(frame, no_wrap=True, overflow="crop"), refresh=True)
         else:
-            for frame in _frames(interval_s, on_screen):
+            for frame in _frames(interval_s, on_screen, ids, filters):
                 click.echo(f"{frame}\n")
         click.echo("No unfinished jobs.")
 
@@ -100,7 +122,7 @@ def show(job_id: int, offline: bool, as_json: bool) -> None:
 
     here = session()
     [job] = here.settled([here.store.get(job_id)], offline)
-    view, events = JobView.of(here.home, job, here.backends), here.store.events(job)
+    view, events = Job(client().session, job).view(look_ahead=True), here.store.events(job)
     if as_json:
         print_json(documents.job_document(view, events))
     else:
@@ -134,9 +156,10 @@ def logs(job_id: int, follow: bool, pilot: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("job_ids", type=JOB_ID, nargs=-1, required=True, metavar="ID...")
+@console.job_ids
+@console.filters
 @console.as_json
-def wait(job_ids: tuple[int, ...], as_json: bool) -> None:
+def wait(job_ids: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Wait for jobs to end. Exits 0 only if all succeeded.
 
     \b
@@ -144,10 +167,12 @@ def wait(job_ids: tuple[int, ...], as_json: bool) -> None:
       ecosched wait 3 4 && echo both done
     """
     session()
-    jobs = [client().job(job_id) for job_id in job_ids]  # a wrong id fails before any waiting
+    jobs = console.chosen(job_ids, given)  # a wrong id fails before any waiting
+    # A schedule has no end, so only its own id waits for it.
+    jobs = Jobs(j for j in jobs if j.record.kind != Kind.SCHEDULE or str(j.id) in job_ids)
     ended = [job.wait().record for job in jobs]
     if as_json:
-        print_json({"jobs": [documents.job_document(job.view()) for job in jobs]})
+        console.print_jobs(jobs)
     for job in () if as_json else ended:
         why = f" {job.reason}" if job.outcome in (Outcome.FAILED, Outcome.LOST) else ""
         click.echo(paragraph(f"Job {job.id}: {job.outcome}.{why}"))

@@ -10,7 +10,7 @@ import click
 from ecosched.api import reporting
 from ecosched.api.reporting import FORMATS, ReportSpec
 from ecosched.cli import console
-from ecosched.cli.console import JOB_ID, client, print_json, session
+from ecosched.cli.console import client, print_json, session
 from ecosched.errors import InputError
 from ecosched.formats import times, units
 from ecosched.formats.tables.hints import FileHints, parse_timezone
@@ -42,7 +42,7 @@ def _write(path: Path, text: str) -> None:
 
 
 @click.command()
-@click.argument("job_ids", type=JOB_ID, nargs=-1, metavar="[ID]...")
+@console.job_ids
 @console.options(ReportSpec)
 @click.option("--html", "page", type=_FILE, metavar="FILE", help="Write one self-contained page.")
 @click.option(
@@ -51,7 +51,7 @@ def _write(path: Path, text: str) -> None:
 @click.option("--csv", "as_csv", is_flag=True, help="Print a row for each job.")
 @console.as_json
 @click.option("-o", "--output", type=_FILE, metavar="FILE", help="Replace this file in one step.")
-def report(job_ids: tuple[int, ...], page: Path | None, output: Path | None, **given: Any) -> None:
+def report(job_ids: tuple[str, ...], page: Path | None, output: Path | None, **given: Any) -> None:
     """Put predicted beside actual, for one job or many.
 
     \b

@@ -3,22 +3,26 @@
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
 
-from ecosched.api.handles import Job
+from ecosched.api.handles import Job, Jobs
 from ecosched.cli import console
 from ecosched.cli.console import client, print_job, print_json, warn
 from ecosched.errors import EcoschedError
 from ecosched.reports.figures.view import JobView
 from ecosched.reports.render import documents, listings
+from ecosched.reports.render.terminal import as_text
+from ecosched.reports.sections import sweeps
 from ecosched.scheduler.jobs.job import Kind, Outcome, State
 from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.scheduler.jobs.spec import JobSpec
 
 _COMMAND = "SCRIPT_OR_COMMAND [ARGS]..."
+_POINTS_LISTED = 20
 _ENDS_AT_COMMAND = {"allow_interspersed_args": False}  # everything after the script is the job's
 
 
@@ -57,21 +61,41 @@ def _follow(job: Job, as_json: bool) -> None:
 
 @click.command(context_settings=_ENDS_AT_COMMAND)
 @console.options(JobSpec, "submit")
+@click.option(
+    "--sweep",
+    multiple=True,
+    metavar="NAME=VALUES",
+    help="A job for each: lr=0.1,0.01 or seed=1..3.",
+)
+@click.option("--parsable", is_flag=True, help="Print only the id, or a sweep's ids.")
 @click.option("--wait", is_flag=True, help="Stay until the job ends, and print its report.")
 @click.option("--detach", is_flag=True, help="Return before the pilot.")
 @console.as_json
 @click.argument("command", nargs=-1, required=True, metavar=_COMMAND)
-def submit(command: tuple[str, ...], wait: bool, as_json: bool, **given: Any) -> None:
+def submit(
+    command: tuple[str, ...], wait: bool, as_json: bool, parsable: bool, **given: Any
+) -> None:
     """Pilot a job and queue it for the cleanest window.
 
     Our options come before the script; everything after it is the job's.
 
     \b
-    Example:
+    Examples:
       ecosched submit --deadline 'tomorrow 9am' train.py --lr 0.1
+      ecosched submit --sweep lr=0.1,0.01 --sweep seed=1..3 train.py {lr} {seed}
     """
+    if parsable and as_json:
+        raise click.UsageError("Give only one of --parsable and --json.")
     _heed_one_interrupt()
-    job = client().submit(command, wait="plan" if wait else False, **given)
+    values = given.pop("sweep")
+    given |= {"wait": "plan" if wait else False, "snapshot": given["snapshot"] or None}
+    if values:
+        jobs = client().sweep(command, values, **given)
+    else:
+        jobs = Jobs([client().submit(command, **given)])
+    if parsable or jobs[0].sweep_id:
+        return _follow_many(jobs, wait, as_json, parsable, given["detach"])
+    [job] = jobs
     if not job.record.estimate:
         standing = listings.awaiting_pilot(job.record)
         print_job(job, as_json, standing)
@@ -81,16 +105,49 @@ def submit(command: tuple[str, ...], wait: bool, as_json: bool, **given: Any) ->
     _print_plan(job, as_json, more_follows=wait)
     if not wait:
         return _take_leave(job, as_json, given["detach"])
-    try:
+    with _leaving_queued(jobs):
         _follow(job, as_json)
-    except KeyboardInterrupt:
-        cause = f"Stopped waiting; job {job.id} stays in the queue."
-        raise EcoschedError(cause, f"`ecosched cancel {job.id}` ends it.") from None
     print_job(job, as_json, _report(job))
     sys.exit(0 if job.record.outcome == Outcome.SUCCEEDED else 1)
 
 
-def _take_leave(job: Job, as_json: bool, detach: bool) -> None:
+@contextmanager
+def _leaving_queued(jobs: Jobs) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        what, job_id = ("sweep" if jobs[0].sweep_id else "job"), jobs[0].id
+        cause = f"Stopped waiting; {what} {job_id} stays in the queue."
+        flag = "--sweep " * (what == "sweep")
+        raise EcoschedError(cause, f"`ecosched cancel {flag}{job_id}` ends it.") from None
+
+
+def _follow_many(jobs: Jobs, wait: bool, as_json: bool, parsable: bool, detach: bool) -> None:
+    records = [job.record for job in jobs]
+    if parsable:
+        click.echo("\n".join(str(job.id) for job in jobs))
+    elif not as_json:
+        click.echo(as_text(sweeps.title(records), sweeps.plan(records, _POINTS_LISTED)))
+    failed = (job for job in records if job.outcome and not job.actual)
+    warnings = [w for job in records for w in job.all_warnings]
+    warnings += [f"Job {job.id} will not run. {job.reason}" for job in failed][:_POINTS_LISTED]
+    warn(list(dict.fromkeys(warnings)), JobView(records[0], None, []).notes)
+    if wait:
+        with _leaving_queued(jobs):
+            jobs.wait()
+        if not (as_json or parsable):
+            click.echo(f"\n{client().report(*jobs)}")
+    else:
+        for job in jobs[:-1] if records[0].site != LOCAL and not detach else ():
+            job.wait_for_site()
+        _take_leave(jobs[-1], as_json or parsable, detach)
+    if as_json:
+        console.print_jobs(jobs)
+    if wait:
+        sys.exit(0 if all(job.record.outcome == Outcome.SUCCEEDED for job in jobs) else 1)
+
+
+def _take_leave(job: Job, quietly: bool, detach: bool) -> None:
     from ecosched.scheduler.daemon.service import reboot_notice
 
     if job.record.site != LOCAL and job.record.kind == Kind.QUEUED and not detach:
@@ -103,9 +160,14 @@ def _take_leave(job: Job, as_json: bool, detach: bool) -> None:
     waits_here = record.state == State.WAITING and (record.site == LOCAL or record.spec.cron)
     if waits_here and (notice := reboot_notice(client().session().home)):
         warn([], [notice])
-    if not as_json and record.kind == Kind.SCHEDULE:
+    if quietly:
+        return
+    if record.kind == Kind.SCHEDULE:
         click.echo(f"Scheduled. `ecosched schedules remove {job.id}` ends it.")
-    elif not as_json:
+    elif job.sweep_id:
+        which = f"--sweep {job.sweep_id}"
+        click.echo(f"Queued. Next: `ecosched queue {which}`, `ecosched report {which}`.")
+    else:
         click.echo(f"Queued. Next: `ecosched logs {job.id} -f`, `ecosched report {job.id}`.")
 
 

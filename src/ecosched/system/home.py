@@ -1,11 +1,21 @@
 """Where state and settings live."""
 
 import os
+import pwd
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from ecosched.system.atomic import private_opener
+
+
+@cache
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:  # as in many containers
+        return str(uid)
 
 
 class Home:

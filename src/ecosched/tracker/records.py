@@ -66,6 +66,7 @@ class RunSpec:
     node: str | None = None  # under Slurm, this one's name; `srun`'s steps are then added in
     watches_all_gpus: bool = True
     gpus_withheld: int = 0  # of those that its submitter saw, and it might have wanted
+    job_id: int | None = None
     version: int = FORMAT_VERSION
 
 

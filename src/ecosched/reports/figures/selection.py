@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 
 from ecosched.errors import InputError
 from ecosched.formats import times
+from ecosched.formats.numbers import whole
 from ecosched.formats.options import Parser, option, parse_text
-from ecosched.reports.figures.view import moment_of
+from ecosched.reports.figures.view import moment_of, user_of
 from ecosched.scheduler.jobs.job import Job
 
 _CALENDAR = re.compile(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?))?)?")
@@ -70,6 +71,8 @@ class Selection:
     names: tuple[str, ...] = option("--name", parse_text, "TEXT", "Such as 'unet*'.", many=True)
     projects: tuple[str, ...] = option("--project", parse_text, "TEXT", "Of this one.", many=True)
     sites: tuple[str, ...] = option("--site", parse_text, "NAME", "On this one.", many=True)
+    sweeps: tuple[int, ...] = option("--sweep", whole(0), "ID", "Of this sweep.", many=True)
+    users: tuple[str, ...] = option("--user", parse_text, "NAME", "Of this user.", many=True)
 
     def __post_init__(self) -> None:
         if self.since is not None and self.until is not None and self.since >= self.until:
@@ -86,4 +89,6 @@ class Selection:
             and _matches(job.name, self.names)
             and _matches(job.spec.project, self.projects)
             and _matches(job.site, self.sites)
+            and (not self.sweeps or job.sweep_id in self.sweeps)
+            and (not self.users or _matches(user_of(job), self.users))
         )

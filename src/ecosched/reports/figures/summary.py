@@ -12,7 +12,7 @@ from ecosched.data.sources import summable
 from ecosched.formats import units
 from ecosched.formats.times import local_zone
 from ecosched.reports.figures.rates import Cost, Rates, Sci
-from ecosched.reports.figures.view import Figure, JobView, figures, known_sum, moment_of
+from ecosched.reports.figures.view import Figure, JobView, figures, known_sum, moment_of, user_of
 
 LABELS = {"duration": "Duration", "energy": "Energy", "co2": "CO2"}
 PERIODS = ("day", "week", "month", "year")
@@ -115,7 +115,7 @@ class Summary:
                 key = _period_of(_day_of(view, zone), self.by)
             else:
                 named = {"name": job.name, "project": job.spec.project, "site": job.site}
-                key = named[self.by] or ""
+                key = (user_of(job) if self.by == "user" else named[self.by]) or ""
             found[key].append(view)
         return dict(sorted(found.items()))
 

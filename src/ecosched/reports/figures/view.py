@@ -1,8 +1,9 @@
 """A job with everything that a report on it needs."""
 
 import math
+import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ecosched.formats import units
@@ -15,7 +16,7 @@ from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.records import LOCAL, Usage
-from ecosched.system.home import Home
+from ecosched.system.home import Home, user_name
 
 
 def without_rounding(difference_g: float, of_g: float) -> float:
@@ -28,9 +29,20 @@ def moment_of(job: Job) -> float:
     return job.started_at or job.submitted_at
 
 
+def user_of(job: Job) -> str | None:
+    """Jobs from before users were recorded are this queue's owner's."""
+    return job.captured.user or (None if job.kind == Kind.IMPORTED else user_name(os.getuid()))
+
+
 def status_of(job: Job) -> str:
+    if job.held and job.state in (State.WAITING, State.PILOTING):
+        return "held"
     if job.kind == Kind.SCHEDULE and job.state == State.WAITING:
         return "recurring"
+    if job.state == State.PILOTING and (
+        job.awaits_sweep or (job.spec.after and not job.active_run)
+    ):
+        return State.WAITING
     return "imported" if job.kind == Kind.IMPORTED else job.outcome or job.state
 
 
@@ -50,6 +62,7 @@ class JobView:
     warnings: list[str]
     prospect: Prospect | None = None  # while it runs
     home: Home | None = None
+    waits_for: Sequence[int] = ()  # unfinished jobs
 
     @classmethod
     def of(

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ecosched.formats.times import iso
-from ecosched.reports.figures.view import JobView
+from ecosched.reports.figures.view import JobView, user_of
 from ecosched.reports.sections import sites
 from ecosched.reports.sections.sources import source_document
 from ecosched.scheduler.accounting.pricing import Prospect
@@ -100,6 +100,13 @@ def job_document(view: JobView, events: Sequence[Event] | None = None) -> Docume
         "cron": job.spec.cron,
         "next_tick": _time(job.next_tick),
         "schedule_id": job.schedule_id,
+        "sweep_id": job.sweep_id,
+        "params": job.captured.params if job.sweep_id else None,
+        "held": job.held,
+        "priority": job.spec.priority,
+        "retries": job.spec.retries,
+        "waits_for": view.waits_for,
+        "user": user_of(job),
         "pue": job.pue,
         "max_co2_g": job.spec.max_co2_g,
         "max_energy_kwh": job.spec.max_energy_kwh,

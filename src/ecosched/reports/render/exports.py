@@ -20,9 +20,9 @@ from ecosched.reports.figures import rates
 from ecosched.reports.figures.account import Account
 from ecosched.reports.figures.rates import Cost, Rates, equivalents
 from ecosched.reports.figures.summary import LABELS, Summary, adds_up, totals
-from ecosched.reports.figures.view import JobView
+from ecosched.reports.figures.view import JobView, known_sum, user_of
 from ecosched.reports.render.documents import Document, job_document
-from ecosched.reports.sections import many_jobs, one_job, sites, sources
+from ecosched.reports.sections import many_jobs, one_job, sites, sources, sweeps
 from ecosched.reports.sections.sources import grid_line
 from ecosched.reports.sections.wording import Table, counted
 from ecosched.scheduler.accounting.imports import run_id
@@ -35,6 +35,7 @@ COLUMNS = """
     pilot_energy_kwh pilot_co2_g paused_s gpu_hours epochs steps peak_memory_bytes
     peak_gpu_memory_bytes pue intensity_source intensity_basis cost currency sci_g
     saved_by_waiting_co2_g saved_by_moving_co2_g moved_from
+    user sweep_id params attempts earlier_energy_kwh earlier_co2_g
 """
 CODECARBON_COLUMNS = """
     timestamp project_name run_id experiment_id duration emissions emissions_rate cpu_power
@@ -87,6 +88,12 @@ def _row(view: JobView, summary: Summary) -> dict[str, Any]:
         "pue": job.pue,
         "intensity_source": grid_line(job.source, dated=False),
         "intensity_basis": job.source.basis,
+        "user": user_of(job),
+        "sweep_id": job.sweep_id,
+        "params": json.dumps(job.captured.params) if job.sweep_id else None,
+        "attempts": job.attempt,
+        "earlier_energy_kwh": known_sum(each.energy_kwh for each in job.earlier_runs),
+        "earlier_co2_g": known_sum(each.co2_g for each in job.earlier_runs),
     }
     if not usage:
         return row
@@ -381,6 +388,9 @@ def summary_document(summary: Summary) -> Document:
         ],
         "totals": summary.totals | more,
         "trend": {"by": summary.by, "groups": groups},
+        "ranking": {key: list(ids) for key, ids in sweeps.ranks(summary.views).items()}
+        if sweeps.is_one(summary.views)
+        else None,
         "accuracy": {key: (each := summary.accuracy.get(key)) and asdict(each) for key in LABELS},
     }
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from ecosched.formats import units
 from ecosched.formats.times import clock
-from ecosched.reports.figures.view import JobView, status_of
+from ecosched.reports.figures.view import JobView, known_sum, status_of
 from ecosched.reports.render.terminal import paragraph, table
-from ecosched.reports.sections import sites
+from ecosched.reports.sections import sites, sweeps
+from ecosched.reports.sections.labels import id_ranges, labels
 from ecosched.reports.sections.wording import UNKNOWN, roughly, shown
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import LOCAL
@@ -29,10 +30,13 @@ def schedules(jobs: Sequence[Job]) -> str:
 
 def standing(job: Job, now: float) -> str:
     """Where a job stands after a command."""
-    if job.site != LOCAL and (job.state == State.WAITING or job.siting.unreachable):
+    is_in_doubt = job.state == State.WAITING and not (job.held and not job.active_run)
+    if job.site != LOCAL and (is_in_doubt or job.siting.unreachable):
         return standing_on_site(job, now)
     if job.state == State.DONE:
         text = "was removed" if job.kind == Kind.SCHEDULE else f"has ended: {job.outcome}"
+    elif job.held and job.state in (State.WAITING, State.PILOTING):
+        text = f"is held, until `ecosched release {job.id}`"
     elif job.state == State.RUNNING and (job.held or job.checkpointing):
         text = "is saving its state" if job.checkpointing else "will pause after its current step"
     elif job.state == State.PAUSED and not job.held:
@@ -43,6 +47,8 @@ def standing(job: Job, now: float) -> str:
         text = f"is due. {job.awaited_gpus.rstrip('.')}"
     elif job.planned_start and job.planned_start > now:
         text = f"will start {clock(job.planned_start)}"
+    elif job.awaits_sweep:
+        text = "waits for its sweep's pilots"
     else:
         text = "waits for " + ("the jobs before it" if job.spec.after else "a free slot")
     return paragraph(f"{noun(job)} {job.id} {text}.")
@@ -85,27 +91,71 @@ def noun(job: Job) -> str:
     return "Schedule" if job.kind == Kind.SCHEDULE else "Job"
 
 
-def queue(views: Sequence[JobView], now: float) -> str:
-    rows = []
+def _row(view: JobView, label: str, now: float) -> list[str]:
+    job, start = view.job, view.job.started_at or view.job.planned_start
+    when, state = shown(start, _day_and_time), status_of(job)
+    if job.state == State.DONE:
+        actual = view.actual
+        when = when if actual else UNKNOWN
+        duration = shown(actual.duration_s if actual else None, units.duration)
+        co2 = shown(actual.co2_g if actual else None, units.mass)
+    else:
+        if view.waits_for and not job.held:
+            state = f"waiting for {id_ranges(view.waits_for)}"
+        if job.held and not job.started_at:
+            when = "on release"
+        elif view.waits_for and not (job.has_processes or job.planned_start):
+            when = f"after job {view.waits_for[-1]}"
+        elif job.awaits_sweep:
+            when = "after the pilots"
+        elif not (job.has_processes or job.started_at) and (job.planned_start or 0) <= now:
+            when = "next free GPU" if job.awaited_gpus else "next free slot"
+        duration = roughly(job.estimate, job.estimate.duration_s if job.estimate else None)
+        co2 = roughly(job.estimate, job.expected.co2_g if job.expected else None, units.mass)
+    if ahead := view.prospect:
+        state += "" if ahead.share_done is None else f" {int(100 * ahead.share_done)}%"
+        duration = roughly(ahead.estimate or job.estimate, ahead.left_s)
+        duration += " left" * bool(ahead.left_s)
+    return [str(job.id), label, sites.state(job, state), when, duration, co2]
+
+
+def _day_and_time(moment: float) -> str:
+    return clock(moment, "%a %d %b %H:%M")
+
+
+def _sweep_row(views: Sequence[JobView]) -> list[str]:
+    jobs, first = [view.job for view in views], views[0].job
+    ahead = [job for job in jobs if job.state != State.DONE]
+    ended = [view.actual for view in views if view.actual and view.job.state == State.DONE]
+    durations = [*(job.estimate for job in ahead), *ended]
+    grams = known_sum(each.co2_g for each in (*(job.expected for job in ahead), *ended) if each)
+    about = (
+        "at least " if any(j.estimate and j.estimate.at_least for j in ahead) else "~" * bool(ahead)
+    )
+    return [
+        f"{first.id}-{jobs[-1].id}",
+        f"sweep {first.sweep_id}: {sweeps.name_of(jobs)}",
+        sweeps.states_of(jobs),
+        shown(
+            min(filter(None, (j.started_at or j.planned_start for j in jobs)), default=None),
+            _day_and_time,
+        ),
+        shown(known_sum(d.duration_s for d in durations if d), lambda s: about + units.duration(s)),
+        shown(grams, lambda g: about + units.mass(g)),
+    ]
+
+
+def queue(views: Sequence[JobView], now: float, open_sweeps: bool = False) -> str:
+    groups: dict[object, list[JobView]] = {}
     for view in views:
-        job, start = view.job, view.job.started_at or view.job.planned_start
-        when = shown(start, lambda moment: clock(moment, "%a %d %b %H:%M"))
-        if job.state == State.DONE:
-            actual = view.actual
-            when = when if actual else UNKNOWN
-            duration = shown(actual.duration_s if actual else None, units.duration)
-            co2 = shown(actual.co2_g if actual else None, units.mass)
-        else:
-            if job.spec.after and not (job.has_processes or job.planned_start):
-                when = f"after job {job.spec.after[-1]}"
-            elif not (job.has_processes or job.started_at) and (job.planned_start or 0) <= now:
-                when = "next free GPU" if job.awaited_gpus else "next free slot"
-            duration = roughly(job.estimate, job.estimate.duration_s if job.estimate else None)
-            co2 = roughly(job.estimate, job.expected.co2_g if job.expected else None, units.mass)
-        state = status_of(job)
-        if ahead := view.prospect:
-            state += "" if ahead.share_done is None else f" {int(100 * ahead.share_done)}%"
-            duration = roughly(ahead.estimate or job.estimate, ahead.left_s)
-            duration += " left" * bool(ahead.left_s)
-        rows.append([str(job.id), job.name, sites.state(job, state), when, duration, co2])
-    return table(["ID", "Name", "State", "Start", "Duration", "CO2"], rows, may_wrap=1)
+        shared = None if open_sweeps else view.job.sweep_id
+        groups.setdefault(shared or view.job.key, []).append(view)
+    named = labels([group[0].job for group in groups.values()])
+    rows = [
+        _sweep_row(group) if group[1:] else _row(group[0], named[group[0].job.key], now)
+        for group in groups.values()
+    ]
+    text = table(["ID", "Name", "State", "Start", "Duration", "CO2"], rows, may_wrap=1)
+    if folded := [group[0].job.sweep_id for group in groups.values() if group[1:]]:
+        text += f"\n`ecosched queue --sweep {folded[-1]}` lists a sweep's points."
+    return text

@@ -9,12 +9,14 @@ from ecosched.formats.times import clock
 from ecosched.reports.figures import rates, summary
 from ecosched.reports.figures.summary import LABELS, Summary
 from ecosched.reports.figures.view import JobView, moment_of, without_rounding
-from ecosched.reports.sections import sites, sources
+from ecosched.reports.sections import sites, sources, sweeps
+from ecosched.reports.sections.labels import labels
 from ecosched.reports.sections.one_job import WALL_NOTE
 from ecosched.reports.sections.wording import Section, Table, counted, percent, shown
 from ecosched.scheduler.jobs.job import Kind
 
 _MOST_GRIDS = 6
+_MOST_POINTS = 100
 
 
 def period(book: Summary) -> str:
@@ -24,6 +26,8 @@ def period(book: Summary) -> str:
 
 
 def title(book: Summary) -> str:
+    if sweeps.is_one(book.views):
+        return sweeps.title([view.job for view in book.views])
     return f"{counted(len(book.views), 'job')}, {period(book)}"
 
 
@@ -117,10 +121,11 @@ def _accuracy(book: Summary) -> Section:
 
 
 def jobs_table(views: Sequence[JobView]) -> Table:
+    named = labels([view.job for view in views])
     rows = [
         [
             str(view.job.id),
-            view.job.name,
+            named[view.job.key],
             view.status,
             shown(view.actual.energy_kwh if view.actual else None, units.energy),
             shown(view.actual.co2_g if view.actual else None, units.mass),
@@ -133,6 +138,8 @@ def jobs_table(views: Sequence[JobView]) -> Table:
 
 
 def _jobs(book: Summary, most: int) -> Section:
+    if sweeps.is_one(book.views):
+        return sweeps.ranking(book.views, max(most, _MOST_POINTS))
     latest = sorted(book.views, key=lambda view: moment_of(view.job))[-most:]
     if len(book.views) <= most:
         return Section("jobs", "Jobs", jobs_table(book.views))

@@ -3,7 +3,6 @@
 That job's row is added, and the schedule moved on, in one transaction: one job per tick.
 """
 
-import shutil
 from dataclasses import replace
 
 from ecosched.formats import times
@@ -30,13 +29,13 @@ def _closes(schedule: Job, tick: float) -> float:
     return min(_next_tick(schedule, tick) or latest, latest)
 
 
-def upcoming(replanner: Replanner, schedule: Job, now: float) -> Job:
+def upcoming(replanner: Replanner, schedule: Job, now: float, alone: bool = False) -> Job:
     """With its next tick, if it has one, and where that tick's job would go as things stand."""
     tick = _next_tick(schedule, max(now, (schedule.spec.not_before or now) - 1e-3))
     if tick is None:
         return replace(schedule, next_tick=None)
     trial = replace(schedule, deadline=_closes(schedule, tick), queued_at=tick, next_tick=tick)
-    placed = replanner.preview(trial, now)
+    placed = replanner.preview(trial, now, alone=alone)
     return replace(placed, reason=placed.plan.why if placed.plan else placed.reason)
 
 
@@ -60,7 +59,7 @@ def tick(store: Store, replanner: Replanner, schedule: Job, now: float) -> None:
     # One that a site holds may have run there, unknown to us.
     waiting = (j for j in store.live() if j.schedule_id == schedule.id and not j.active_run)
     overdue = (j for j in waiting if j.state == State.WAITING and (j.deadline or now) <= now)
-    ahead = upcoming(replanner, known, now)
+    ahead = upcoming(replanner, known, now, alone=True)  # today's jobs will have run by then
     if job := next(overdue, None):
         event = "It had not run by the schedule's next tick, so it takes that tick's window."
         store.apply(transitions.window_moved(job, replace(job.spec, deadline=deadline), event))
@@ -88,7 +87,5 @@ def _job_for(store: Store, schedule: Job, deadline: float, due: float, now: floa
     atomic.make_private_dir(folder.path)
     if source.launch_file.exists():  # without it the run fails, and says why
         atomic.write_text(folder.launch_file, source.launch_file.read_text())
-    for there in [schedule.on_site(offer.site) for offer in job.siting.offers] or [schedule]:
-        if there.source.is_users_rows and (rows := store.folder(there).intensity_file).exists():
-            shutil.copy(rows, folder.path)
+    source.copy_rows_to(folder)
     return job

@@ -21,6 +21,7 @@ from ecosched.scheduler.jobs.records import LOCAL, Captured, Hurry, Share, Sitin
 from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.scheduler.jobs.store import Store
 from ecosched.system import atomic
+from ecosched.system.home import user_name
 from ecosched.tracker import gpu_view
 from ecosched.tracker.launch import Launch, Surroundings
 from ecosched.tracker.meters import nvidia
@@ -123,6 +124,7 @@ class Admission:
             times.local_zone_name(),
             tuple(gpu.uuid for gpu in visible),
             sum(limits_w) / len(limits_w) if visible else nvidia.UNKNOWN_GPU_W,
+            user=user_name(os.getuid()),
             directives=tuple(directives.read(script) if os.path.isfile(script) else ()),
         )
 
@@ -200,6 +202,7 @@ class Admission:
             crowded = held and job.cpus + sum(s.cpus for s in held) > local.capacity().cpus
             shares = crowded or taken & set(share.gpus)
             warnings = ["Other jobs held the CPUs or GPUs that this one shares."] if shares else []
+            job = replace(job, id=store.next_id())
             job = transitions.unplanned(job, "Run in the foreground.", now := time.time()).after
             run = local.prepare(job, share)
             job = transitions.started(job, run.path.name, now, share, warnings).after

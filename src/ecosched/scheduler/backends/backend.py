@@ -61,6 +61,7 @@ def run_spec(job: Job, folder: JobFolder, share: Share | None) -> RunSpec:
         launch_file=str(folder.launch_file) if share else "",
         pilot=job.captured.pilot if piloting else None,
         progress=job.spec.progress,
+        job_id=job.id,
         budgets=[] if piloting else budgets.for_run(job, folder.grid(), soonest),
     )
     if not share:

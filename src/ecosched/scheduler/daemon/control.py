@@ -1,7 +1,8 @@
 """What a user may do to a job by hand, and why not."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from ecosched.errors import InputError
@@ -41,6 +42,24 @@ def start(queue: Queue, job_id: int) -> None:
         queue.place(queue.store.apply(transitions.start_asked(job)))
 
 
+def hold(queue: Queue, job_id: int) -> None:
+    with queue.exclusive():
+        job = queue.store.get(job_id)
+        if job.state not in (State.WAITING, State.PILOTING):
+            raise _cannot_be(job, "held", "`pause` stops a job that has started, for a time.")
+        if not job.held:
+            queue.place(queue.store.apply(transitions.hold_asked(job)))
+
+
+def release(queue: Queue, job_id: int) -> None:
+    with queue.exclusive():
+        job = queue.store.get(job_id)
+        if job.state not in (State.WAITING, State.PILOTING):
+            raise _cannot_be(job, "released", "`resume` continues a paused job.")
+        if job.held:
+            queue.place(queue.store.apply(transitions.release_asked(job)))
+
+
 def pause(queue: Queue, job_id: int) -> None:
     with queue.exclusive():
         job = queue.store.get(job_id)
@@ -76,7 +95,8 @@ def cancel(queue: Queue, job_id: int) -> None:
                 f"`ecosched report {job_id}` shows what it used.",
             )
         _refuse_tracked(job)
-        queued = (j for j in store.live() if j.schedule_id == job.id and j.state == State.WAITING)
+        others = store.live() if job.kind == Kind.SCHEDULE else ()
+        queued = (j for j in others if j.schedule_id == job.id and j.state == State.WAITING)
         with store.transaction():
             for each in (job, *queued):
                 reason = "Removed." if each.kind == Kind.SCHEDULE else "Cancelled."
@@ -132,7 +152,11 @@ def _movable(queue: Queue, job_id: int) -> Job:
 def move(queue: Queue, job_id: int, given: Mapping[str, object]) -> None:
     store, asked = queue.store, JobSpec().changed(given)
     sites = tuple(dict.fromkeys(asked.sites))
-    if not (sites or asked.not_before or asked.deadline):
+    if given.get("priority") is not None:
+        with queue.exclusive():
+            job = _movable(queue, job_id)
+            queue.place(store.apply(transitions.priority_changed(job, asked.priority)))
+    elif not (sites or asked.not_before or asked.deadline):
         raise InputError("There is nowhere to move it.", "Give --site, --not-before or --deadline.")
     offered = offers.widened(queue.home, queue.backends, _movable(queue, job_id), sites)
     with queue.exclusive(), store.transaction():
@@ -147,3 +171,26 @@ def move(queue: Queue, job_id: int, given: Mapping[str, object]) -> None:
             known = {offer.site: offer for offer in (*offered, *job.siting.offers)}
             job = store.apply(transitions.site_moved(job, tuple(known.values()), sites))
         queue.place(job)
+
+
+VERBS: dict[str, Callable[..., None]] = {
+    verb.__name__: verb for verb in (start, hold, release, pause, resume, cancel, retry, move)
+}
+
+
+def each(
+    queue: Queue, verb: str, job_ids: Sequence[int], *options: Mapping[str, object]
+) -> dict[int, InputError]:
+    """In one step, so that no job starts in another's place meanwhile. Returns the refusals."""
+    refusals = {}
+    with ExitStack() as stack:
+        if not any(given.get("site") for given in options):  # which may wait for a network
+            stack.enter_context(queue.exclusive())
+            stack.enter_context(queue.store.transaction())
+        stack.enter_context(queue.planning_once())
+        for job_id in job_ids:
+            try:
+                VERBS[verb](queue, job_id, *options)
+            except InputError as error:
+                refusals[job_id] = error
+    return refusals

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -105,7 +105,7 @@ class Daemon:
         background.announce(self._home, os.getpid())
         return True
 
-    def _rest(self, jobs: list[Job], seen: object, began: float) -> None:
+    def _rest(self, jobs: Sequence[Job], seen: object, began: float) -> None:
         """Until something is due. By wall time, since the monotonic clock stops in suspend."""
         moments = (moment for job in jobs for moment in _moments(job) if moment > began)
         wake_at = min(began + _ROUND_AT_LEAST_EVERY_S, min(moments, default=math.inf))

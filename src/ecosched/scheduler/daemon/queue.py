@@ -13,13 +13,13 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from ecosched.errors import InputError
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.admission import history, schedules
+from ecosched.scheduler.admission import history, schedules, sweeps
 from ecosched.scheduler.backends.backend import Seen
 from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.daemon import endings, notifier
@@ -40,13 +40,18 @@ class Queue:
     def __init__(self, store: Store, backends: Backends | None = None) -> None:
         self.store, self.home, self.backends = store, store.home, backends or Backends(store)
         self.replanner = Replanner(store, self.backends.capacity)
+        self._is_exclusive = self._is_batching = False
         store.load_writer()
 
     @contextmanager
     def exclusive(self, take_over: bool = False) -> Iterator[None]:
         store = self.store
+        if self._is_exclusive:
+            yield
+            return
         with store.exclusive(take_over):
             try:
+                self._is_exclusive = True
                 with store.transaction():  # which migrates an older queue
                     store.set_setting("host", os.uname().nodename)
                     unstored = store.unstored()
@@ -56,12 +61,26 @@ class Queue:
                     path.unlink()
                 yield
             finally:
+                self._is_exclusive = False
                 changes, store.state_changes = store.state_changes, []
                 notifier.announce(self.home, changes)
 
+    @contextmanager
+    def planning_once(self) -> Iterator[None]:
+        """For changes to many jobs, which are then planned together."""
+        self._is_batching = True
+        try:
+            yield
+        finally:
+            self._is_batching = False
+        with self.exclusive():
+            self.replanner.replan(time.time())
+
     def _store_started(self, job: Job) -> None:
         if not self.store.find(job.key):
-            job = self.store.add(replace(job, state=State.WAITING), "Submitted.")
+            taken = self.store.outcomes([job.id])  # by an older version, which cannot know
+            job = replace(job, id=0 if taken else job.id, state=State.WAITING)
+            job = self.store.add(job, "Submitted.")
             self.store.apply(transitions.started(job, job.run_name or "", job.queued_at, job.share))
 
     @contextmanager
@@ -76,30 +95,45 @@ class Queue:
             self.store.say(f"Could not {what}: {error}. See {self.home.daemon_log}")
 
     def enqueue(self, job: Job) -> Job:
-        """Store a prepared job and give it its place. One that is refused leaves no trace."""
-        store = self.store
-        if job.state == State.PILOTING and job.deadline and dependencies.unfinished(store, job):
-            job = replace(job, warnings=(*job.warnings, _BLIND_DEADLINE))
+        return self.enqueue_all([job])[0]
+
+    def enqueue_all(self, jobs: Sequence[Job]) -> list[Job]:
+        """Store a prepared job, or a sweep's, and plan them. A refusal leaves no trace."""
+        store, first = self.store, jobs[0]
+        is_blind = first.state == State.PILOTING and first.deadline
+        warnings = [_BLIND_DEADLINE] if is_blind and dependencies.unfinished(store, first) else []
         try:
             with self.exclusive(), store.transaction():
                 self.backends.local.pin_hours_zone()
-                job = self.place(store.add(job, "Submitted."))
-                budgets.check(job)
-                return job
+                ids = range(first_id := store.next_id(), first_id + len(jobs))
+                sweep_id = first_id if first.captured.sweep_size else None
+                for job_id, job in zip(ids, jobs, strict=True):
+                    warned = (*job.warnings, *warnings)
+                    job = replace(job, id=job_id, sweep_id=sweep_id, warnings=warned)
+                    self._admit(store.add(job, "Submitted."))
+                self.replanner.replan(time.time())
+                placed = store.several(ids)
+                for job in placed:
+                    budgets.check(job)
+                if budgets.covers_sweep(first.spec):
+                    budgets.refuse(sweeps.refuse_over_budget(store, ids))
+                return placed
         except InputError:
-            atomic.remove_tree(store.folder(job).path)
+            for job in jobs:
+                atomic.remove_tree(store.folder(job).path)
             raise
 
     def place(self, job: Job) -> Job:
         """Plan a job that has just been stored or changed."""
         self._admit(job)
-        self.replanner.replan(time.time())
+        if not self._is_batching:
+            self.replanner.replan(time.time())
         return self.store.get(job.id)
 
     def _admit(self, job: Job) -> None:
         """What the planner leaves, since it plans only queued jobs that have an estimate."""
         store, now = self.store, time.time()
-        if job.state == State.PILOTING and not job.active_run:
+        if job.state == State.PILOTING and not (job.active_run or job.awaits_sweep):
             reason = "The pilot waits for a free slot."
             if awaited := dependencies.unfinished(store, job):
                 reason = f"The pilot waits for job {awaited[0]}, which may make its input."
@@ -117,7 +151,7 @@ class Queue:
             else:
                 store.apply(transitions.planned(job, placed, None))
 
-    def make_round(self) -> list[Job]:
+    def make_round(self) -> Sequence[Job]:
         """Do all that is due. Returns the jobs that are not finished."""
         with self.exclusive():
             self.catch_up()
@@ -135,7 +169,7 @@ class Queue:
         """In one transaction, so that no reader sees a job between its pilot and its plan."""
         store = self.store
         with store.transaction():
-            for job in store.live():
+            for job in self._at_hand():
                 if job.kind == Kind.ESTIMATE and not locks.is_locked(store.folder(job).owner_lock):
                     if not job.active_run:  # its command has gone
                         store.discard(job)
@@ -144,25 +178,43 @@ class Queue:
                 if job.active_run and self.backends.observe(job) == Seen.OVER:
                     with self._attempt(f"conclude job {job.id}"), store.transaction():
                         self._conclude(job)
-            for job in store.live():
-                if job.state == State.WAITING and job.next_tick and job.next_tick <= time.time():
+            for job in self._at_hand():
+                is_due = job.next_tick and job.next_tick <= time.time() and not job.held
+                if job.state == State.WAITING and is_due:
                     with self._attempt(f"tick schedule {job.id}"), store.transaction():
                         schedules.tick(store, self.replanner, job, time.time())
             dependencies.end_the_stranded(store)
+            with self._attempt("estimate a sweep"), store.transaction():
+                for job in sweeps.estimate_the_rest(store, self._at_hand()):
+                    self._admit(job)
+            unplanned = [job for job in self._at_hand() if not job.prediction]
             with self._attempt("plan"):
                 self.replanner.replan(time.time())
+            sweeps.keep_to_budgets(store, unplanned, self._at_hand(), self.backends.capacity)
+
+    def _at_hand(self) -> list[Job]:
+        return self.replanner.horizon.near(self.store.live(), time.time())
 
     def _conclude(self, job: Job) -> None:
         folder, most_cpus = self.store.folder(job), self.backends.capacity(job.site).cpus
         after = self.store.apply(endings.conclusion(job, folder, most_cpus))
+        may_retry = after.retries_used < after.spec.retries and not after.cancel_requested
+        if after.outcome == Outcome.FAILED and job.state != State.PILOTING and may_retry:
+            self.store.state_changes.pop()  # only the last failure is announced
+            after = self.store.apply(transitions.retried_by_itself(after, time.time()))
         self._admit(after)
+        if after.sweep_id and after.state == State.DONE:
+            with self._attempt(f"estimate sweep {after.sweep_id}"), self.store.transaction():
+                sweeps.follow_ending(self.store, after)
         if after.state == State.PILOTING:  # the next site's pilot needs the name
             folder.run(job.active_run).path.rename(folder.path / f"pilot@{job.attempt}@{job.site}")
         if after.outcome == Outcome.SUCCEEDED:
             folder.launch_file.unlink(missing_ok=True)
 
     def _reconcile(self, may_replan: bool = True) -> list[Action]:
-        jobs = self.store.live()
+        jobs: Sequence[Job] = self._at_hand()
+        if any(job.state == State.PILOTING for job in jobs):  # a pilot could delay the whole line
+            jobs = self.store.live()
         seen = {job.key: self.backends.observe(job) for job in jobs if job.active_run}
         capacity, barred = self.backends.capacity, self.backends.local.barred_gpus
         return reconcile(jobs, seen, capacity, time.time(), may_replan, barred)
@@ -196,6 +248,8 @@ class Queue:
                     store.apply(transitions.resumed(job, action.share))
                 run.request_resume()
             case Verb.LAUNCH if share := action.share:
+                if (job := sweeps.with_allowance(store, job, backend.capacity)).outcome:
+                    return
                 run = self.backends.local.prepare(job, share)
                 edited = history.edit_warnings(job.captured.digests)
                 store.apply(transitions.started(job, run.path.name, time.time(), share, edited))

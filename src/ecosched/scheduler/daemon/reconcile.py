@@ -185,7 +185,8 @@ def _share_out(
     free = _Free(capacity, [job.share for job in jobs if job.share], jobs, barred)
     frozen = [job.share for job in jobs if job.share and job.state == State.PAUSED]
     yield from _starts(ready, free, _Free(capacity, frozen, (), barred), now, may_replan)
-    pilots = [job for job in ready if job.state == State.PILOTING and not job.share]
+    pilots = [job for job in ready if job.state == State.PILOTING and not (job.share or job.held)]
+    pilots.sort(key=lambda job: -job.spec.priority)
     if pilots:
         until = now + max(job.spec.pilot_time_s or LIMIT_S for job in pilots)
         for job in _cannot_wait(ready, now, until):
@@ -210,7 +211,7 @@ def _line(ready: Sequence[Job], now: float) -> list[tuple[float, Job]]:
         if job.state == State.PAUSED or (job.state == State.WAITING and job.kind == Kind.QUEUED)
         if (due := due_at(job, now)) is not None
     ]
-    return sorted(line, key=lambda entry: entry[0])
+    return sorted(line, key=lambda entry: (entry[0], -entry[1].spec.priority))
 
 
 def _starts(

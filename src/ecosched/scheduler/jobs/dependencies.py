@@ -1,11 +1,11 @@
 """Jobs that wait for other jobs. A job can only name earlier ones, so there are no circles."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ecosched.errors import InputError
 from ecosched.scheduler.jobs import transitions
-from ecosched.scheduler.jobs.job import Job, Kind, Outcome
+from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.store import Store
 
 _ENDINGS = {
@@ -21,15 +21,23 @@ def awaited(jobs: Sequence[Job]) -> dict[str, list[Job]]:
     """By key, those of the unfinished jobs that must end before each can start."""
     by_id = {job.id: job for job in jobs}
     latest_run: dict[int, Job] = {}
+    # No point runs before its sweep's pilots have, which it would keep from the machine.
+    pilots = {job.sweep_id: job for job in jobs if job.sweep_id and is_sweeps_pilot(job)}
     found = {}
     for job in jobs:
         others = [by_id[job_id] for job_id in job.spec.after if job_id in by_id]
         if job.schedule_id:  # two runs of one command would write over each other's files
             others += [latest_run[job.schedule_id]] if job.schedule_id in latest_run else []
             latest_run[job.schedule_id] = job
+        if job.sweep_id in pilots and job.state == State.WAITING and not job.prediction:
+            others.append(pilots[job.sweep_id])
         if others and job.started_at is None:
             found[job.key] = others
     return found
+
+
+def is_sweeps_pilot(job: Job) -> bool:
+    return job.state == State.PILOTING and not (job.awaits_sweep or job.held)
 
 
 def unfinished(store: Store, job: Job) -> list[int]:
@@ -54,14 +62,23 @@ def check(store: Store, after: Sequence[int]) -> None:
 def end_the_stranded(store: Store) -> None:
     """End the jobs that wait for one that did not succeed, and so on down the chain."""
     jobs = store.live()
-    unfinished = {job.id for job in jobs}
     waiting = [job for job in jobs if job.spec.after and not (job.active_run or job.started_at)]
+    unfinished = {job.id for job in jobs} if waiting else set()
     outcomes = store.outcomes({n for job in waiting for n in job.spec.after} - unfinished)
     for job in waiting:
         ended = (job_id for job_id in job.spec.after if job_id not in unfinished)
         if culprit := next((n for n in ended if outcomes.get(n) != Outcome.SUCCEEDED), None):
             how = _ENDINGS[outcomes.get(culprit)]
             reason = f"Not run, as job {culprit}, which it waited for, {how}."
-            store.apply(transitions.ended(job, Outcome.CANCELLED, reason, time.time()))
+            store.apply(transitions.stranded(job, culprit, reason, time.time()))
             unfinished.discard(job.id)
             outcomes[job.id] = Outcome.CANCELLED
+
+
+def cancelled_with(store: Store, job_ids: Collection[int]) -> list[int]:
+    """The jobs that are still cancelled because of these, and so on down the chain."""
+    culprits = set(job_ids)
+    for job in store.cancelled_since(min(job_ids, default=0)):
+        if job.cancelled_with in culprits:
+            culprits.add(job.id)
+    return sorted(culprits.difference(job_ids))

@@ -1,6 +1,7 @@
 """The files that belong to one job."""
 
 import json
+import shutil
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -81,6 +82,12 @@ class JobFolder:
         """Copy the user's own figures, so that the job does not depend on their file."""
         if grid.rows:
             self.keep_intensity(grid.rows.between(self._job.submitted_at, grid.rows.end))
+
+    def copy_rows_to(self, other: "JobFolder") -> None:
+        """For a job that is made from this one, on each of its sites."""
+        for there in [self._job.on_site(o.site) for o in self._job.siting.offers] or [self._job]:
+            if there.source.is_users_rows and (rows := self.of(there).intensity_file).exists():
+                shutil.copy(rows, other.path)
 
     def kept_intensity(self) -> Series | None:
         return _stored(self.intensity_file, stamp_of(self.intensity_file))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ecosched.data.sources import Source
 from ecosched.scheduler.jobs.records import (
     LOCAL,
+    Allowance,
     Captured,
     Estimate,
     Hurry,
@@ -63,6 +64,7 @@ class Job:
     captured: Captured = field(default_factory=Captured)
     fingerprint: str | None = None  # shared by jobs launched alike
     schedule_id: int | None = None  # that queued it
+    sweep_id: int | None = None  # the id of its sweep's first point; the others follow on
 
     state: State
     outcome: Outcome | None = None
@@ -70,7 +72,10 @@ class Job:
     attempt: int = 1
     hurry: Hurry = Hurry.NONE  # of this attempt
     cancel_requested: bool = False
-    held: bool = False  # paused by hand
+    retries_used: int = 0  # of --retries, since it was last queued by hand
+    cancelled_with: int | None = None  # the job whose ending cancelled it
+    awaits_sweep: bool = False  # for an estimate from the pilots of other points
+    held: bool = False  # or paused, by hand
     checkpointing: bool = False  # its run is being stopped, to be restarted later
     reason: str = ""  # why it is where it is; for people, never for code
     warnings: tuple[str, ...] = ()
@@ -95,7 +100,9 @@ class Job:
     run_name: str | None = None  # the folder of the latest run that has started
     share: Share | None = None  # held while a run is active here
 
+    allowance: Allowance | None = None
     estimate: Estimate | None = None
+    piloted_estimate: Estimate | None = None  # its own pilot's, once its sweep has a better one
     prediction: Prediction | None = None
     pilot: Usage | None = None
     actual: Usage | None = None
@@ -141,7 +148,12 @@ class Job:
     def is_runnable(self) -> bool:
         """A back end is to give it a run, or has."""
         queued = self.kind == Kind.QUEUED or self.state == State.PILOTING
-        return self.state != State.DONE and (queued or bool(self.active_run))
+        is_pending = self.state != State.DONE and not self.awaits_sweep
+        return is_pending and (queued or bool(self.active_run))
+
+    @property
+    def sweep_ids(self) -> range:
+        return range(self.sweep_id or 0, (self.sweep_id or 0) + self.captured.sweep_size)
 
     @property
     def needs_daemon(self) -> bool:
@@ -197,6 +209,7 @@ class Job:
             captured=self.captured,
             fingerprint=self.fingerprint,
             schedule_id=self.schedule_id,
+            sweep_id=self.sweep_id,
             state=State.WAITING,
             hurry=Hurry.POLITE if spec.now else Hurry.NONE,
             submitted_at=self.submitted_at,

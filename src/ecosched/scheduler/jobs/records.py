@@ -34,7 +34,10 @@ class Captured:
     directives: tuple[str, ...] = ()  # a batch script's #SBATCH lines
     script: str | None = None  # its text, since sbatch too runs a script as it was submitted
     pilot: PilotSpec | None = None
-    snapshot_of: str | None = None  # its schedule's key, if it shares that one's snapshot
+    snapshot_of: str | None = None  # the key of the schedule or job whose snapshot it shares
+    user: str | None = None
+    params: dict[str, str] = field(default_factory=dict)  # of a sweep's point
+    sweep_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,23 @@ class Prediction:
     co2_range_g: tuple[float, float]
     run_now_co2_g: float
     run_now_there_co2_g: float | None = None  # as in `Usage`
+
+    def revised(self, old: Estimate, new: Estimate) -> "Prediction":
+        """For another estimate, at the same intensities."""
+        kwh, there_g = old.energy_kwh or 1.0, self.run_now_there_co2_g
+        return replace(
+            new.at(self.co2_g / kwh),
+            run_now_co2_g=self.run_now_co2_g * new.energy_kwh / kwh,
+            run_now_there_co2_g=there_g and there_g * new.energy_kwh / kwh,
+        )
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The part of its sweep's budget that a run may use."""
+
+    energy_kwh: float | None
+    co2_g: float | None
 
 
 @dataclass(frozen=True)

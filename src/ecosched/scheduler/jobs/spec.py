@@ -1,6 +1,7 @@
 """What the user asked for. Each option is declared here, for the command line and Python alike."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ from ecosched.tracker.progress.counters import compile_pattern
 from ecosched.tracker.records import ProgressSpec
 
 _PLANNED, _SUBMIT, _ESTIMATE = ("submit", "estimate"), ("submit",), ("estimate",)
+_MOST_IDS = 1_000_000
 _SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT")
 
 
@@ -34,6 +36,16 @@ def _signal(text: str, name: str) -> int:
         if text.strip().upper().removeprefix("SIG") in (each, str(number)):
             return number
     raise refuse(text, name, f"Give one of {', '.join(_SIGNALS)}.")
+
+
+def parse_ids(text: str, name: str) -> range:
+    """One job's id, or a range of them."""
+    if not (match := re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", text)):
+        raise refuse(text, name, "Give a job's id, such as 3, or a range, such as 3-14.")
+    ids = range(int(match[1]), int(match[2] or match[1]) + 1)
+    if not 0 < len(ids) <= _MOST_IDS:
+        raise refuse(text, name, f"Give the lower id first, and at most {_MOST_IDS:,} ids.")
+    return ids
 
 
 def _pattern(text: str, name: str) -> str:
@@ -62,7 +74,14 @@ class JobSpec:
         "--min-saving", numbers.parse_percent, "PCT", "Wait only to save this much. Default: 2.",
         2.0, only=_PLANNED)
     after: tuple[int, ...] = option(
-        "--after", whole(0), "ID", "Once that job has succeeded.", many=True, only=_PLANNED)
+        "--after", parse_ids, "ID", "Once that job, or those in 3-14, have succeeded.", many=True,
+        only=_PLANNED)
+    priority: int = option(
+        "--priority", whole(-10**6, 10**6), "N",
+        "Higher ones choose their time first, but make no job late. Default: 0.", 0, only=_PLANNED)
+    retries: int = option(
+        "--retries", whole(0, 100), "N", "Run it again if it fails, up to N times.", 0,
+        only=_SUBMIT)
     cron: str | None = option(
         "--cron", _cron, "EXPR", "Run it at each tick, such as '0 1 * * *', within --deadline.",
         only=_SUBMIT)
@@ -115,6 +134,12 @@ class JobSpec:
     max_energy_kwh: float | None = option(
         "--max-energy", numbers.parse_kwh, "ENERGY", "The same for energy, such as 2kWh.",
         unit="kWh")
+    sweep_max_co2_g: float | None = option(
+        "--sweep-max-co2", numbers.parse_grams, "MASS", "A CO2 budget for a whole sweep.",
+        unit="g", only=_SUBMIT)
+    sweep_max_energy_kwh: float | None = option(
+        "--sweep-max-energy", numbers.parse_kwh, "ENERGY", "An energy budget for a whole sweep.",
+        unit="kWh", only=_SUBMIT)
     snapshot: bool = switch("--snapshot", "Run a copy of the files as they are now.", _SUBMIT)
 
     sites: tuple[str, ...] = option(
@@ -149,9 +174,9 @@ class JobSpec:
         for keyword in given:
             check_name(keyword, declared(cls, verb), "option")
         deadline = given.get("deadline") if given.get("cron") is not None else None
-        spec = cls(
-            tuple(command), **parsed(cls, {**given, "deadline": None} if deadline else given)
-        )
+        values = parsed(cls, {**given, "deadline": None} if deadline else given)
+        values["after"] = tuple(sorted({n for ids in values.get("after", ()) for n in ids}))
+        spec = cls(tuple(command), **values)
         if spec.checkpoint_signal is None and (
             given.get("checkpoint_grace") or spec.restart_cost_s
         ):
@@ -165,10 +190,9 @@ class JobSpec:
             cron_deadline=_from_each_tick(declared(cls)["deadline"].text(deadline))
             if deadline
             else None,
-            after=tuple(sorted(set(spec.after))),
             sites=tuple(dict.fromkeys(spec.sites)),
             pausable=spec.pausable or spec.checkpoint_signal is not None,
-            name=spec.name or _default_name(spec.command),
+            name=spec.name or default_name(spec.command),
         )
 
     def changed(self, given: Mapping[str, object]) -> "JobSpec":
@@ -208,6 +232,6 @@ def _from_each_tick(deadline: str) -> str:
     return deadline
 
 
-def _default_name(command: Sequence[str]) -> str:
+def default_name(command: Sequence[str]) -> str:
     script = next((word for word in command[:4] if word.endswith((".py", ".sh"))), None)
     return os.path.basename(script or command[0]) if command else "estimate"

@@ -14,7 +14,7 @@ import os
 import sqlite3
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -61,7 +61,7 @@ def _encode(job: Job) -> Row:
     rest = msgspec.to_builtins(job)
     row = {name: rest.pop(name) for name in _PLAIN_COLUMNS}
     row |= {name: json.dumps(rest.pop(name)) for name in _SHAPES}
-    return row | {"id": job.id or None, "rest": _as_json(rest)}
+    return row | {"rest": _as_json(rest)}
 
 
 @lru_cache(maxsize=1024)
@@ -113,7 +113,9 @@ class Store:
         self._opened: atomic.Stamp | None = None
         self._is_copy = self._has_lock = False
         self._writer: Writer | None = None
-        self._live: dict[tuple[Any, ...], Job] = {}
+        self._live: dict[int, Job] = {}  # by id, and kept true by our own writes
+        self._listed: tuple[Job, ...] | None = None
+        self._live_as_of: object = None  # differs once anyone else has written
 
     def folder(self, job: Job) -> JobFolder:
         return JobFolder(self.home, job)
@@ -139,7 +141,7 @@ class Store:
     def _forget_connection(self) -> None:
         self._close()
         self._database = self._writer = self._opened = None
-        self._is_copy = False
+        self._is_copy, self._live_as_of = False, None
 
     def _connection(self) -> sqlite3.Connection | None:
         if self._database and self._database.in_transaction:
@@ -227,6 +229,7 @@ class Store:
                 database.execute("RELEASE part" if nested else "COMMIT")
             except BaseException as error:
                 del self.state_changes[announced:]
+                self._live, self._live_as_of = {}, None
                 if not nested:
                     self._forget_connection()  # which rolls back, whatever state it is in
                 elif isinstance(error, Exception) and database.in_transaction:
@@ -264,11 +267,57 @@ class Store:
     def find(self, key: str) -> Job | None:
         return next(map(_decode, self._select("key = ?", key)), None)
 
-    def live(self) -> list[Job]:
-        """Every row that may still need something done, in order of arrival."""
-        rows = sorted(self._select(_LIVE))  # ORDER BY would pass over the indexes
-        self._live = {row: self._live.get(row) or _decode(row) for row in rows}
-        return list(self._live.values())
+    def live(self) -> Sequence[Job]:
+        """All that may need something done, by id. The same object until any of them changes."""
+        if (version := self._rows("PRAGMA data_version")) != self._live_as_of:
+            known, self._live = self._live, {}
+            if known:  # decoding is what takes time, so only what has changed is read
+                stamps = self._rows(f"SELECT id, key, revision FROM job WHERE {_LIVE}")
+                self._live = {
+                    n: job
+                    for n, key, revision in stamps
+                    if (job := known.get(n)) and (job.key, job.revision) == (key, revision)
+                }
+                stale = ",".join(str(n) for n, _, _ in stamps if n not in self._live)
+            rows = self._select(f"id IN ({stale}) AND ({_LIVE})" if known else _LIVE)
+            self._live |= {row[0]: _decode(row) for row in rows}
+            self._live = dict(sorted(self._live.items()))  # ORDER BY would pass over the indexes
+            self._live_as_of, self._listed = version, None
+        if self._listed is None:
+            self._listed = tuple(self._live.values())
+        return self._listed
+
+    def _wrote(self, job: Job) -> Job:
+        self._listed = None
+        if job.state != State.DONE or job.kind == Kind.ESTIMATE:
+            if job.id not in self._live and job.id < next(reversed(self._live), 0):
+                self._live_as_of = None  # it has come back, out of order
+            self._live[job.id] = job
+        else:
+            self._live.pop(job.id, None)
+        return job
+
+    def several(self, ids: range) -> list[Job]:
+        """Those of the ids that there are."""
+        found = {job.id: job for job in self.live() if job.id in ids}
+        found |= {job.id: job for job in self.ended_in(ids)}
+        return [found[n] for n in sorted(found)]
+
+    def ended_in(self, ids: range, outcome: Outcome | None = None, most: int = -1) -> list[Job]:
+        """The latest first."""
+        how = f"state = '{State.DONE}'" + f" AND outcome = '{outcome}'" * bool(outcome)
+        condition = f"id >= ? AND id < ? AND {how} ORDER BY finished_at DESC LIMIT ?"
+        return list(map(_decode, self._select(condition, ids.start, ids.stop, most)))
+
+    def cancelled_since(self, job_id: int) -> list[Job]:
+        """With another job. A sweep's points may come before the pilot that they waited for."""
+        condition = "outcome = ? AND json_extract(rest, '$.cancelled_with') >= ? ORDER BY id"
+        return list(map(_decode, self._select(condition, Outcome.CANCELLED, job_id)))
+
+    def next_id(self) -> int:
+        """It stays free for as long as the queue's lock is held."""
+        highest = [n for (n,) in self._rows("SELECT max(id) FROM job") if n]
+        return max([0, *highest, *(job.id for job in self.unstored().values())]) + 1
 
     def started(self) -> list[Job]:
         states = State.PILOTING, State.RUNNING, State.PAUSED
@@ -294,10 +343,12 @@ class Store:
         return [Event(at, json.loads(text)) for at, text in rows]
 
     def add(self, job: Job, event: str) -> Job:
+        """Under the next id, unless it was given one by `next_id`."""
         with self._writing() as writer:
-            job = replace(job, id=writer.add_job(_encode(job)))
+            job = job if job.id else replace(job, id=self.next_id())
+            writer.add_job(_encode(job))
             writer.add_event(job.id, job.submitted_at, json.dumps(event))
-        return job
+        return self._wrote(job)
 
     def apply(self, change: Change) -> Job:
         before, after, event = change
@@ -311,12 +362,13 @@ class Store:
                 writer.add_event(before.id, time.time(), json.dumps(event))
         if after.state != before.state:
             self.state_changes.append(change)
-        return after
+        return self._wrote(after)
 
     def discard(self, job: Job) -> None:
         """Forget a job that was never accepted."""
         with self._writing() as writer:
             writer.remove_job(job.id, job.key)
+        self._live_as_of = None
         atomic.remove_tree(self.folder(job).path)
 
     def put_unstored(self, job: Job) -> None:

@@ -3,7 +3,7 @@
 import sqlite3
 from typing import Any
 
-from sqlalchemy import StaticPool, Text
+from sqlalchemy import StaticPool, Text, bindparam
 from sqlmodel import Field, SQLModel, col, create_engine, delete, insert, update
 
 Row = dict[str, Any]
@@ -41,6 +41,13 @@ class Setting(SQLModel, table=True):
     value: str
 
 
+# Building a statement takes longer than running it.
+_ADD_JOB, _ADD_EVENT = insert(JobRow), insert(Event)
+_UPDATE_UNCHANGED = update(JobRow).where(
+    col(JobRow.key) == bindparam("old_key"), col(JobRow.revision) == bindparam("old_revision")
+)
+
+
 class Writer:
     """Transactions are the caller's, on the connection that it reads through too."""
 
@@ -59,19 +66,19 @@ class Writer:
         if jobs:
             self._connection.execute(insert(JobRow), jobs)
 
-    def add_job(self, row: Row) -> int:
-        return self._connection.execute(insert(JobRow), row).lastrowid
+    def add_job(self, row: Row) -> None:
+        self._connection.execute(_ADD_JOB, row)
 
     def update_job(self, row: Row, key: str, revision: int) -> bool:
-        unchanged = update(JobRow).where(col(JobRow.key) == key, col(JobRow.revision) == revision)
-        return self._connection.execute(unchanged, row).rowcount == 1
+        expected = {"old_key": key, "old_revision": revision}
+        return self._connection.execute(_UPDATE_UNCHANGED, row | expected).rowcount == 1
 
     def remove_job(self, job_id: int, key: str) -> None:
         if self._connection.execute(delete(JobRow).where(col(JobRow.key) == key)).rowcount:
             self._connection.execute(delete(Event).where(col(Event.job_id) == job_id))
 
     def add_event(self, job_id: int, at: float, text: str) -> None:
-        self._connection.execute(insert(Event), {"job_id": job_id, "at": at, "text": text})
+        self._connection.execute(_ADD_EVENT, {"job_id": job_id, "at": at, "text": text})
 
     def put_setting(self, name: str, value: str) -> None:
         statement = insert(Setting).prefix_with("OR REPLACE")

@@ -12,6 +12,7 @@ from ecosched.errors import EcoschedError
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.records import (
     LOCAL,
+    Allowance,
     Estimate,
     Handover,
     Hurry,
@@ -109,7 +110,8 @@ def piloted(
     job: Job, ran: Ran, estimate: Estimate, cpus: int, gpus: int, memory_gb: float
 ) -> Change:
     """Under --pilot-each, it goes on to the next site that has not had a pilot."""
-    after = replace(_released(job, ran), cpus=cpus, gpus=gpus, memory_gb=memory_gb, reason="")
+    after = replace(_released(job, ran), cpus=cpus, gpus=gpus, memory_gb=memory_gb)
+    after = replace(after, reason=job.reason if job.held else "")
     if job.site == LOCAL and ran.usage:
         after = replace(after, captured=replace(after.captured, gpu_use=ran.usage.gpu_use))
     if job.siting.offers:
@@ -159,7 +161,7 @@ def ended(
     exit_code: int | None = None,
 ) -> Change:
     after = replace(_released(job, ran), state=DONE, outcome=outcome, exit_code=exit_code)
-    after = replace(after, reason=reason, finished_at=at, next_tick=None)
+    after = replace(after, reason=reason, finished_at=at, next_tick=None, held=False)
     return _leave(_UNFINISHED, job, after, reason)
 
 
@@ -169,9 +171,73 @@ def refused(job: Job, reason: str, at: float, prediction: Prediction | None) -> 
     return _leave([WAITING], job, replace(after, prediction=prediction), reason)
 
 
+def stranded(job: Job, culprit: int, reason: str, at: float) -> Change:
+    """A job that it waited for did not succeed."""
+    after = replace(ended(job, Outcome.CANCELLED, reason, at).after, cancelled_with=culprit)
+    return _leave((PILOTING, WAITING), job, after, reason)
+
+
 def start_asked(job: Job) -> Change:
-    after = replace(job, hurry=Hurry.FIRST, plan=None)
+    after = replace(job, hurry=Hurry.FIRST, held=False, plan=None)
     return _leave((PILOTING, WAITING), job, after, "Asked to start now.")
+
+
+def hold_asked(job: Job) -> Change:
+    reason = f"Held, until `ecosched release {job.id}`."
+    after = replace(job, held=True, plan=None, planned_start=None, reason=reason)
+    return _leave((PILOTING, WAITING), job, after, "Held.")
+
+
+def release_asked(job: Job) -> Change:
+    """A deadline that was ours, not the user's, counts from now."""
+    after = replace(job, held=False, deadline=job.spec.deadline, reason="")
+    return _leave((PILOTING, WAITING), job, after, "Released.")
+
+
+def priority_changed(job: Job, priority: int) -> Change:
+    after = replace(job, spec=replace(job.spec, priority=priority), plan=None)
+    return _leave([WAITING], job, after, f"Given priority {priority}.")
+
+
+def chosen_for_pilot(job: Job) -> Change:
+    return _leave([PILOTING], job, replace(job, awaits_sweep=False), None)
+
+
+def estimated_by_sweep(job: Job, estimate: Estimate, pilots: Collection[Job]) -> Change:
+    def gpu_needs(other: Job) -> tuple[int, int]:
+        return other.gpus, (other.pilot and other.pilot.peak_gpu_memory_bytes) or 0
+
+    hungriest = max(pilots, key=gpu_needs)
+    after = replace(
+        job,
+        state=WAITING,
+        awaits_sweep=False,
+        estimate=estimate,
+        captured=replace(job.captured, gpu_use=hungriest.captured.gpu_use),
+        cpus=max(other.cpus for other in pilots),
+        gpus=hungriest.gpus,
+        memory_gb=max(other.memory_gb for other in pilots),
+    )
+    return _leave([PILOTING], job, after, None)
+
+
+def sharpened(job: Job, estimate: Estimate) -> Change:
+    """By points of its sweep that have finished."""
+    old, plan = job.estimate or estimate, job.plan
+    if plan and plan.prediction:
+        plan = replace(plan, prediction=plan.prediction.revised(old, estimate))
+    after = replace(
+        job,
+        estimate=estimate,
+        piloted_estimate=job.piloted_estimate or (old if job.pilot else None),
+        prediction=job.prediction and job.prediction.revised(old, estimate),
+        plan=plan,
+    )
+    return _leave([WAITING], job, after, None)
+
+
+def allowed(job: Job, allowance: Allowance) -> Change:
+    return _leave((WAITING, PAUSED), job, replace(job, allowance=allowance), None)
 
 
 def pause_asked(job: Job) -> Change:
@@ -201,6 +267,7 @@ def retried(job: Job, spec: JobSpec, estimate: Estimate | None, at: float) -> Ch
     after = replace(
         job.afresh(spec, at),
         state=PILOTING if pilots else WAITING,
+        awaits_sweep=pilots and job.awaits_sweep,
         attempt=job.attempt + 1,
         siting=Siting(offers, job.siting.only, transfer=job.siting.transfer),
         estimate=estimate,
@@ -210,9 +277,18 @@ def retried(job: Job, spec: JobSpec, estimate: Estimate | None, at: float) -> Ch
     return _leave([DONE], job, after, "Retried.")
 
 
+def retried_by_itself(job: Job, at: float) -> Change:
+    """Under --retries. It keeps its deadline, and its hurry if it had one."""
+    used, after = job.retries_used + 1, retried(job, job.spec, job.estimate, at).after
+    hurry = Hurry.NONE if job.hurry == Hurry.NONE else Hurry.POLITE
+    after = replace(after, retries_used=used, deadline=job.deadline, hurry=hurry)
+    return _leave([DONE], job, after, f"Retried by itself: {used} of {job.spec.retries}.")
+
+
 def unplanned(job: Job, reason: str, start: float | None = None) -> Change:
     """The planner has no say yet, so it waits for a pilot, or starts at `start`."""
-    return _leave((PILOTING, WAITING), job, replace(job, reason=reason, planned_start=start), None)
+    after = job if job.held else replace(job, reason=reason, planned_start=start)
+    return _leave((PILOTING, WAITING), job, after, None)
 
 
 def window_moved(job: Job, spec: JobSpec, event: str) -> Change:

@@ -96,6 +96,7 @@ def ask_for(
         pausing=pausing,
         stage=Stage.PAUSED if job.checkpointing else _STAGES[job.state],
         hurry=job.hurry,
+        priority=spec.priority,
         at_least=estimate.at_least,
         only_gpus=frozenset(job.usable_gpus if confined else ()),
     )

@@ -147,6 +147,7 @@ def _group(board: Board, seed: Task, rng: random.Random) -> list[Task]:
     if rng.random() < 0.5:
         spans = [(seed.earliest, seed.limit)]
     near = list(dict.fromkeys([*_relatives(seed), *_in_the_way(seed, others, spans)]))
+    near = [task for task in near if task.ask.priority == seed.ask.priority]
     return [seed, *rng.sample(near, min(len(near), rng.randint(1, _MOST_LIFTED)))]
 
 

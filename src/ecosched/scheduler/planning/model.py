@@ -71,6 +71,7 @@ class Ask:
     pausing: Pausing | None = None  # None runs unbroken
     stage: Stage = Stage.WAITING
     hurry: Hurry = Hurry.NONE
+    priority: int = 0
     at_least: bool = False  # it may take any time, so it starts early within the available hours
     only_gpus: frozenset[str] = frozenset()  # if it may not use them all
 

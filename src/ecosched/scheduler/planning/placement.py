@@ -10,20 +10,20 @@ from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import Estimate, Hurry, Plan, Prediction
 from ecosched.scheduler.planning import asks
+from ecosched.scheduler.planning.horizon import LONG_QUEUE
 from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Placement, Span
 from ecosched.scheduler.planning.planner import plan_queue
 from ecosched.system.home import Home
 
 SeriesOf = Callable[[Job, float, float], Series]
 _SAME_S = 1e-3
-_LONG_QUEUE = 100
 _UNCOVERED = "The intensity file does not cover the whole window; its nearest value is held."
 
 
 def figures_name(job: Job) -> str:
     """The same for jobs that are priced alike."""
     if job.source.is_users_rows:
-        return job.key
+        return f"{job.sweep_id} {job.site}" if job.sweep_id else job.key
     source = job.source
     service = (source.service, source.area) if source.kind == "live" else None
     return f"{source.kind} {source.region} {source.basis} {source.flat_g_per_kwh} {service}"
@@ -68,7 +68,7 @@ def place_all(
         asks.ask_for(job, JobFolder(home, job), figures[key], awaited.get(key, ()), capacity, now)
         for key, job in planned.items()
     ]
-    stands = only_arrivals and len(planned) > _LONG_QUEUE
+    stands = only_arrivals and len(planned) > LONG_QUEUE
     previous: dict[Hashable, Placement] = {
         key: Placement(
             plan.segments,

@@ -34,6 +34,7 @@ from ecosched.scheduler.planning.model import (
     Placement,
     Stage,
 )
+from ecosched.scheduler.planning.precedence import give_precedence
 from ecosched.scheduler.planning.task import Task
 
 _MOST_REPACKED = 800  # jobs, over all further attempts
@@ -52,6 +53,7 @@ def plan_queue(
 
 def plan_board(board: Board) -> dict[Hashable, Placement]:
     _build(board)
+    give_precedence(board)
     improving.improve(board)
     return {task.ask.key: placement(board, task) for task in board.tasks}
 

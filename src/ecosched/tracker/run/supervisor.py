@@ -67,6 +67,8 @@ def _start_job(
         raise EcoschedError(f"its working directory, {launch.directory}, is gone")
     os.umask(launch.umask)
     extra = {processes.RUN_MARKER: str(run.path)}
+    if spec.job_id:
+        extra["ECOSCHED_JOB_ID"] = str(spec.job_id)
     if spec.visible_gpus is not None:
         uuids = list(filter(None, spec.visible_gpus.split(",")))
         extra |= gpu_view.showing(uuids, launch.environment)

@@ -1,0 +1,65 @@
+"""Submitting a sweep: the first point is checked as any job is, and the others are made like it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ecosched.api.session import Session
+from ecosched.api.submitting import (
+    Command,
+    Folder,
+    Submission,
+    Variables,
+    as_argument,
+    variables_of,
+    words_of,
+)
+from ecosched.errors import InputError
+from ecosched.scheduler.admission import points, sweeps
+from ecosched.scheduler.admission.points import Point, Values, filled
+from ecosched.scheduler.jobs.job import Job
+from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.scheduler.jobs.spec import default_name
+from ecosched.tracker.launch import Surroundings
+
+
+class SweepSubmission(Submission):
+    def __init__(
+        self,
+        session: Session,
+        command: Command,
+        values: Values,
+        cwd: Folder | None,
+        env: Variables | None,
+        given: Mapping[str, object],
+    ) -> None:
+        if given.get("cron") is not None:
+            raise InputError("--cron cannot go with a sweep.", "Give only one.")
+        around = Surroundings.capture(cwd)
+        self._words, self._variables = words_of(command, around), variables_of(env or ())
+        self._name = as_argument(given.get("name") or "")
+        self._points = points.combined(values)
+        texts = [*self._words, *self._variables.values()]
+        points.check_placeholders(texts, [self._name], self._points[0])
+        words, variables = self._filled(self._points[0])
+        # A point that starts tomorrow must run the same code as the one that starts now.
+        usual = {"snapshot": True} if given.get("snapshot") is None else {}
+        super().__init__(
+            session, "submit", words, cwd, variables, {**given, **usual, "pilot": True}
+        )
+
+    def _filled(self, point: Point) -> tuple[list[str], dict[str, str]]:
+        words = [as_argument(filled(word, point)) for word in self._words]
+        return words, {name: as_argument(filled(v, point)) for name, v in self._variables.items()}
+
+    def _variant(self, point: Point) -> sweeps.Variant:
+        (words, variables), around = self._filled(point), self._around
+        if variables:
+            around = replace(around, environment=around.environment | variables)
+        runs_here = LOCAL in (self.draft.job.spec.sites or [LOCAL])
+        launch = around.launch(words) if runs_here else around.unresolved(words)
+        name = filled(self._name, point) or default_name(words)
+        return sweeps.Variant(point, name, tuple(words), launch)
+
+    def _prepare(self) -> list[Job]:
+        variants = [self._variant(point) for point in self._points]
+        return sweeps.prepare(self._store, self._admission, self.draft, variants)
