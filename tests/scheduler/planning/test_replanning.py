@@ -170,7 +170,7 @@ def test_a_failure_ends_the_whole_chain_and_it_can_be_retried_in_order(desk):
     assert desk.start_h(first) < desk.start_h(second) < desk.start_h(third)
     desk.change(first, state=State.DONE, outcome=Outcome.FAILED)
     dependencies.end_the_stranded(desk.store)
-    assert desk.store.live() == []
+    assert not desk.store.live()
     assert desk.store.get(second).reason == "Not run, as job 1, which it waited for, failed."
     with pytest.raises(InputError, match="retry 1"):
         control.retry(desk.queue, second, {})
@@ -263,7 +263,7 @@ def test_a_crash_in_a_tick_queues_the_run_once(desk):
     desk.think()
     assert len(runs_of(desk, schedule)) == 1
     control.cancel(desk.queue, schedule)
-    assert desk.store.live() == []
+    assert not desk.store.live()
 
 
 @pytest.mark.parametrize("deadline", ["2031-01-01T00:00", "now", "soon"])
