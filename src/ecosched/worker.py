@@ -9,6 +9,7 @@ from importlib import import_module
 
 _WORKERS = {
     "api.meter": ("api.meter", "main"),
+    "data.errand": ("data.services.errand_runner", "main"),
     "far.agent": ("scheduler.backends.far.agent", "main"),
     "far.runner": ("scheduler.backends.far.runner", "main"),
     "scheduler.courier": ("scheduler.daemon.courier", "main"),

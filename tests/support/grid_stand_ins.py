@@ -17,6 +17,7 @@ from zoneinfo import ZoneInfo
 
 KEY, USER, PASSWORD, TOKEN = "em-key-31337", "ada", "pass-word-99", "token-4242"
 NAMES = ("neso", "electricitymaps", "watttime", "energinet", "energy_charts", "ip_lookup")
+NAMES += ("eia", "open_meteo")
 HOUR = 3600
 
 
@@ -26,6 +27,17 @@ def forecast(at):
 
 def observed(at):
     return forecast(at) + 100
+
+
+def wind_ms(at):
+    """It comes and goes over days, in no daily rhythm."""
+    return 6 + 3 * math.sin(at / HOUR / 9.7) + 2 * math.sin(at / HOUR / 23.3)
+
+
+def mix_mw(at):
+    """In the hour that starts then. Gas makes up what the wind does not."""
+    wind_mw = round(2000 * wind_ms(at + HOUR / 2))
+    return {"WND": wind_mw, "NG": 30_000 - wind_mw, "NUC": 5000, "BAT": -400}
 
 
 def _text(at, pattern):
@@ -63,6 +75,7 @@ class StandIns:
     def __init__(self):
         self.now = None  # the services' clock, where a test sets it
         self.published_until = None  # of observations; by default, now
+        self.wind_ms = wind_ms  # as Open-Meteo has it
         self.requests = []
         self.once = defaultdict(list)  # replies that come first, by service
         self.always = {}  # by service, or by (service, part of the path)
@@ -187,6 +200,39 @@ class StandIns:
             ],
             "deprecated": False,
         }
+
+    def _eia(self, request, now, published):
+        query = request.query
+        first, last = (
+            datetime.strptime(query[key] + "Z", "%m%d%Y %H:%M:%S%z").timestamp()
+            for key in ("start", "end")
+        )
+        ends = _starts(first, min(last, self.published_until or now - 24 * HOUR), HOUR)
+        dates = [_text(at, "%m/%d/%Y %H:%M:%S") for at in ends]
+        data = [
+            {"RESPONDENT_ID": query["respondent[0]"], "TIME_ZONE": query["timezone"]}
+            | {"FUEL_TYPE_ID": fuel}
+            | {"VALUES": {"DATES": dates, "DATA": [mix_mw(at - HOUR)[fuel] for at in ends]}}
+            for fuel in mix_mw(0)
+        ]
+        return [{"data": data}]
+
+    def _open_meteo(self, request, now, published):
+        query, today = request.query, now // (24 * HOUR) * 24 * HOUR
+        before, after = (24 * HOUR * int(query[key]) for key in ("past_days", "forecast_days"))
+        times = list(_starts(today - before, today + after - 1, HOUR))
+        values = {
+            "wind_speed_10m": ("m/s", [round(self.wind_ms(at), 2) for at in times]),
+            "temperature_2m": ("°C", [15.0] * len(times)),
+            "shortwave_radiation": ("W/m²", [0.0] * len(times)),
+        }
+        asked = query["hourly"].split(",")
+        place = {
+            "utc_offset_seconds": 0,
+            "hourly_units": {name: values[name][0] for name in asked},
+            "hourly": {"time": times} | {name: values[name][1] for name in asked},
+        }
+        return [place for _ in query["latitude"].split(",")]
 
     def _ip_lookup(self, request, now, published):
         return {"country": "CA", "region": "Ontario"}

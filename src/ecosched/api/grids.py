@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ecosched import config
 from ecosched.api.session import Notice, Session
 from ecosched.config import PARSERS
-from ecosched.data import choice
+from ecosched.data import choice, regions, weather
 from ecosched.data.grid import Grid
 from ecosched.data.series import Series
+from ecosched.data.services import open_meteo
 from ecosched.data.sources import GridSpec, Source
 from ecosched.errors import InputError
 from ecosched.formats import units
@@ -23,6 +25,7 @@ from ecosched.scheduler.backtest import workloads
 from ecosched.scheduler.backtest.foresight import Mode
 from ecosched.scheduler.backtest.replay import Comparison, Rules, compare
 from ecosched.scheduler.planning.curve import cleanest_start
+from ecosched.system import atomic
 
 _USUAL_WINDOW_S = units.HOUR_S
 _SLOW_FROM_JOBS = 2000
@@ -90,6 +93,39 @@ def _best_window(
         duration_s = _USUAL_WINDOW_S if roomy else min(shortest_s, end - start)
     first = cleanest_start(series, duration_s, [(start, end - duration_s)])
     return first, first + duration_s
+
+
+class WeatherStatus(NamedTuple):
+    is_on: bool
+    zone: str | None
+    standing: str
+    terms: str
+
+
+def weather_status(session: Session, turn_on: bool | None, spec: GridSpec) -> WeatherStatus:
+    """Turning it on asks at once, so that the user hears whether it works."""
+    home = session.home
+    if turn_on is not None:
+        config.save(home.config, "weather", str(turn_on).lower())
+        weather.mark_suggested(atomic.make_private_dir(home.grid))
+    settings = session.settings()
+    if not settings.weather:
+        for path in home.grid.glob(f"{open_meteo.NAME}.*.json"):
+            path.unlink(missing_ok=True)
+        return WeatherStatus(False, None, "`ecosched weather on` turns it on.", open_meteo.TERMS)
+    access = choice.access_for(settings, spec.offline)
+    if turn_on and not access.offline:
+        before = choice.pick_grid(spec, replace(settings, weather=False), home)
+        if (zone := weather.zone_of(before.source)) and regions.weather_points(zone):
+            open_meteo.fetch(home.grid, zone, access, time.time())
+    grid = choice.pick_grid(spec, settings, home)
+    standing = weather.standing(grid, home.grid, access)
+    return WeatherStatus(True, weather.zone_of(grid.source), standing, open_meteo.TERMS)
+
+
+def weather_suggestion(session: Session, source: Source) -> list[str]:
+    access = choice.access_for(session.settings(), source.offline)
+    return [*filter(None, [weather.suggestion(source, session.home.grid, access)])]
 
 
 def _restart_cost(text: str, name: str) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ecosched import config
 from ecosched.api.session import Notice, Session
 from ecosched.data import choice, files, own_figures, regions
-from ecosched.data.services import live
+from ecosched.data.services import live, open_meteo
 from ecosched.errors import InputError
 from ecosched.formats import times
 from ecosched.formats.options import declared, parsed
@@ -51,6 +51,8 @@ def change_setting(session: Session, key: str, value: str) -> list[str]:
             raise InputError(error.cause, remedy) from None
     elif key == "service":
         live.parse_service(value)
+    elif key == "weather" and config.PARSERS[key](value, key):
+        notes = [open_meteo.TERMS]
     config.save(path, key, value)
     zone = times.local_zone_name()
     if key == "available_hours" and zone and not current.available_hours_zone:

@@ -38,6 +38,7 @@ _COMMANDS = {
     "clean": ("report", "Remove old jobs' logs, samples and saved environments."),
     "grid": ("grid", "Chart the coming hours' intensity, and the best window."),
     "regions": ("grid", "Search the regions, and rank them within each basis."),
+    "weather": ("grid", "Show whether forecasts use the weather, or turn that on or off."),
     "backtest": ("grid", "Replay the planner over history, and show what it saves."),
     "site": ("site", "Add, list, check and remove ssh hosts and Slurm clusters."),
     "config": ("config", "Show or change the settings."),

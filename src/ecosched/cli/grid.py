@@ -11,7 +11,7 @@ from ecosched.cli import console
 from ecosched.cli.console import print_json, session
 from ecosched.data import regions as known
 from ecosched.data.choice import hourly_hint
-from ecosched.data.sources import BASIS_WORDS
+from ecosched.data.sources import BASIS_WORDS, GridSpec
 from ecosched.formats.options import built
 from ecosched.formats.times import iso
 from ecosched.reports.render import backtest as replay
@@ -32,9 +32,11 @@ def grid(as_json: bool, **given: Any) -> None:
     Example:
       ecosched grid --region DE --hours 48 --duration 4h
     """
-    chart = grids.chart(session(needs_queue=False), built(ChartSpec, given))
+    here = session(needs_queue=False)
+    chart = grids.chart(here, built(ChartSpec, given))
     if not as_json:
-        return click.echo(hours_text(*chart))
+        click.echo(hours_text(*chart))
+        return console.warn([], grids.weather_suggestion(here, chart.source))
     start, end = chart.best_window
     best = {"start": iso(start), "end": iso(end), "g_per_kwh": chart.series.mean(start, end)}
     print_json(grid_document(chart.source, chart.series) | {"best_window": best})
@@ -65,6 +67,30 @@ def regions(query: tuple[str, ...], hourly: bool, top: int | None, as_json: bool
     click.echo("\n\n".join(map(region_table, groups)))
     for note in (note for region in found for note in hourly_hint(region) if len(found) <= _FEW):
         click.echo(paragraph(note, "Note: ", 2))
+
+
+@click.command()
+@click.argument("change", type=click.Choice(["on", "off", "status"]), default="status")
+@click.option("--region", metavar="R", help="The region to report on. Default: yours.")
+@console.as_json
+def weather(change: str, region: str | None, as_json: bool) -> None:
+    """Show whether forecasts use the weather, or turn that on or off.
+
+    It comes from Open-Meteo, whose free service is for non-commercial use only.
+
+    \b
+    Example:
+      ecosched weather on
+    """
+    turn_on = None if change == "status" else change == "on"
+    spec = GridSpec((region,) if region else ())
+    status = grids.weather_status(session(needs_queue=False), turn_on, spec)
+    if as_json:
+        is_on, zone, standing, terms = status
+        return print_json({"weather": is_on, "zone": zone, "status": standing, "terms": terms})
+    click.echo(paragraph(f"Weather is {'on' if status.is_on else 'off'}. {status.standing}"))
+    if change != "off":
+        click.echo(paragraph(status.terms, "Terms: "))
 
 
 @click.command()

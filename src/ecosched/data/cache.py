@@ -10,10 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+import msgspec
+
 from ecosched.data import slots
 from ecosched.data.slots import AFTER_THE_FACT, Origin, Slot
 from ecosched.system import atomic
 from ecosched.system.atomic import Stamp, stamp_of
+
+WEATHER_SERVICE = "open-meteo"
+WeatherHour = tuple[float | None, float | None, float | None]  # wind, temperature and sunlight
 
 
 class Failure(NamedTuple):
@@ -52,6 +57,14 @@ class Record:
         return replace(self, slots=slots.overlay(slots.overlay(old, forecast), past))
 
 
+@dataclass(frozen=True)
+class WeatherRecord:
+    first_hour: int = 0  # from the Unix epoch
+    values: list[WeatherHour] = field(default_factory=list)
+    fetched_at: float | None = None
+    failure: Failure | None = None
+
+
 def path_of(folder: Path, service: str, area: str) -> Path:
     return folder / f"{service}.{quote(area, safe='')}.json"
 
@@ -71,6 +84,13 @@ def read(path: Path) -> Record:
     return _read(path, stamp_of(path))
 
 
-def write(path: Path, record: Record) -> None:
+def read_weather(path: Path) -> WeatherRecord:
+    try:
+        return msgspec.convert(atomic.read_json(path), WeatherRecord)
+    except (OSError, ValueError):
+        return WeatherRecord()
+
+
+def write(path: Path, record: Record | WeatherRecord) -> None:
     stored = {f.name: getattr(record, f.name) for f in fields(record)}
     atomic.write_json(path, stored, durable=False)

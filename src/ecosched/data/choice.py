@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ecosched.config import Config
-from ecosched.data import regions, slots
-from ecosched.data.grid import Grid, bundled
+from ecosched.data import cache, regions, slots, weather
+from ecosched.data.grid import Grid, bundled, weather_path
 from ecosched.data.services import SERVICES, live
 from ecosched.data.services.client import Client, Limit, RequestLog, ServiceError
 from ecosched.data.services.feed import Feed
@@ -84,12 +84,25 @@ def pick_grid(spec: GridSpec, config: Config, home: Home) -> Grid:
     if intensity is not None:
         from ecosched.data.own_figures import own_figures
 
-        return own_figures(intensity, region, hints, notes, time.time())
+        known = None
+        if region and config.weather:
+            known = cache.read_weather(weather_path(home.grid, region))
+        own = own_figures(intensity, region, hints, notes, time.time(), known)
+        return _with_weather(own, access, home)
     if region is None:
         region, notes = guessed_region(str(times.local_zone()))
     feeds, remarks = live.candidates(region, spec.service, at_home, access, home.grid)
     fallback = bundled(region, notes + remarks + hourly_hint(region))
-    return live.best(fallback, feeds, time.time(), live.Patience())
+    return _with_weather(live.best(fallback, feeds, time.time(), live.Patience()), access, home)
+
+
+def _with_weather(grid: Grid, access: Access, home: Home) -> Grid:
+    """Has it fetched if it is due, and notes what it does."""
+    weather.keep_fresh(grid.source, home.grid, access, time.time())
+    if not (access.config.weather and weather.zone_of(grid.source)):
+        return grid
+    notes = [*grid.source.notes, weather.standing(grid, home.grid, access)]
+    return replace(grid, source=replace(grid.source, notes=notes))
 
 
 def fetch_history(grid: Grid, start: float, end: float, access: Access) -> list[str]:
@@ -133,6 +146,7 @@ def pick_grids(spec: GridSpec, config: Config, home: Home) -> list[Grid]:
         live.best(fallback, [feed for feed in feeds if feed.service.basis in common], now, budget)
         for fallback, feeds in zip(averages, offers, strict=True)
     ]
+    grids = [_with_weather(grid, access, home) for grid in grids]
     one_basis = len({grid.source.basis for grid in grids}) == 1
     if spec.service or not any(offers) or (one_basis and (common or access.offline)):
         return grids

@@ -19,10 +19,18 @@ def typical_for(region: regions.Region | None, basis: str | None) -> Typical | N
     return region.typical if region and region.hourly and basis != MARGINAL else None
 
 
+def weather_path(folder: Path, region: regions.Region) -> Path:
+    return cache.path_of(folder, cache.WEATHER_SERVICE, region.zone)
+
+
 @lru_cache(maxsize=32)
-def _outlook(path: Path, stamp: Stamp | None, region: str, basis: str | None) -> Outlook | None:
-    known = cache.read(path).slots
-    return Outlook(known, typical_for(regions.find_region(region), basis)) if known else None
+def _outlook(
+    paths: tuple[Path, Path], stamps: tuple[Stamp | None, ...], region: str, basis: str | None
+) -> Outlook | None:
+    if not (known := cache.read(paths[0]).slots):
+        return None
+    typical = typical_for(regions.find_region(region), basis)
+    return Outlook(known, typical, cache.read_weather(paths[1]))
 
 
 @lru_cache(maxsize=256)
@@ -38,6 +46,15 @@ class Grid:
     cache_folder: Path | None = None
     kept: Series | None = None  # the slots that priced a finished job
 
+    def outlook(self) -> Outlook | None:
+        """Where our forecaster has observations to work on."""
+        source, folder, region = self.source, self.cache_folder, self.source.region or regions.WORLD
+        if not (source.kind == "live" and folder and source.service and source.area):
+            return self.history
+        figures = cache.path_of(folder, source.service, source.area)
+        paths = figures, weather_path(folder, regions.find_region(region))
+        return _outlook(paths, tuple(map(stamp_of, paths)), region, source.basis)
+
     def series(self, start: float, end: float) -> Series:
         """From the freshest figures on disk. Jobs that share a source share the work."""
         source, region = self.source, self.source.region or regions.WORLD
@@ -49,10 +66,8 @@ class Grid:
             return Series([start, max(end, start + 1)], [source.flat_g_per_kwh])
         if source.kind == "typical":
             return _typical(region, math.floor(start / HOUR_S), math.ceil(end / HOUR_S))
-        if source.kind == "live" and self.cache_folder and source.service and source.area:
-            path = cache.path_of(self.cache_folder, source.service, source.area)
-            if outlook := _outlook(path, stamp_of(path), region, source.basis):
-                return outlook.series(start, end)
+        if source.kind == "live" and (outlook := self.outlook()):
+            return outlook.series(start, end)
         if self.kept:
             return self.kept.between(start, end)
         raise InputError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from ecosched.data import slots
+from ecosched.data.cache import WeatherRecord
 from ecosched.data.files import IntensityFile, read_intensity_file
 from ecosched.data.forecast.outlook import HORIZON_S, Outlook, Typical
 from ecosched.data.grid import Grid, typical_for
@@ -35,7 +36,12 @@ def constant(text: str) -> float | None:
 
 
 def own_figures(
-    text: str, region: Region | None, hints: FileHints, notes: list[str], now: float
+    text: str,
+    region: Region | None,
+    hints: FileHints,
+    notes: list[str],
+    now: float,
+    weather: WeatherRecord | None = None,
 ) -> Grid:
     code, name, pue = (region.code, region.name, region.pue) if region else (None, None, None)
     if (g_per_kwh := constant(text)) is not None:
@@ -53,7 +59,7 @@ def own_figures(
         + " That is too long ago to say anything about today's weather."
         * (now - end > _STALE_S)
     )
-    history = Outlook(slots.of_series(file.series, Origin.FILE), _averages(file, region))
+    history = Outlook(slots.of_series(file.series, Origin.FILE), _averages(file, region), weather)
     words = f"our forecast from your file {path.name}"
     source = Source("history", words, file.basis, code, name, None, notes, pue)
     return Grid(source, history.series(now - HOUR_S, now + HORIZON_S), history)

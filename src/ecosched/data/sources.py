@@ -22,6 +22,7 @@ BASIS_WORDS = {
     # Neither service says what it counts, so each can be compared only with itself.
     "energinet-average": "Energinet's average",
     "energy-charts-average": "Energy-Charts' average",
+    "eia-generation": "life-cycle from EIA's fuel mix, without imports",
     MARGINAL: "marginal",
 }
 

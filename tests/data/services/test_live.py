@@ -58,7 +58,7 @@ def best(home, services):
         ("CAISO", ["watttime", "electricitymaps"], None, "electricitymaps", "US-CAL-CISO"),
         ("GB", [], "Energy-Charts", "energy-charts", "uk"),
         ("PJM", ["watttime"], "watttime:pjm_dc", "watttime", "PJM_DC"),
-        ("CAISO", [], None, None, None),
+        ("US-NW-BPAT", [], None, None, None),
         ("GB", [], "none", None, None),
     ],
 )

@@ -14,6 +14,7 @@ from ecosched.data.services import (
     energinet,
     energy_charts,
     neso,
+    open_meteo,
     watttime,
 )
 from ecosched.data.services.client import ServiceError
@@ -101,3 +102,23 @@ def test_recorded_errors(recorded, services, tmp_path, pattern, status, words):
     services.always[name.replace("-", "_")] = Reply(status, recorded(pattern))
     access = Access(Config(), services.environment(name))
     assert words in Feed(SERVICES[name], "national", tmp_path, access).refresh(1.9e9, 20)
+
+
+def test_a_recorded_fuel_mix(recorded, services, tmp_path):
+    services.always["eia"] = Reply(body=recorded("eia/fuel_mix*"))
+    access = Access(Config(), services.environment(), in_background=True)
+    feed = Feed(SERVICES["eia"], "ISNE", tmp_path, access)
+    assert feed.refresh(moment("2026-10-18T05:00Z"), 20) is None
+    first, _, last = feed.record().slots
+    assert (first.start, last.end) == (moment("2026-10-17T00:00Z"), moment("2026-10-17T03:00Z"))
+    grams = 8446 * 490 + 18 * 650 + 2256 * 12 + 388 * 24 + 2179 * 11 + 5 * 45
+    assert first.g_per_kwh == pytest.approx(grams / 13_292, abs=0.01)
+
+
+def test_recorded_weather_in_local_time_and_imperial_units(recorded):
+    body = json.loads(recorded("open-meteo/forecast*"))
+    record, hourly = open_meteo.parse(body), body["hourly"]
+    assert record.first_hour * 3600 == moment("2026-03-04T05:00Z")
+    wind_ms = sum(hourly["wind_speed_10m"][:2]) / 2 * 1609.344 / 3600
+    celsius = (sum(hourly["temperature_2m"][:2]) / 2 - 32) / 1.8
+    assert record.values[0] == pytest.approx((wind_ms, celsius, None), abs=0.01)

@@ -2,30 +2,44 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ecosched.data import slots
+from ecosched.data.cache import WeatherRecord
 from ecosched.data.series import Series
 from ecosched.data.slots import Origin, Slot
 from ecosched.formats.units import DAY_S, HOUR_S
+
+if TYPE_CHECKING:
+    from ecosched.data.forecast.weather import Weather
 
 Typical = Callable[[float, float], Series]
 HORIZON_S = 14 * DAY_S
 _LONGEST_HELD_S = HOUR_S
 
 
-def modelled(typical: Typical | None, known: Series, start: float, end: float) -> list[Slot]:
+def modelled(
+    typical: Typical | None,
+    known: Series,
+    start: float,
+    end: float,
+    weather: "Weather | None" = None,
+) -> list[Slot]:
     """Our forecast, on the level of `known`. The averages lend only their shape."""
     from ecosched.data.forecast.forecaster import forecast
 
-    ours = forecast(typical, known, start, end)
+    ours = forecast(typical, known, start, end, weather=weather)
     return slots.clipped(slots.of_series(ours, Origin.MODELLED), start, end)
 
 
 class Outlook:
     """Remembers what it has worked out, so that many jobs cost no more than one."""
 
-    def __init__(self, known: Sequence[Slot], typical: Typical | None) -> None:
-        self._typical = typical
+    def __init__(
+        self, known: Sequence[Slot], typical: Typical | None, weather: WeatherRecord | None = None
+    ) -> None:
+        self._typical, self._weather_record = typical, weather
         self._slots = [known[0]]
         for slot in known[1:]:
             last = self._slots[-1]
@@ -37,6 +51,23 @@ class Outlook:
         self.known = self._whole = slots.as_series(self._slots)
         self._before: list[Slot] = []
         self._after: list[Slot] = []
+
+    @cached_property
+    def _weather(self) -> "Weather | None":
+        record = self._weather_record
+        if not (record and record.values and record.fetched_at):
+            return None
+        import numpy as np
+
+        from ecosched.data.forecast.weather import Weather
+
+        return Weather(
+            record.first_hour, np.array(record.values, float), record.fetched_at / HOUR_S
+        )
+
+    def follows_weather(self) -> bool:
+        ahead = self._typical, self.known, self.known.end, self.known.end + DAY_S
+        return modelled(*ahead, self._weather) != modelled(*ahead)
 
     def series(self, start: float, end: float) -> Series:
         known = self.known
@@ -60,8 +91,10 @@ class Outlook:
         while ahead and self._slots[ahead - 1].origin in (Origin.FORECAST, Origin.HELD):
             ahead -= 1
         if ahead == len(self._slots):
-            return modelled(self._typical, known, known.end, end)
+            return modelled(self._typical, known, known.end, end, self._weather)
         observed = slots.as_series(self._slots[:ahead]) if ahead else None
-        longer = extend(slots.as_series(self._slots[ahead:]), self._typical, observed, end)
+        longer = extend(
+            slots.as_series(self._slots[ahead:]), self._typical, observed, end, self._weather
+        )
         ours = slots.of_series(Series(longer.edges, longer.g_per_kwh), Origin.MODELLED)
         return slots.clipped(ours, known.end, end)

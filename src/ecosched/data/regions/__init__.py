@@ -225,6 +225,13 @@ def hourly_zones_in(region: Region) -> list[Region]:
     return [all_regions()[code] for code in _overlaps().get(region.code, [])]
 
 
+@cache
+def weather_points(zone: str) -> list[tuple[str, str]]:
+    """Latitudes and longitudes whose weather stands for the zone's. Some zones have none."""
+    rows = _table("weather_points.csv")
+    return [(row["latitude"], row["longitude"]) for row in rows if row["zone"] == zone]
+
+
 def region_of_time_zone(name: str) -> Region | None:
     """The one region that an IANA time zone points to, if there is just one."""
     codes = {row["time_zone"]: row["code"] for row in _table("time_zones.csv")}

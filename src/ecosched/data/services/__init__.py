@@ -1,5 +1,6 @@
 """The live grid services."""
 
+from ecosched.data.services.eia import Eia
 from ecosched.data.services.electricitymaps import ElectricityMaps
 from ecosched.data.services.energinet import Energinet
 from ecosched.data.services.energy_charts import EnergyCharts
@@ -8,6 +9,13 @@ from ecosched.data.services.service import Service
 from ecosched.data.services.watttime import WattTime
 
 # Best first. Electricity Maps shares the bundled averages' basis; an operator knows its own grid
-# better than Energy-Charts; WattTime's rates are no footprint.
-_PREFERRED: tuple[type[Service], ...] = (ElectricityMaps, Neso, Energinet, EnergyCharts, WattTime)
+# better than Energy-Charts; WattTime's rates are no footprint; EIA is a day late.
+_PREFERRED: tuple[type[Service], ...] = (
+    ElectricityMaps,
+    Neso,
+    Energinet,
+    EnergyCharts,
+    WattTime,
+    Eia,
+)
 SERVICES = {service.name: service for service in _PREFERRED}

@@ -111,7 +111,9 @@ def _retry_after_s(text: str | None) -> float | None:
 def _complaint(value: Any) -> str:
     """The words in any service's error body."""
     if isinstance(value, dict):
-        parts = (_complaint(value.get(key)) for key in ("error", "message", "msg", "detail"))
+        parts = (
+            _complaint(value.get(key)) for key in ("error", "message", "msg", "detail", "reason")
+        )
         return ": ".join(filter(None, parts))
     return value if isinstance(value, str) and not value.lstrip().startswith("<") else ""
 

@@ -23,14 +23,14 @@ Mix = Mapping[float, Mapping[str, float]]
 # Storage, and fuels that EIA does not name, count as the rest of that hour's mix.
 _G_PER_KWH = {"COL": 820, "OIL": 650, "NG": 490, "SUN": 45, "SNB": 45, "GEO": 38, "WAT": 24}
 _G_PER_KWH |= {"NUC": 12, "WND": 11, "WNB": 11}
-_NEVER_ALL_OFF = ("NG", "NUC", "COL")
+_NEVER_ALL_OFF, _OF_THE_DAY = {"NG", "NUC", "COL"}, {"SUN", "SNB"}
 _LARGE_SHARE = 0.1
 _MOST_FROM_USUAL = 3.0  # times more or less generation than the median hour's
 _CONTEXT_S = 3 * DAY_S  # an hour is judged by those around it
 _LONGEST_RANGE_S = 20 * DAY_S  # 16 fuels then fit in one reply
 _MOST_ROWS = 10_000
 _LIMIT = Limit("all", 30, HOUR_S)
-_PICKS_THE_RIGHT_HOURS = {"ERCO", "PJM", "CISO", "ISNE"}  # see benchmarks/fuel_mix.py
+_PICKS_THE_RIGHT_HOURS = {"ERCO", "PJM", "CISO", "ISNE"}  # see benchmarks/weather.py
 _NOT_REPORTED = ("US-AK", "US-HI")
 
 
@@ -53,22 +53,23 @@ def intensities(mix: Mix) -> list[Slot]:
         for end, fuels in sorted(mix.items())
     }
     totals = {end: total for end, fuels in hours.items() if (total := sum(fuels.values())) > 0}
-    if not totals:
-        return []
-    usual_mw = median(totals.values())
+    required: dict[float, set[str]] = defaultdict(set)  # by the time of day
+    for fuel in _G_PER_KWH:
+        large = [end for end in totals if hours[end].get(fuel, 0) >= _LARGE_SHARE * totals[end]]
+        # A quarter of the hours will do, so that days of false zeros do not pass for the usual.
+        if 4 * len(large) >= len(totals):
+            for end in large if fuel in _OF_THE_DAY else totals:
+                required[end % DAY_S].add(fuel)
 
-    def is_large(fuel: str) -> bool:
-        """In a quarter of the hours, so that days of false zeros do not pass for the usual."""
-        count = sum(fuels.get(fuel, 0) >= _LARGE_SHARE * usual_mw for fuels in hours.values())
-        return 4 * count >= len(totals)
+    def is_whole(end: float) -> bool:
+        fuels, needed = hours[end], required[end % DAY_S]
+        return needed <= fuels.keys() and all(fuels[fuel] for fuel in needed & _NEVER_ALL_OFF)
 
-    large = set(filter(is_large, _G_PER_KWH))
-    found = []
-    for end, total in totals.items():
-        fuels = hours[end]
-        is_whole = large <= fuels.keys() and all(fuels[f] for f in large & {*_NEVER_ALL_OFF})
-        if is_whole and usual_mw / _MOST_FROM_USUAL <= total <= usual_mw * _MOST_FROM_USUAL:
-            g_per_kwh = sum(_G_PER_KWH[fuel] * mw for fuel, mw in fuels.items()) / total
+    whole = {end: total for end, total in totals.items() if is_whole(end)}
+    usual_mw, found = median(whole.values() or [0]), []
+    for end, total in whole.items():
+        if usual_mw / _MOST_FROM_USUAL <= total <= usual_mw * _MOST_FROM_USUAL:
+            g_per_kwh = sum(_G_PER_KWH[fuel] * mw for fuel, mw in hours[end].items()) / total
             found.append(Slot(end - HOUR_S, end, round(g_per_kwh, 2), Origin.OBSERVED))
     return found
 
@@ -81,7 +82,7 @@ class Eia(Service):
     fresh_s = 2 * HOUR_S
     revised_within_s = 2 * DAY_S
     first_history_s = 28 * DAY_S
-    slow_s = 240.0
+    is_slow = True
 
     @staticmethod
     def area_of(region: Region) -> str | None:

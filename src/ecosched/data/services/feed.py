@@ -3,9 +3,9 @@
 - One process at a time visits a service, under its lock. The others wait for what it brings.
 - A visit ends within its budget whatever the service does, and never raises for the service.
 - A failure is cached too, so the next command does not wait for the same time-out.
+- A slow service is asked only by a detached process, and the caller goes on with the cache.
 """
 
-import hashlib
 import os
 import time
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from pathlib import Path
 from ecosched.config import SECRETS
 from ecosched.data import cache
 from ecosched.data.cache import Failure, Record
+from ecosched.data.services import errands
 from ecosched.data.services.client import Busy, Client, RequestLog, ServiceError
 from ecosched.data.services.service import Access, Harvest, Service
 from ecosched.data.slots import Origin, Slot
@@ -24,13 +25,13 @@ from ecosched.system import atomic, locks
 
 Span = tuple[float, float]
 
-_FIRST_HISTORY_S = 7 * DAY_S
 _KEPT_S = 30 * DAY_S
 _REST_S = 2 * MINUTE_S
 _REST_AFTER_REFUSAL_S = 30 * MINUTE_S
 _ASK_AGAIN_S = 2 * MINUTE_S
 _SPANS_KEPT = 20
-_MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+_UNREADABLE = "sent a reply that cannot be read"
+MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -63,27 +64,27 @@ class Feed:
         """Fetch what was observed in a past span. Returns what went wrong, if anything."""
         return self._ask((start, end), now, budget_s)
 
+    def observe_in_background(self, start: float, end: float, now: float) -> None:
+        self._ask((start, end), now, None)
+
     @property
     def _url(self) -> str:
         return self.access.setting(self.service.url_setting()) or self.service.default_url
 
     @property
-    def _fingerprint(self) -> str:
-        """Short enough to say nothing about a key, long enough to notice a new one."""
-        words = ascii([self._url, *map(self.access.setting, self.service.credentials)])
-        return hashlib.sha256(words.encode()).hexdigest()[:4]
+    def _settings(self) -> tuple[str, ...]:
+        return self.service.url_setting(), *self.service.credentials
 
     def _is_answered(self, span: Span | None, now: float) -> bool:
-        return abs(now - self.asked_at(*span)) < _ASK_AGAIN_S if span else self.is_fresh(now)
+        again_s = self.service.fresh_s if self.service.is_slow else _ASK_AGAIN_S
+        return abs(now - self.asked_at(*span)) < again_s if span else self.is_fresh(now)
 
     def _recent_failure(self, span: Span | None, now: float) -> str | None:
         failure = self.record().failures.get(_kind(span))
-        if failure and failure.access == self._fingerprint:
-            left_s = failure.resting_until - now
-            return failure.text if 0 < left_s < 2 * _REST_AFTER_REFUSAL_S else None
-        return None
+        resting = is_resting(failure, self.access.fingerprint(self._settings), now)
+        return failure.text if failure and resting else None
 
-    def _ask(self, span: Span | None, now: float, budget_s: float) -> str | None:
+    def _ask(self, span: Span | None, now: float, budget_s: float | None) -> str | None:
         if self._is_answered(span, now):
             return None
         if self.access.offline:
@@ -92,6 +93,10 @@ class Feed:
             return f"was not asked, since {missing[0]} is not set"
         if failure := self._recent_failure(span, now):
             return failure
+        if budget_s is None or (self.service.is_slow and not self.access.in_background):
+            name = self.service.name
+            errands.send(self.folder, self.access, self._settings, name, self.area, span)
+            return "is slow, so it is being asked in the background"
         if budget_s <= 0:
             return "was not asked, for lack of time"
         give_up_at = time.monotonic() + budget_s
@@ -120,7 +125,7 @@ class Feed:
             os.close(lock)
 
     def _history_since(self, now: float) -> float:
-        observed, oldest = self.record().observed, now - _FIRST_HISTORY_S
+        observed, oldest = self.record().observed, now - self.service.first_history_s
         if not observed or observed[0].start > oldest + DAY_S:
             return oldest
         return max(min(observed[-1].end, now) - self.service.revised_within_s - HOUR_S, oldest)
@@ -139,8 +144,8 @@ class Feed:
                 visit.fetch_recent(self._history_since(now))
         except ServiceError as error:
             return visit.harvest, error
-        except _MALFORMED:
-            return visit.harvest, ServiceError("sent a reply that cannot be read")
+        except MALFORMED:
+            return visit.harvest, ServiceError(_UNREADABLE)
         empty = not (span or visit.harvest.slots.get(self.area))
         return visit.harvest, ServiceError("sent no figures") if empty else None
 
@@ -153,13 +158,25 @@ class Feed:
             record = cache.read(path).with_slots(new, now)
             failures = {kind: f for kind, f in record.failures.items() if kind != _kind(span)}
             if error and not isinstance(error, Busy):
-                until = now + (_REST_AFTER_REFUSAL_S if error.refused else _REST_S)
-                failures[_kind(span)] = Failure(str(error), until, self._fingerprint)
+                fingerprint = self.access.fingerprint(self._settings)
+                failures[_kind(span)] = failure_of(error, fingerprint, now)
             if span and not error:
                 record = replace(record, asked=[*record.asked[-_SPANS_KEPT:], [*span, now]])
             elif new and not span:
                 record = _refreshed(record, harvest, new, now)
             cache.write(path, replace(record, failures=failures))
+
+
+def failure_of(error: Exception, fingerprint: str, now: float) -> Failure:
+    known = error if isinstance(error, ServiceError) else ServiceError(_UNREADABLE)
+    rest_s = _REST_AFTER_REFUSAL_S if known.refused else _REST_S
+    return Failure(str(known), now + rest_s, fingerprint)
+
+
+def is_resting(failure: Failure | None, fingerprint: str, now: float) -> bool:
+    if not failure or failure.access != fingerprint:
+        return False
+    return 0 < failure.resting_until - now < 2 * _REST_AFTER_REFUSAL_S
 
 
 def _kind(span: Span | None) -> str:

@@ -53,6 +53,9 @@ def candidates(
         return [], []
     every = (Feed(s, s.area_of(region) or "", folder, access) for s in SERVICES.values())
     available = [feed for feed in every if feed.area and not feed.missing_credentials]
+    available = [feed for feed in available if feed.service.is_default_for(feed.area)]
+    if any(feed.service.credentials for feed in available):  # a user with a key has chosen
+        available = [feed for feed in available if not feed.service.is_slow]
     if name == AUTO:
         return available, []
     service = SERVICES[name]

@@ -1,5 +1,6 @@
 """What every service has in common, and how one user reaches them."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -39,6 +40,10 @@ class Access:
     def setting(self, key: str) -> str:
         return self.from_environment(key) or getattr(self.config, key) or ""
 
+    def fingerprint(self, keys: Iterable[str]) -> str:
+        """Short enough to say nothing about a key, long enough to notice a new one."""
+        return hashlib.sha256(ascii([*map(self.setting, keys)]).encode()).hexdigest()[:4]
+
 
 @dataclass
 class Harvest:
@@ -63,8 +68,7 @@ class Service(ABC):
     fresh_s: ClassVar[float] = 30 * MINUTE_S
     revised_within_s: ClassVar[float] = HOUR_S  # how long after a slot its figure may change
     first_history_s: ClassVar[float] = 7 * DAY_S
-    # If set, no command waits for it, and a background process allows a visit this long.
-    slow_s: ClassVar[float] = 0.0
+    is_slow: ClassVar[bool] = False  # then only a background process asks it
 
     def __init__(self, client: Client, access: Access, area: str, now: float) -> None:
         self.client = client

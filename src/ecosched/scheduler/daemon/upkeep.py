@@ -14,7 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ecosched import config
-from ecosched.data.services import live
+from ecosched.data import weather
+from ecosched.data.services import SERVICES, errands, live
 from ecosched.data.services.service import Access
 from ecosched.errors import EcoschedError, InputError
 from ecosched.formats.units import HOUR_S, MINUTE_S
@@ -31,7 +32,7 @@ _POLL_S = 0.5
 _REFRESH_EVERY_S = 5 * MINUTE_S
 _LEAST_PAUSE_S = 1.0
 _MOST_OF_A_CPU = 0.05  # however often a long queue changes
-_FOLLOWS_A_RUN_FOR_S = 13 * HOUR_S  # past the slowest service's revisions
+_FOLLOWS_A_RUN_FOR_S = 13 * HOUR_S  # or past its service's revisions
 _VISIT_S = 20.0
 
 
@@ -51,7 +52,7 @@ class Upkeep:
             if job.key in known:
                 self._environments[job.key] = known[job.key]
             elif launch := Launch.load(self._store.folder(job).launch_file):
-                wanted = _for_services(launch.environment)
+                wanted = errands.for_services(launch.environment)
                 self._environments[job.key] = shared.setdefault(frozenset(wanted.items()), wanted)
 
     def _finished(self, now: float) -> list[Job]:
@@ -64,7 +65,7 @@ class Upkeep:
                 job = None
             if job and job.key == mark.name and job.state != State.DONE:
                 continue  # the mark comes just before the row changes
-            recent = job and now - (job.finished_at or 0) < _FOLLOWS_A_RUN_FOR_S
+            recent = job and now - (job.finished_at or 0) < _follows_for_s(job)
             if job and recent and job.key == mark.name and job.awaits_settling:
                 jobs.append(job)
             else:
@@ -72,7 +73,7 @@ class Upkeep:
         return jobs
 
     def _fetch(self, jobs: Sequence[Job], now: float) -> None:
-        feeds = {}
+        feeds, places = {}, set()
         for job in jobs:
             source, access = job.source, self._access(job)
             key = (source.service, source.area, source.service_url, id(access.environment))
@@ -80,6 +81,9 @@ class Upkeep:
                 feeds[key] = settling.feed_of(self._store, source, access)
                 feeds[key].refresh(now, _VISIT_S)
             feed = feeds[key]
+            if (key, source.region) not in places:
+                places.add((key, source.region))
+                weather.keep_fresh(source, feed.folder, feed.access, now)
             # Never during a run. Settling prices its pilot again.
             unpriced = job.state == State.WAITING and not job.earlier_runs
             unpriced = unpriced and len(job.siting.offers) < 2
@@ -101,10 +105,17 @@ class Upkeep:
         finished = settling.settle(self._store, finished, self._access, now, patience)
         return bool(unfinished) or any(job.awaits_settling for job in finished)
 
+    def _cache_stamps(self) -> list[atomic.Stamp | None]:
+        """Of the slow services, whose figures another process brings."""
+        slow = (name for name, service in SERVICES.items() if service.is_slow)
+        paths = (path for name in slow for path in self._store.home.grid.glob(f"{name}.*.json"))
+        return [atomic.stamp_of(path) for path in sorted(paths)]
+
     def serve(self) -> None:
         home, store = self._store.home, self._store
         while not self._store.foreign_owner():
             seen, began, cpu_s = store.change_counter(), time.time(), time.process_time()
+            cached = self._cache_stamps()
             if not self.refresh(began) and store.change_counter() == seen:
                 self._finished(time.time())
                 return
@@ -112,18 +123,15 @@ class Upkeep:
             while began <= (now := time.time()) < began + _REFRESH_EVERY_S:
                 if not (home.upkeep_wanted.exists() and home.database.exists()):
                     return
-                if now > began + pause_s and store.change_counter() != seen:
+                is_due = now > began + pause_s
+                if is_due and (store.change_counter() != seen or self._cache_stamps() != cached):
                     break
                 time.sleep(_POLL_S)
 
 
-def _for_services(environment: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in environment.items()
-        if name.startswith(("ECOSCHED_", "WATTTIME_"))
-        or name.upper().endswith(("_PROXY", "_CA_BUNDLE"))
-    }
+def _follows_for_s(job: Job) -> float:
+    service = SERVICES.get(job.source.service or "")
+    return max(_FOLLOWS_A_RUN_FOR_S, service.revised_within_s + HOUR_S if service else 0)
 
 
 def main(state: str, config_file: str, lock: str) -> None:

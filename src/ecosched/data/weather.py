@@ -1,0 +1,77 @@
+"""Weather for a grid in use: keeping it fresh, and saying what it does for the forecast."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from ecosched.data import cache, regions
+from ecosched.data.grid import Grid
+from ecosched.data.services import SERVICES, open_meteo
+from ecosched.data.services.feed import Feed
+from ecosched.data.services.service import Access
+from ecosched.data.sources import Source
+from ecosched.formats.units import DAY_S
+
+# Where benchmarks/weather.py shows a gain; then, model-labelled, where wind has as large a part.
+_HELPS = {"DE", "US-TEX-ERCO", "US-MIDA-PJM"}
+_HELPS |= {"DK", "DK-DK1", "DK-DK2", "GB", "GB-NIR", "IE", "NL", "AU-SA", "US-CENT-SWPP"}
+_LEARNS_FROM_S = 28 * DAY_S
+_NEARLY_AS_LONG_S = 21 * DAY_S
+_SUGGESTION = (
+    "This grid follows the weather, and a weather forecast would find it cleaner hours. "
+    "`ecosched weather on` turns one on; it is free for non-commercial use."
+)
+
+
+def zone_of(source: Source) -> str | None:
+    """If our forecaster works on this source, or will once its service answers."""
+    if source.region and (source.service or source.kind == "history"):
+        return regions.find_region(source.region).zone
+    return None
+
+
+def keep_fresh(source: Source, folder: Path, access: Access, now: float) -> None:
+    """In the background: the weather, and enough of the grid's past to learn its effect from."""
+    if not (zone := zone_of(source)):
+        return
+    open_meteo.keep_fresh(folder, zone, access, now)
+    if access.config.weather and regions.weather_points(zone) and source.service and source.area:
+        feed = Feed(SERVICES[source.service], source.area, folder, access)
+        observed, today = feed.record().observed, now // DAY_S * DAY_S
+        span = today - _LEARNS_FROM_S, today - 6 * DAY_S
+        if observed and observed[0].start > now - _NEARLY_AS_LONG_S and not feed.asked_at(*span):
+            feed.observe_in_background(*span, now)
+
+
+def standing(grid: Grid, folder: Path, access: Access) -> str:
+    """One sentence for a user who has turned weather on."""
+    source = grid.source
+    if not (zone := zone_of(source)):
+        return "Weather is not used: it needs recent observations of the grid, and there are none."
+    if not regions.weather_points(zone):
+        return f"Weather is not used: there are no weather points for {zone}."
+    record = cache.read_weather(cache.path_of(folder, open_meteo.NAME, zone))
+    trouble = f"{open_meteo.TITLE} {record.failure.text}" if record.failure else None
+    if not record.values:
+        waiting = "you are offline" if access.offline else "it is being fetched in the background"
+        return f"Weather is not used yet: {trouble or waiting}."
+    if not (outlook := grid.outlook()):
+        return "Weather is not used yet: it needs recent observations of the grid."
+    if not outlook.follows_weather():
+        return "Weather is not used: it has not been explaining this grid lately."
+    older = f" It is an earlier forecast, as {trouble}." if trouble else ""
+    return f"Our own forecast uses weather data by Open-Meteo.com (CC BY 4.0).{older}"
+
+
+def suggestion(source: Source, folder: Path, access: Access) -> str | None:
+    """Once for each state folder."""
+    if access.config.weather or access.offline or source.kind != "live":
+        return None
+    with suppress(OSError):
+        if zone_of(source) in _HELPS:
+            mark_suggested(folder, again=False)
+            return _SUGGESTION
+    return None
+
+
+def mark_suggested(folder: Path, again: bool = True) -> None:
+    (folder / "weather-suggested").touch(mode=0o600, exist_ok=again)
