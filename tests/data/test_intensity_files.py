@@ -144,7 +144,7 @@ AT_TEN = moment("2030-01-13T10:00Z")
         (TWO.format(1.234, 900), "decimal", "comma", 0, [1234, 900]),
         (TWO.format(1, 2).replace("time", "Local time"), "timezone", "asia/tokyo", -9, [1, 2]),
         (TWO.format(1, 2).replace(":00", ":00 CET"), "timezone", "+01:00", -1, [1, 2]),
-        (TWO.format(1, 2).replace("intensity", "CO2 kg/GJ"), "unit", "kg/kWh", 0, [1000, 2000]),
+        (TWO.format(1, 2).replace("intensity", "CO2 lb/MMBtu"), "unit", "kg/kWh", 0, [1000, 2000]),
     ],
 )
 def test_an_ambiguity_names_the_option_that_settles_it(read, text, hint, answer, start, values):

@@ -34,7 +34,7 @@ _COMMANDS = {
     "schedules": ("control", "List or remove the recurring jobs made with `submit --cron`."),
     "report": ("report", "Put predicted beside actual, for one job or many."),
     "compare": ("report", "Put two variants side by side, whole and per epoch or step."),
-    "import": ("report", "Bring in a CodeCarbon or eco2AI history."),
+    "import": ("import_", "Bring in runs from CodeCarbon, eco2AI, sacct or report --csv."),
     "clean": ("report", "Remove old jobs' logs, samples and saved environments."),
     "grid": ("grid", "Chart the coming hours' intensity, and the best window."),
     "regions": ("grid", "Search the regions, and rank them within each basis."),

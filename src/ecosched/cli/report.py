@@ -1,4 +1,4 @@
-"""`report`, `compare`, `import` and `clean`."""
+"""`report`, `compare` and `clean`."""
 
 import os
 import time
@@ -13,7 +13,6 @@ from ecosched.cli import console
 from ecosched.cli.console import client, print_json, session
 from ecosched.errors import InputError
 from ecosched.formats import times, units
-from ecosched.formats.tables.hints import FileHints, parse_timezone
 from ecosched.reports.render.terminal import as_text, paragraph
 from ecosched.reports.sections import comparison
 from ecosched.reports.sections.wording import counted
@@ -98,41 +97,6 @@ def compare(variants: tuple[str, str], pilots: bool, offline: bool, as_json: boo
         print_json(comparison.document(*compared))
     else:
         click.echo(as_text("B against A", comparison.sections(*compared)))
-
-
-@click.command("import")
-@click.argument("files", type=_FILE, nargs=-1, required=True, metavar="FILE...")
-@click.option("--timezone", metavar="ZONE", help="Of its times. Default: this machine's.")
-@click.option("--dates", type=click.Choice(["day-first", "month-first"]), help="If in doubt.")
-@click.option("--decimal", type=click.Choice(["point", "comma"]), help="If in doubt.")
-@console.as_json
-def import_(
-    files: tuple[Path, ...],
-    timezone: str | None,
-    dates: str | None,
-    decimal: str | None,
-    as_json: bool,
-) -> None:
-    """Bring in a CodeCarbon or eco2AI history. No run is added twice.
-
-    \b
-    Example:
-      ecosched import emissions.csv
-    """
-    from ecosched.data import peers
-    from ecosched.scheduler.accounting import imports
-
-    zone = FileHints(timezone=parse_timezone(timezone or "local", "--timezone")).zone()
-    histories = [peers.read_history(f, zone or times.local_zone(), dates, decimal) for f in files]
-    runs = [run for found, _ in histories for run in found]
-    notes = [note for _, assumed in histories for note in assumed]
-    counts = imports.bring_in(session().store, runs, bool(timezone or dates))
-    if as_json:
-        return print_json(vars(counts) | {"notes": notes})
-    updated = f", updated {counts.updated:,}" * bool(counts.updated)
-    known = f"; {counts.known:,} already on record" * bool(counts.known)
-    click.echo(f"Imported {counted(counts.added, 'run')}{updated}{known}.")
-    console.warn([], notes)
 
 
 @click.command()

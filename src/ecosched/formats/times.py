@@ -13,6 +13,7 @@ from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
 LONGEST_S = 3650 * DAY_S
 
 _UNIT_S = {
+    "ms": 1e-3,
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), MINUTE_S),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), HOUR_S),
@@ -20,12 +21,21 @@ _UNIT_S = {
     **dict.fromkeys(("w", "week", "weeks"), 7 * DAY_S),
 }
 _PART = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*")
+# Slurm's 1-02:00:00 and 1-02:00, and Python's "1 day, 2:00:00". A bare 4:00 could mean two things.
+_STOPWATCH = re.compile(
+    r"(?:(\d{1,4})(?:-| days?,? ))?(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?)|(?(1)|(?!)))"
+)
 _CLOCK = re.compile(
     r"(?:(today|tomorrow)\s+(?:at\s+)?)?(\d{1,2})(?::(\d\d))?(?::(\d\d))?\s*(am|pm)?"
 )
 
 
-def _span_s(text: str) -> float | None:
+def span_in(text: str) -> float | None:
+    """In seconds, if the text is a duration."""
+    text = text.strip().lower()
+    if watch := _STOPWATCH.fullmatch(text):
+        days, hours, minutes, seconds = (float(part or 0) for part in watch.groups())
+        return days * DAY_S + hours * HOUR_S + minutes * MINUTE_S + seconds
     total_s, position = 0.0, 0
     while (part := _PART.match(text, position)) and part[2] in _UNIT_S:
         total_s += float(part[1]) * _UNIT_S[part[2]]
@@ -34,11 +44,11 @@ def _span_s(text: str) -> float | None:
 
 
 def parse_duration(text: str, option: str) -> float:
-    span_s = _span_s(text.strip().lower())
+    span_s = span_in(text)
     if span_s is None:
         raise InputError(
             f"{option}: {text!r} is not a duration.",
-            "Give a number with a unit, such as 90s, 45m, 1.5h, 2h30m or 3d.",
+            "Give a number with a unit, such as 90s, 45m, 1.5h, 2h30m or 3d; or 4:00:00.",
         )
     if not 0 < span_s <= LONGEST_S:
         raise InputError(
@@ -68,7 +78,9 @@ def _moment(text: str, now: float, zone: tzinfo) -> float | None:
     words = " ".join(text.lower().split())
     if words == "now":
         return now
-    if (span_s := _span_s(words.removeprefix("in ").removeprefix("+"))) is not None:
+    span_s = span_in(words.removeprefix("in ").removeprefix("+"))
+    on_the_clock = (clock := _CLOCK.fullmatch(words)) and int(clock[2]) < _HOURS_IN_A_DAY
+    if span_s is not None and not on_the_clock:
         return now + span_s
     try:
         if (moment := _clock_time(words, now, zone)) is not None:

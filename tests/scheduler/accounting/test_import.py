@@ -98,8 +98,8 @@ def test_our_own_export_adds_nothing(lab):
     [
         ("a,b\n1,2", "neither CodeCarbon's columns nor eco2AI's"),
         (CODECARBON.replace("emissions", "other"), "has no column emissions"),
-        (CODECARBON.replace("3e-05", "-1"), "line 4: '-1' in energy_consumed"),
-        (CODECARBON.replace("nlp", "n,l"), "line 4: it has more cells"),
+        (CODECARBON.replace("3e-05", "-1"), "line 4: '-1' is not a number"),
+        (CODECARBON.replace("nlp", "n,l"), "line 4 has more cells"),
         (f"{HEADER}\n{ENDED.replace('2025-03-13T', '01/02/2025 ')}", "--dates day-first"),
         (f"{semicolons(HEADER)}\n2025-03-13 12:00;p;1;7,200;1;1;1;FRA", "--decimal point or comma"),
     ],

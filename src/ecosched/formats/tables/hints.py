@@ -1,5 +1,6 @@
 """What the user can say about an intensity file, to settle whatever it leaves open."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
 
@@ -16,17 +17,13 @@ def parse_timezone(text: str, name: str) -> str:
 
 
 def _zone(text: str, name: str) -> tzinfo:
-    from zoneinfo import ZoneInfo, available_timezones
+    from ecosched.formats.tables import zones
 
-    from ecosched.formats.tables.stamps import fixed_offset
-
-    wanted = text.strip().lower()
-    if wanted in ("utc", "local"):
-        return UTC if wanted == "utc" else local_zone()
-    if zone := fixed_offset(wanted):
-        return zone
-    if known := next((n for n in available_timezones() if n.lower() == wanted), None):
-        return ZoneInfo(known)
+    if (wanted := text.strip().lower()) == "local":
+        return local_zone()
+    with suppress(zones.UnclearZone):
+        if zone := UTC if wanted == "utc" else zones.named(wanted) or zones.stated(wanted):
+            return zone
     raise InputError(
         f"{name}: {text!r} is not a time zone.",
         "Give a name such as Europe/Berlin, an offset such as +01:00, or local.",

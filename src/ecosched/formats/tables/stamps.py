@@ -1,34 +1,24 @@
-"""A column of times, in one of the spellings that exports and spreadsheets use."""
+"""Times, in the spellings that exports and spreadsheets use."""
 
 import re
 from collections.abc import Sequence
-from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import lru_cache
 from itertools import pairwise
 
 from dateutil import parser
 
-from ecosched.errors import InputError
-
+SERIAL = re.compile(r"[3-7]\d{4}(?:[.,](\d+))?")  # a spreadsheet's count of days
+YEAR_LAST = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
+_YEAR_FIRST = re.compile(r"(\d{4})([./-])(\d{1,2})\2(\d{1,2})")
 _UNIX = re.compile(r"(\d{9,10}|\d{12,13})([.,]\d+)?")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d|\d{8}T")
 _DATE_AND_CLOCK = re.compile(r"(.*?)(?:(?:[\s,T_]+|\s+at\s+)(\d{1,2}(?::\d\d|\s*[ap]m).*))?", re.I)
-_YEAR_FIRST = re.compile(r"(\d{4})([./-])(\d{1,2})\2(\d{1,2})")
-_YEAR_LAST = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
-_CLOCK = re.compile(r"(\d{1,2})(?::(\d\d))?(?::(\d\d)([.,]\d+)?)?\s*(?:([ap])\.?m\.?)?\s*(.*)")
-_OFFSET = re.compile(r"(?:utc|gmt)?\s*([+-])(\d{1,2}):?(\d\d)?(?:\s+utc)?")
+_CLOCK = re.compile(
+    r"(\d{1,2})(?::(\d\d))?(?::(\d\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\b\.?)?\s*([+(\[a-z].*|-\d.*|)",
+    re.I,
+)
 _MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.I)
-_ISO_REMEDY = "Write times as ISO 8601, such as 2030-01-31T09:00:00Z."
-
-
-def fixed_offset(text: str) -> tzinfo | None:
-    """`Z`, `UTC`, `+01:00` or `UTC+1`. Not `CET` or `IST`: such names mean several things."""
-    if text.lower().strip("()") in ("z", "utc", "gmt"):
-        return UTC
-    if not (match := _OFFSET.fullmatch(text.lower())) or int(match[2]) > 14:
-        return None
-    offset = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
-    return timezone(-offset if match[1] == "-" else offset)
 
 
 # A column repeats its dates and its clock times, so each is parsed once.
@@ -36,7 +26,7 @@ def fixed_offset(text: str) -> tzinfo | None:
 def _date(text: str, day_first: bool) -> date | None:
     if match := _YEAR_FIRST.fullmatch(text):
         return date(int(match[1]), int(match[3]), int(match[4]))
-    if match := _YEAR_LAST.fullmatch(text):
+    if match := YEAR_LAST.fullmatch(text):
         day, month = (match[1], match[3]) if day_first else (match[3], match[1])
         return date(int(match[4]) + 2000 * (len(match[4]) == 2), int(month), int(day))
     if len(text) > 40 or not _MONTH_NAME.search(text):
@@ -48,120 +38,67 @@ def _date(text: str, day_first: bool) -> date | None:
 
 
 @lru_cache(maxsize=4096)
-def _clock(text: str, zone_known: bool) -> tuple[timedelta, tzinfo | None] | None:
-    if not (match := _CLOCK.fullmatch(text.lower())):
+def _clock(text: str) -> tuple[timedelta, str] | None:
+    if not (match := _CLOCK.fullmatch(text)):
         return None
-    hour, minute, second = (int(part or 0) for part in match.groups()[:3])
-    zone = fixed_offset(match[6])
-    if match[6] and not zone and not (zone_known and match[6].isalpha()):
+    hour, minute, second = (float((part or "0").replace(",", ".")) for part in match.groups()[:3])
+    if max(minute, second) >= 60 or hour > (12 if match[4] else 23 if minute or second else 24):
         return None
-    if max(minute, second) > 59 or hour > (12 if match[5] else 23 if minute or second else 24):
-        return None
-    if match[5]:
-        hour = hour % 12 + 12 * (match[5] == "p")
-    fraction = float((match[4] or "0").replace(",", "."))
-    return timedelta(hours=hour, minutes=minute, seconds=second + fraction), zone
+    if match[4]:
+        hour = hour % 12 + 12 * (match[4].lower() == "p")
+    return timedelta(hours=hour, minutes=minute, seconds=second), match[5]
 
 
-def _parse(text: str, day_first: bool, zone_known: bool = False) -> datetime | None:
+def parse(text: str, day_first: bool) -> tuple[datetime, str] | None:
+    """The time, and whatever follows it that may name its zone."""
     try:
         if _ISO.match(text):
             try:
-                return datetime.fromisoformat(text)
+                return datetime.fromisoformat(text), ""
             except ValueError:
                 pass
         if unix := _UNIX.fullmatch(text):
             per_second = 1000 if len(unix[1]) > 10 else 1
-            return datetime.fromtimestamp(float(text.replace(",", ".")) / per_second, UTC)
+            return datetime.fromtimestamp(float(text.replace(",", ".")) / per_second, UTC), ""
+        if serial := SERIAL.fullmatch(text):
+            step_s = 60 if len(serial[1] or "") < 5 else 1  # as fine as its decimals allow
+            seconds = round(float(text.replace(",", ".")) * 86400 / step_s) * step_s
+            return datetime.combine(date(1899, 12, 30), time()) + timedelta(seconds=seconds), ""
         if len(text) > 80 or not (parts := _DATE_AND_CLOCK.fullmatch(text)):
             return None
-        day, clock = _date(parts[1], day_first), _clock(parts[2] or "0", zone_known)
-        return datetime.combine(day, time(), clock[1]) + clock[0] if day and clock else None
+        day, clock = _date(parts[1], day_first), _clock(parts[2] or "0")
+        return (datetime.combine(day, time()) + clock[0], clock[1]) if day and clock else None
     except (ValueError, OverflowError):
         return None
 
 
 def is_time(text: str) -> bool:
-    return bool(_parse(text, True, True) or _parse(text, False, True))
+    return not SERIAL.fullmatch(text) and bool(parse(text, True) or parse(text, False))
 
 
-def names_zone(text: str) -> bool:
-    stamp = _parse(text, True) or _parse(text, False)
-    return bool(stamp and stamp.tzinfo)
+def has_zone(text: str) -> bool:
+    found = parse(text, True) or parse(text, False)
+    return bool(found and (found[0].tzinfo or found[1]))
 
 
-def _moments(stamps: Sequence[datetime], zone: tzinfo) -> list[float]:
+def moments(stamps: Sequence[datetime]) -> list[float]:
     """When clocks go back an hour comes twice, and the order of the rows tells which is which."""
-    moments: list[float] = []
-    twice: dict[float, list[int]] = {}
-    for stamp in stamps:
-        moment = (stamp if stamp.tzinfo else stamp.replace(tzinfo=zone)).timestamp()
-        repeats = zone is not UTC and not stamp.tzinfo
-        if repeats and stamp.replace(tzinfo=zone, fold=1).timestamp() > moment:
-            twice.setdefault(moment, []).append(len(moments))
-        moments.append(moment)
-    newest_first = bool(moments) and moments[0] > moments[-1]
+    found = [stamp.timestamp() for stamp in stamps]
+    twice: dict[tuple[float, tzinfo | None], list[int]] = {}
+    for row, stamp in enumerate(stamps):
+        if stamp.tzinfo is not UTC and stamp.replace(fold=1).timestamp() > found[row]:
+            twice.setdefault((found[row], stamp.tzinfo), []).append(row)
     for rows in twice.values():
         half = len(rows) // 2
-        for row in rows[:half] if newest_first else rows[len(rows) - half :]:
-            moments[row] = stamps[row].replace(tzinfo=zone, fold=1).timestamp()
-    return moments
+        for row in rows[:half] if found[0] > found[-1] else rows[len(rows) - half :]:
+            found[row] = stamps[row].replace(fold=1).timestamp()
+    return found
 
 
-def _is_even(moments: list[float]) -> bool:
-    return len({later - earlier for earlier, later in pairwise(sorted(set(moments)))}) == 1
-
-
-def _read_all(
-    cells: Sequence[tuple[int, str]], day_first: bool, zone_known: bool
-) -> list[datetime]:
-    """Up to the first that is not a time."""
-    stamps = []
-    for _, text in cells:
-        stamp = _parse(text, day_first, zone_known)
-        if stamp is None or not 1970 <= stamp.year < 3000:
-            break
-        stamps.append(stamp)
-    return stamps
-
-
-def parse_times(
-    cells: Sequence[tuple[int, str]],
-    where: str,
-    zone: tzinfo | None = None,
-    dates: str | None = None,
-    options: str | None = None,
-) -> tuple[list[float], list[str]]:
-    """Unix seconds for each (line, text), and notes on what had to be assumed.
-
-    `zone` is for times that name none, and `dates` is day-first or month-first. `options` is how
-    the options that set them begin, such as `--intensity`.
-    """
-    separators = {match[2] for _, text in cells if (match := _YEAR_LAST.match(text))}
-    two_orders = bool(separators)
-    orders = [dates.partition("-")[0]] if dates else ["day", "month"][: 1 + two_orders]
-    attempts = {order: _read_all(cells, order == "day", zone is not None) for order in orders}
-    readings = {order: stamps for order, stamps in attempts.items() if len(stamps) == len(cells)}
-    if not readings:
-        line, text = cells[max(map(len, attempts.values()))]
-        remedy = _ISO_REMEDY
-        if options and is_time(text) and text[-1].isalpha():
-            remedy = f"Name its time zone, as in {options}-timezone Europe/Berlin."
-        raise InputError(f"{where}, line {line}: {text!r} is not a time.", remedy)
-    if len(readings) == 2 and readings["day"] != readings["month"]:
-        differing = zip(cells, readings["day"], readings["month"], strict=True)
-        line, text = next(cell for cell, one, other in differing if one != other)
-        even = {o: s for o, s in readings.items() if _is_even(_moments(s, zone or UTC))}
-        if len(even) == 1:
-            readings = even
-        elif separators != {"."}:  # those who write dots put the day first
-            raise InputError(
-                f"{where}, line {line}: {text!r} could have the day or the month first.",
-                f"Give {options}-dates day-first or month-first." if options else _ISO_REMEDY,
-            )
-    order, chosen = next(iter(readings.items()))
-    notes = [f"Dates in {where} were read with the {order} first."] if two_orders else []
-    if any(stamp.tzinfo is None for stamp in chosen):
-        assumed = "name no zone and " if zone is None else ""
-        notes.append(f"Times in {where} {assumed}were read as {zone or 'UTC'}.")
-    return _moments(chosen, zone or UTC), notes
+def is_even(stamps: Sequence[datetime]) -> bool:
+    """Evenly spaced in time, or in months."""
+    if all(stamp.day == 1 for stamp in stamps) and len({stamp.time() for stamp in stamps}) == 1:
+        steps: list[float] = [12 * stamp.year + stamp.month for stamp in stamps]
+    else:
+        steps = moments(stamps)
+    return len({later - earlier for earlier, later in pairwise(sorted(set(steps)))}) == 1

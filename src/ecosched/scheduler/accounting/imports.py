@@ -1,22 +1,20 @@
-"""Other trackers' runs as finished jobs. A run's own id is its key, so it comes in only once."""
+"""Bringing in histories. However often a run is given, and in whatever form, it counts once."""
 
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from ecosched.data import regions
-from ecosched.data.peers import PeerRun
-from ecosched.data.sources import Source
+from ecosched.formats.units import HOUR_S, MINUTE_S
+from ecosched.scheduler.accounting.histories.runs import NO_ID, OURS, PART_OF, as_uuid
 from ecosched.scheduler.jobs import transitions
-from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
-from ecosched.scheduler.jobs.records import Component, Usage, Work
-from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.job import Job, Kind
 from ecosched.scheduler.jobs.store import Store
 from ecosched.system import atomic, locks
 
 _AT_A_TIME = 500  # so that the daemon never waits long for the store
 _ROUNDING_S = 1.0  # that a spreadsheet may have done
+_ZONES_APART_S = 26 * HOUR_S
 
 
 @dataclass
@@ -24,87 +22,113 @@ class Imported:
     added: int = 0
     updated: int = 0
     known: int = 0
-
-
-def _as_uuid(text: str) -> uuid.UUID:
-    try:
-        return uuid.UUID(text)
-    except ValueError:
-        return uuid.uuid5(uuid.NAMESPACE_OID, text)
+    merged: int = 0  # tasks on record that gave way to their whole run
 
 
 def run_id(job: Job) -> uuid.UUID:
     """What exports call a job, and so what marks it when one is imported again."""
-    return _as_uuid(job.key)
+    return as_uuid(job.key)
 
 
-@cache
-def _country(code: str) -> regions.Region | None:
-    countries = (region for region in regions.all_regions().values() if region.kind == "country")
-    return next((c for c in countries if code in (c.code, *c.other_names[:1])), None)
+def _whole_of(job: Job) -> str | None:
+    mark = job.fingerprint or ""
+    return mark.removeprefix(PART_OF) if mark.startswith(PART_OF) else None
 
 
-def _job(run: PeerRun) -> Job:
-    place = _country(run.country)
-    code, name = (place.code, place.name) if place else (None, None)
-    priced = run.co2_g is not None and run.energy_kwh
-    g_per_kwh = (run.co2_g or 0) / run.energy_kwh if priced else None
-    # The weakest claim, since neither tool records which figures came from a sensor.
-    detail = f"{run.tool}'s figure, which may have been measured"
-    usage = Usage(
-        started_at=run.started_at,
-        duration_s=run.duration_s,
-        cpu_s=0.0,
-        energy_kwh=run.energy_kwh,
-        components={k: Component(kwh, "modelled", detail) for k, kwh in run.components.items()},
-        co2_g=run.co2_g,
-        run_now_co2_g=None,
-        notes=[f"These are {run.tool}'s figures, as imported. It does not record how a run ended."],
-        gpus_used=run.gpus,
-        work=Work(epochs=run.epochs) if run.epochs else None,
-    )
-    return Job(
-        key=_as_uuid(run.identity).hex,
-        kind=Kind.IMPORTED,
-        spec=JobSpec(name=run.name, project=run.project),
-        pue=run.pue or 1.0,
-        source=Source("constant", f"as priced by {run.tool}", None, code, name, g_per_kwh),
-        state=State.DONE,
-        outcome=Outcome.SUCCEEDED,
-        reason=f"Imported from {run.tool}.",
-        submitted_at=run.started_at,
-        queued_at=run.started_at,
-        started_at=run.started_at,
-        finished_at=run.started_at + run.duration_s,
-        gpus=run.gpus,
-        actual=usage,
-    )
+def _figures(job: Job, lacks_id: bool, step: int = 0) -> tuple[object, ...]:
+    """What a run has in common with its own row in a file that gives no ids."""
+    used = f"{job.actual.duration_s:.6g} {job.actual.energy_kwh:.6g}" if job.actual else job.name
+    return used, lacks_id, int(job.started_at or job.submitted_at) + step
 
 
-def _replaces(new: PeerRun, old: Job, correct_times: bool) -> bool:
-    if not (old.kind == Kind.IMPORTED and old.actual):
+def _is_same_allocation(new: Job, old: Job) -> bool:
+    """Of two with one Slurm id, which a requeued job keeps and another cluster uses too."""
+    starts_s = abs((new.started_at or 0) - (old.started_at or 0))
+    if old.kind != Kind.IMPORTED:  # we ran it ourselves
+        return starts_s < _ZONES_APART_S + (old.actual.duration_s if old.actual else 0)
+    gaps_s = starts_s, abs(new.submitted_at - old.submitted_at)
+    one_time = any(gap % (15 * MINUTE_S) == 0 and gap < _ZONES_APART_S for gap in gaps_s)
+    one_cluster = len({new.site, old.site} - {"slurm"}) < 2
+    return new.fingerprint == old.fingerprint and one_cluster and one_time
+
+
+class _OnRecord:
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs: dict[str, Job] = {}  # by run id
+        self._ids: dict[object, set[str]] = defaultdict(set)  # by what else a run is known by
+        for job in jobs:
+            self.add(job)
+
+    def add(self, job: Job) -> None:
+        self.jobs[key := run_id(job).hex] = job
+        for mark in _whole_of(job), job.siting.slurm_id, _figures(job, job.fingerprint == NO_ID):
+            self._ids[mark].add(key)
+
+    def marked(self, mark: object) -> Iterator[Job]:
+        return (self.jobs[key] for key in self._ids.get(mark, ()) if mark and key in self.jobs)
+
+    def like(self, new: Job) -> Job | None:
+        if old := self.jobs.get(new.key):
+            return old
+        if slurm_id := new.siting.slurm_id:
+            return next(
+                (job for job in self.marked(slurm_id) if _is_same_allocation(new, job)), None
+            )
+        marks = (_figures(new, new.fingerprint != NO_ID, step) for step in (0, -1, 1))
+        return next((job for mark in marks for job in self.marked(mark)), None)
+
+
+def _replaces(new: Job, old: Job, correcting: bool) -> bool:
+    if old.kind != Kind.IMPORTED or not new.actual:
         return False
-    moved = abs(new.started_at - old.submitted_at) > 60
-    as_long = new.duration_s + _ROUNDING_S >= old.actual.duration_s
-    went_on = new.duration_s > old.actual.duration_s + _ROUNDING_S
-    return went_on or (correct_times and moved and as_long)
+    if not old.actual:
+        return True
+    if OURS in (new.reason, old.reason):  # a retry, or pricing with what the grid did, changes it
+        is_older = (new.finished_at or 0) < (old.finished_at or 0) - _ROUNDING_S
+        figures = [
+            (_figures(j, True)[0], f"{(j.actual and j.actual.co2_g) or 0:.6g}", j.reason)
+            for j in (new, old)
+        ]
+        renamed = correcting and new.captured != old.captured
+        return new.reason == OURS and not is_older and (figures[0] != figures[1] or renamed)
+    was_measured, is_measured = ("nodes" in run.components for run in (old.actual, new.actual))
+    if was_measured != is_measured:
+        return is_measured
+    moved = abs(new.actual.started_at - old.actual.started_at) > MINUTE_S
+    repriced = new.siting.slurm_id and new.actual != old.actual
+    longer_s = new.actual.duration_s - old.actual.duration_s
+    corrected = correcting and (moved or repriced or new.captured != old.captured)
+    return longer_s > _ROUNDING_S or bool(corrected and longer_s >= -_ROUNDING_S)
 
 
-def bring_in(store: Store, runs: Sequence[PeerRun], correct_times: bool = False) -> Imported:
-    """A known run is updated only if it has gone on since, or to correct its times."""
-    counts = Imported()
+def _take(store: Store, record: _OnRecord, job: Job, correcting: bool, counts: Imported) -> None:
+    if not (old := record.like(job)):
+        record.add(store.add(job, job.reason))
+        counts.added += 1
+    elif _replaces(job, old, correcting):
+        if job.reason == OURS or job.siting.slurm_id:  # else a copy may have lost its names
+            old = replace(old, spec=job.spec, pue=job.pue)
+        record.add(store.apply(transitions.reimported(old, job)))
+        counts.updated += 1
+    else:
+        counts.known += 1
+
+
+def bring_in(store: Store, jobs: Sequence[Job], correcting: bool = False) -> Imported:
+    """A known run is updated if it has gone on since, or if the user is `correcting` it."""
+    counts, given = Imported(), {job.key for job in jobs}
     with locks.holding(atomic.make_private_dir(store.home.state) / "import.lock"):
-        stored = {run_id(job): job for job in store.jobs(finished_too=True)}
-        for at in range(0, len(runs), _AT_A_TIME):
+        record = _OnRecord(store.jobs(finished_too=True))
+        for at in range(0, len(jobs), _AT_A_TIME):
             with store.transaction():
-                for run in runs[at : at + _AT_A_TIME]:
-                    if (old := stored.get(_as_uuid(run.identity))) is None:
-                        job = _job(run)
-                        stored[run_id(job)] = store.add(job, job.reason)
-                        counts.added += 1
-                    elif _replaces(run, old, correct_times):
-                        stored[run_id(old)] = store.apply(transitions.reimported(old, _job(run)))
-                        counts.updated += 1
-                    else:
+                for job in jobs[at : at + _AT_A_TIME]:
+                    if (whole := _whole_of(job)) in given or whole in record.jobs:
+                        spare = {job.key}
                         counts.known += 1
+                    else:
+                        spare = {task.key for task in record.marked(job.key)}
+                        _take(store, record, job, correcting, counts)
+                    for key in filter(record.jobs.get, spare):
+                        store.discard(record.jobs.pop(key))
+                        counts.merged += 1
     return counts

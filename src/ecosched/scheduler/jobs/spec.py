@@ -102,7 +102,7 @@ class JobSpec:
         "--duration", parse_duration, "D", "How long it runs, such as 2h. Skips the pilot.",
         unit="s", only=_PLANNED)
     power_w: float | None = option(
-        "--power", between(0.001, 1e10, "wW "), "WATTS", "Its mean power, before PUE.",
+        "--power", numbers.parse_watts, "WATTS", "Its mean power, before PUE: 300 or 2kW.",
         only=_PLANNED)
     flops: float | None = option(
         "--flops", between(1, 1e40), "N", "Operations in all, with nothing to run: 3.14e23.",

@@ -1,0 +1,227 @@
+"""Which columns of an intensity file hold its times and its intensities, and in what unit."""
+
+import re
+from collections.abc import Callable
+
+from ecosched.errors import InputError
+from ecosched.formats import numbers
+from ecosched.formats.tables import stamps
+from ecosched.formats.tables.cells import MISSING, NUMBER, Quantity
+from ecosched.formats.tables.reader import Head
+from ecosched.formats.tables.sheets import Row
+from ecosched.formats.tables.table import SAMPLE_ROWS, Table
+
+_LIFE_CYCLE = r"life.?cycle|(?<![a-z])lca(?![a-z])"
+_BASES = {"lifecycle": _LIFE_CYCLE, "marginal": "marginal|moer", "direct": "(?<!in)direct"}
+_CARBON = r"intensi[td]|co2|co₂|carbon(?!.free)|emission|moer"
+_ACTUAL, _FORECAST = "actual|observed|measured", "forecast|predict"
+_MONEY = r"price|cost|[€$£]|\b(?:eur|usd|gbp)\b"
+_NEVER = rf"{_MONEY}|perc|%|\b[mgk]w\b|temperat|(?:low|zero).carb|offset|^(?:year|month|day|id)$"
+_ELECTRICITY = r"generat|load|demand|consum|product|energy|power|wind|solar|share|[_ (\[][mgk]w\b"
+_END = r"(?<![a-z])(?:to|end|ending|until)(?![a-z])"
+_CLOCK = re.compile(r"\d\d?:\d\d(?::\d\d)?(?:\s*[ap]m|z| ?[+-] ?\d\d:?\d\d)?", re.I)
+_UNIT_LIKE = re.compile(r"[-%]?|[\[(].*|utc.*|\S*[kmg]wh?|y{4}.*|dd.*|(?-i:[A-Z]{2,3}T)", re.I)
+# In `unit_words`: a mass, an energy or a concentration that is no part of a rate that we know.
+_MASS = (
+    r"\b(?:[km]g|lbs?|[km]t|tons?|shortton|oz|ounces?|ppm)\b|[(\[] ?[gt]\b|\w +[gt] *$|\b[gt] ?/"
+)
+_ENERGY = r"\b(?:[mgt]wh|[kmg]j|(?:mm)?btu|therms?)\b|(?<!per )(?<!/)\bkwh\b"
+_ABOUT_UNITS = (
+    rf"\bunits?\W* ?[:=]|\b(?:in|units?) +(?:{_MASS}|{_ENERGY})|(?:{_MASS}).{{0,9}}(?:/|per)"
+)
+_UNITS = "g/kWh, kg/MWh, lb/MWh, kg/kWh or t/MWh"
+_INTENSITY = Quantity(
+    "an intensity",
+    f"Give g/kWh from 0 to {numbers.HIGHEST_G_PER_KWH}, or leave the cell empty. If the column or "
+    "its unit is the wrong one, use --intensity-column or --intensity-unit.",
+    numbers.parse_intensity,
+    0,
+    numbers.HIGHEST_G_PER_KWH,
+)
+
+
+def _has(pattern: str, title: str) -> bool:
+    return bool(re.search(pattern, title, re.I))
+
+
+def _is_figure(text: str) -> bool:
+    return bool(NUMBER.fullmatch(text)) or (
+        text[:1].isdigit() and bool(numbers.intensity_units(text))
+    )
+
+
+def _times_in(cells: list[str], titles: list[str]) -> list[int]:
+    dated = {at for at, title in enumerate(titles) if _has("date|time|^from$|^to$|start", title)}
+    return [
+        at
+        for at, text in enumerate(cells)
+        if stamps.is_time(text) or (at in dated and stamps.SERIAL.fullmatch(text))
+    ]
+
+
+def locate(rows: list[Row]) -> Head | None:
+    """The header is the last row of titles above the first row with a time and a figure."""
+    header: Row | None = None
+    for index, (line, cells) in enumerate(rows):
+        times = _times_in(cells, header[1] if header else [])
+        if times and any(at not in times and _is_figure(text) for at, text in enumerate(cells)):
+            above = [n for n, row in rows[:index] if "".join(row[times[0] :])[:1].isdigit()]
+            start, titles = header or (min(above, default=line) - 1, [])
+            return Head(start, titles, {}, times[0])
+        is_data = cells[0][:1].isdigit() or (times and header and len(cells) == len(header[1]) > 2)
+        is_units = header and (all(map(_UNIT_LIKE.fullmatch, cells)) or "---" in cells[0])
+        if not (is_data or is_units) and (sum(map(bool, cells)) > 1 or not (cells[0] or header)):
+            header = line, cells
+    return None
+
+
+def _named(table: Table, wanted: str, option: str) -> int:
+    """By title, by number, or by a part of just one title."""
+    titles, wanted = [title.casefold() for title in table.header], wanted.strip().casefold()
+    width = max(len(titles), *map(len, table.rows(SAMPLE_ROWS)))
+    if wanted in titles:
+        return titles.index(wanted)
+    if wanted.isdecimal() and len(wanted) < 9 and 1 <= int(wanted) <= width:
+        return int(wanted) - 1
+    if len(partly := [at for at, title in enumerate(titles) if wanted in title]) == 1:
+        return partly[0]
+    listed = f", or one of: {', '.join(map(repr, table.header))}" * bool(titles)
+    cause = f"{option}: {wanted!r} is not one column of {table.where}."
+    raise InputError(cause, f"Give a number from 1 to {width}{listed}.")
+
+
+def _narrowed(columns: list[int], *tests: Callable[[int], object]) -> list[int]:
+    for test in tests:
+        columns = [at for at in columns if test(at)] or columns
+    return columns
+
+
+def time_columns(table: Table) -> list[int]:
+    """The column of times; then that of the time of day, if it stands apart from the date."""
+    row = max(table.rows(20), key=lambda row: len(_times_in(row, table.header)), default=[])
+    if table.hints.time_column:
+        column = _named(table, table.hints.time_column, "--intensity-time-column")
+    else:
+        column = _narrowed(
+            _times_in(row, table.header) or [0],
+            lambda at: not _has("creat|updat|issued|generated|publish", table.title(at)),
+            lambda at: not _has(_END, table.title(at)),
+            lambda at: stamps.has_zone("".join(row[at : at + 1])),
+            lambda at: _has("utc|gmt", table.title(at)),
+        )[0]
+    if any(
+        ":" in text or stamps.has_zone(text) or re.search(r"^\d{5}[.,]", text)
+        for text in table.texts(column, 50)
+    ):
+        return [column]
+    clocks = [at for at, text in enumerate(row) if _CLOCK.fullmatch(text)]
+    clocks = _narrowed(clocks, lambda at: not _has(f"{_END}|durat", table.title(at)))
+    hours = [at for at in table.titled("hour") if "24" not in table.texts(at, SAMPLE_ROWS)]
+    return [column, *clocks, *hours][:2]
+
+
+def moments(table: Table, when: list[int]) -> tuple[list[float], bool]:
+    """And whether each ends its slot."""
+    texts, title = table.texts(when[0]), " ".join(map(table.title, when)).strip()
+    if when[1:]:
+        clocks = table.texts(when[1])
+        if len({clock.partition("-")[2] for clock in clocks}) > 2 or "-" in clocks[0][6:7]:
+            clocks = [clock.partition("-")[0].strip() for clock in clocks]  # 10:00-11:00 is a span
+        clocks = [f"{clock}:00" if clock.isdecimal() else clock for clock in clocks]
+        texts = [f"{day} {clock}".strip() for day, clock in zip(texts, clocks, strict=True)]
+    if marks_ends := _has(_END, title) and not _has("from|start", title):
+        table.notes.append(f"Each time under {title!r} was taken for the end of its slot.")
+    return table.moments(*when, texts=texts), marks_ends
+
+
+def _value_column(table: Table, when: list[int]) -> int:
+    if table.hints.column:
+        return _named(table, table.hints.column, "--intensity-column")
+    figures: set[int] = set()
+    for row in table.rows(SAMPLE_ROWS):
+        fresh = {at for at, text in enumerate(row) if at not in figures and _is_figure(text)}
+        figures |= fresh and fresh - {*when, *_times_in(row, table.header)}
+
+    def has(pattern: str) -> Callable[[int], bool]:
+        return lambda at: _has(pattern, table.title(at))
+
+    def is_rate(at: int) -> bool:
+        return bool(numbers.intensity_units(table.title(at)))
+
+    columns = _narrowed(
+        [
+            at
+            for at in sorted(figures)
+            if not has(_NEVER)(at)
+            and (is_rate(at) or has(_CARBON)(at) or not has(_ELECTRICITY)(at))
+        ],
+        lambda at: is_rate(at) or has(f"{_CARBON}|[km]wh|^(?:actual|forecast|value|rating)$")(at),
+        lambda at: is_rate(at) or has("intensi[td]|/ ?[km]wh|per.[km]wh|^actual$|^forecast$")(at),
+        has(_LIFE_CYCLE),
+        has(_ACTUAL),
+        lambda at: not has(_FORECAST)(at),
+    )
+    if len(columns) != 1:
+        choices = ", ".join(repr(table.title(at) or at + 1) for at in columns or sorted(figures))
+        cause = "Cannot tell which" if columns else "No"
+        raise InputError(
+            f"{cause} column of {table.where} is an intensity: {choices}.",
+            "Name it with --intensity-column, and its unit with --intensity-unit.",
+        )
+    return columns[0]
+
+
+def _unit(table: Table, column: int) -> float | None:
+    """The g/kWh in one of the column's units. None if it has none, or each row has its own."""
+    if hint := table.hints.unit:
+        if len(found := numbers.intensity_units(hint)) != 1:
+            raise InputError(f"--intensity-unit: {hint!r} cannot be used.", f"Give {_UNITS}.")
+        return max(found)
+    title = table.title(column)
+    beside = {text for at in table.titled(".*units?") for text in table.texts(at) if text}
+    remarks = [text for text in table.remarks if _has(_ABOUT_UNITS, numbers.unit_words(text))]
+    if numbers.intensity_units(title):
+        said = [title]
+    elif any(map(numbers.intensity_units, table.texts(column, 50))):
+        return None
+    elif beside and table.titled("units?") and all(map(numbers.intensity_units, beside)):
+        return max(numbers.intensity_units(max(beside))) if len(beside) == 1 else None
+    else:
+        is_amount = _has(f"{_MASS}|{_ENERGY}", numbers.unit_words(title)) and not _has(
+            _MONEY, title
+        )
+        rates = list(filter(numbers.intensity_units, table.remarks))
+        said = [title] if is_amount else sorted(beside) or rates or remarks
+    found = {unit for text in said for unit in numbers.intensity_units(text) or [0]}
+    if said and (len(found) > 1 or 0 in found):
+        raise InputError(
+            f"{table.where} says {' and '.join(said)[:200]!r}, which is not one mass per energy.",
+            f"If the figures are in {_UNITS}, say which with --intensity-unit. If the column is "
+            "the wrong one, use --intensity-column.",
+        )
+    return max(found, default=None)
+
+
+def intensities(table: Table, when: list[int]) -> tuple[list[float | None], str | None]:
+    """In g/kWh; and their basis, if the file names it."""
+    column = _value_column(table, when)
+    title, texts, unit = table.title(column), table.texts(column), _unit(table, column)
+    converted = f", times {unit:g} for g/kWh" if unit and unit != 1 else ""
+    table.notes.insert(0, f"Intensity was read from column {title or column + 1!r}{converted}.")
+    twins = [re.sub(f"{_ACTUAL}|{_FORECAST}(?:ed)?", "", each.lower()) for each in table.header]
+    for at, other in enumerate(
+        table.header if _has(_ACTUAL, title) and not table.hints.column else []
+    ):
+        if _has(_FORECAST, other) and twins[at] == twins[column]:
+            pairs = list(zip(texts, table.texts(at), strict=True))
+            texts = [ahead if text.lower() in MISSING else text for text, ahead in pairs]
+            lines = [
+                n
+                for n, text, (actual, _) in zip(table.lines, texts, pairs, strict=True)
+                if text != actual
+            ]
+            table.note(lines, f"Some rows have no actual figure, so {other!r} was read there")
+    kinds = [table.texts(at, 1)[0] for at in table.titled("emissionfactortype")]
+    kinds += [text for text in table.remarks if _has("signal.type", text)]
+    bases = (name for name, sign in _BASES.items() if _has(sign, " ".join([title, *kinds])))
+    return table.numbers(column, _INTENSITY, unit=unit, texts=texts), next(bases, None)

@@ -1,0 +1,1 @@
+"""Records of finished runs that other programs wrote, or other people's queues, as jobs."""
