@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+from contextlib import suppress
 
 from ecosched.errors import EcoschedError, check_system
 
@@ -20,6 +21,15 @@ def _drop_users_import_paths() -> None:
             sys.path.remove(found[0])
 
 
+def _undo_locale_coercion() -> None:
+    """In the C locale Python exports LC_CTYPE, which jobs would take for their submitter's."""
+    if os.environ.get("LC_CTYPE") == "C.UTF-8" and sys.platform == "linux":
+        with suppress(OSError), open("/proc/self/environ", "rb") as file:
+            given = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
+            del os.environ["LC_CTYPE"]
+            os.environb.update((b"LC_CTYPE", entry.partition(b"=")[2]) for entry in given)
+
+
 def main() -> None:
     # Importing makes many objects and no garbage; searching them is a fifth of a command's time.
     gc.set_threshold(200_000)
@@ -31,6 +41,7 @@ def main() -> None:
         sys.exit(f"Error: {error}")
     except FileNotFoundError:
         sys.exit("Error: The current directory no longer exists.\nChange to one that does.")
+    _undo_locale_coercion()
     for number in range(3):  # a file of ours must not get a closed stream's number
         try:
             os.fstat(number)

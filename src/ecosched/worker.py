@@ -17,6 +17,7 @@ _WORKERS = {
     "scheduler.grid_upkeep": ("scheduler.daemon.upkeep", "main"),
     "scheduler.notifier": ("scheduler.daemon.notifier", "main"),
     "scheduler.resident": ("scheduler.daemon.loop", "reside"),
+    "scheduler.starter": ("scheduler.backends.starters", "main"),
     "tracker.steps": ("tracker.run.recorder", "meter_step"),
     "tracker.supervisor": ("tracker.run.supervisor", "main"),
 }

@@ -95,6 +95,7 @@ class Session:
         if self.store.foreign_owner():
             return
         try:
+            background.replace_if_confined(self.home)
             if self._is_neglected():
                 self.advance()
         except (OSError, StoreError) as error:  # a full or read-only disk must not withhold reports

@@ -13,7 +13,7 @@ from ecosched.errors import EcoschedError, InputError, PilotError
 from ecosched.formats import units
 from ecosched.reports.sections.labels import id_ranges
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.admission import estimates
+from ecosched.scheduler.admission import carrying, estimates
 from ecosched.scheduler.admission.submission import Admission
 from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
@@ -107,6 +107,8 @@ class Submission:
     def submit(self, attend: bool, patient: bool = False) -> list[Job]:
         """`attend` sees the pilots through if they can begin now, and `patient` even if not."""
         session, jobs = self._session, self._prepare()
+        if lost := carrying.arrange(session.home, jobs[0].spec, self.draft.launch):
+            jobs = [replace(job, warnings=(*job.warnings, *lost)) for job in jobs]
         self._announce(jobs[0])
         self._note_repeats(jobs)
         with ExitStack() as stack:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ecosched.api.handles import Job, Jobs
-from ecosched.cli import console
+from ecosched.cli import console, slips
 from ecosched.cli.console import client, print_job, print_json, warn
 from ecosched.errors import EcoschedError
 from ecosched.reports.figures.view import JobView
@@ -87,6 +87,7 @@ def submit(
     if parsable and as_json:
         raise click.UsageError("Give only one of --parsable and --json.")
     _heed_one_interrupt()
+    slips.point_out(command, given, starts_later=True)
     values = given.pop("sweep")
     given |= {"wait": "plan" if wait else False, "snapshot": given["snapshot"] or None}
     if values:
@@ -185,6 +186,7 @@ def estimate(command: tuple[str, ...], as_json: bool, **given: Any) -> None:
       ecosched estimate --flops 1e21 --tflops 150 --power 400 --gpus 8
     """
     _heed_one_interrupt()
+    slips.point_out(command, given, starts_later=True)
     estimates = client().estimates(command, **given)
     if len(estimates) == 1:
         return _print_plan(estimates[0], as_json)
@@ -216,6 +218,7 @@ def run(command: tuple[str, ...], as_json: bool, **given: Any) -> None:
       ecosched run train.py --lr 0.1
     """
     console.raw_stdout()
+    slips.point_out(command, given, starts_later=False)
     job, received = client().run(command, **given), list[int]()
 
     def forward(number: int, _: object) -> None:
@@ -223,8 +226,9 @@ def run(command: tuple[str, ...], as_json: bool, **given: Any) -> None:
         received.append(number)
         job.send_signal(number if len(received) == 1 else signal.SIGKILL)
 
-    signal.signal(signal.SIGINT, forward)
-    signal.signal(signal.SIGTERM, forward)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:  # or else the job ignores it too
+            signal.signal(number, forward)
     warn(job.record.warnings)
     try:
         _follow(job, as_json)

@@ -1,8 +1,10 @@
 """Starting our own background processes."""
 
 import os
+import resource
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +36,24 @@ def own_environment() -> dict[str, str]:
     return environment | {"PYTHONPATH": os.pathsep.join(ranked)}
 
 
+def inheritable_descriptors() -> list[int]:
+    """Beyond the standard three, those that a command started from here would get."""
+    found = []
+    with suppress(OSError):
+        for number in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):  # the listing's own is closed by now
+                found += [number] * (number > 2 and os.get_inheritable(number))
+    return found
+
+
+def _lift_limits(pid: int) -> None:
+    """Those of our caller's shell are meant for its job, and would end a long-lived worker."""
+    for kind in (resource.RLIMIT_CPU, resource.RLIMIT_AS, resource.RLIMIT_FSIZE):
+        with suppress(OSError):
+            if sys.platform == "linux":
+                resource.prlimit(pid, kind, (resource.getrlimit(kind)[1],) * 2)
+
+
 def _start(name: str, arguments: list[str], passed: int, stdin: bool, output: int) -> int:
     reap()
     child = subprocess.Popen(
@@ -43,10 +63,11 @@ def _start(name: str, arguments: list[str], passed: int, stdin: bool, output: in
         stderr=output,
         cwd="/",
         env=own_environment(),
-        pass_fds=[passed],
+        pass_fds=[passed, *(inheritable_descriptors() if stdin else ())],
         start_new_session=True,
     )
     _children.add(child)
+    _lift_limits(child.pid)
     return child.pid
 
 
@@ -77,7 +98,8 @@ def await_arguments(line: int) -> list[str]:
 def spawn(name: str, arguments: list[str], *, log: Path, lock: int, stdin: bool = False) -> int:
     """Run a worker in its own session and hand it `lock`, whose number is its last argument.
 
-    Handing the lock over leaves no moment in which the child is starting but looks dead.
+    Handing the lock over leaves no moment in which the child is starting but looks dead. With
+    `stdin` it gets our standard input, and whatever other descriptors we inherited.
     """
     try:
         with open(log, "ab", opener=private_opener) as output:

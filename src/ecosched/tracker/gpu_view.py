@@ -7,7 +7,6 @@ and Ray call int() on them.
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 
 from ecosched.tracker.launch import Launch
@@ -35,7 +34,6 @@ _OVERRIDES_IN_SHELL = (
     rf"""(?m)^[^#\n]*(\b{VARIABLE}=["']?\d|\bunset {VARIABLE}|--gpu[_-]ids[= ]\d"""
     r"|\bdeepspeed\s.*--(num_gpus|include|exclude)\b)"
 )
-_SCRIPT_BYTES = 1_000_000
 
 
 @cache
@@ -94,15 +92,9 @@ def showing(uuids: Sequence[str], environment: Mapping[str, str]) -> dict[str, s
 
 def _overrides(launch: Launch) -> bool:
     """By its text, since a variable that a process sets for itself cannot be seen from outside."""
-    script = ""
-    with suppress(OSError), open(launch.script or "", errors="replace") as file:
-        script = file.read(_SCRIPT_BYTES)
-    command = " ".join(launch.argv)
-    shell = command if (launch.script or "").endswith(".py") else f"{command}\n{script}"
-    return bool(
-        re.search(_OVERRIDES_IN_PYTHON, f"{command}\n{script}")
-        or re.search(_OVERRIDES_IN_SHELL, shell)
-    )
+    text, is_python = launch.text(), (launch.script or "").endswith(".py")
+    shell = " ".join(launch.argv) if is_python else text  # a docstring may show such a command
+    return bool(re.search(_OVERRIDES_IN_PYTHON, text) or re.search(_OVERRIDES_IN_SHELL, shell))
 
 
 def use_of(launch: Launch, meters: MeterState) -> GpuUse | None:

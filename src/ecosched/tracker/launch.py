@@ -2,10 +2,8 @@
 
 import os
 import re
-import resource
 import shlex
 import shutil
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -13,7 +11,9 @@ from pathlib import Path
 
 from ecosched.errors import InputError
 from ecosched.system import atomic
+from ecosched.tracker.inheritance import Inheritance
 from ecosched.tracker.progress.hook_folder import without_hook
+from ecosched.tracker.records import from_stored
 
 _INTERPRETERS = {
     ".py": ("python3", "python"),
@@ -24,38 +24,35 @@ _INTERPRETERS = {
     ".pl": ("perl",),
     ".rb": ("ruby",),
 }
-_ASKING_FOR_UMASK = threading.Lock()
+_SCRIPT_BYTES = 1_000_000
 _INTERPRETER_NAME = re.compile(r"python[\d.]*|bash|sh|Rscript|julia|node|perl|ruby")
 
 
 @dataclass(frozen=True)
-class Launch:
+class Launch(Inheritance):
     argv: list[str]
     directory: str
     environment: dict[str, str]
     script: str | None = None
-    umask: int = 0o022
-    open_files: int | None = None
-    cpu_ids: list[int] | None = None
+    has_stdin: bool = False  # kept in `stdin_beside` the file that holds this
 
     def save(self, path: Path) -> None:
         atomic.write_json(path, asdict(self))
 
     @classmethod
     def load(cls, path: Path) -> "Launch | None":
-        stored = atomic.read_json(path)
-        return cls(**stored) if stored else None
+        return from_stored(cls, atomic.read_json(path) or None)
 
-    def apply_limits(self) -> None:
-        """Call in the job's own process, which would otherwise inherit the daemon's."""
-        os.umask(self.umask)
-        if self.open_files:
-            with suppress(ValueError, OSError):
-                hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-                resource.setrlimit(resource.RLIMIT_NOFILE, (self.open_files, hard))
-        if self.cpu_ids:
-            with suppress(OSError):
-                os.sched_setaffinity(0, self.cpu_ids)
+    def text(self) -> str:
+        """The command, and then its script, for a look at what the job means to do."""
+        script = ""
+        with suppress(OSError), open(self.script or "", errors="replace") as file:
+            script = file.read(_SCRIPT_BYTES)
+        return f"{' '.join(self.argv)}\n{script}"
+
+
+def stdin_beside(launch_file: Path) -> Path:
+    return launch_file.with_name("stdin")
 
 
 @dataclass(frozen=True)
@@ -64,9 +61,7 @@ class Surroundings:
 
     directory: str
     environment: dict[str, str] = field(repr=False)
-    umask: int = 0o022
-    open_files: int | None = None
-    cpu_ids: list[int] | None = None
+    inheritance: Inheritance = field(default_factory=Inheritance)
 
     @classmethod
     def capture(
@@ -77,19 +72,14 @@ class Surroundings:
         if not os.path.isdir(directory):
             raise InputError(f"{directory} is not a folder.", "Give the one to run the job in.")
         moved = {} if cwd is None else {"PWD": directory}
-        return cls(
-            directory,
-            without_hook({**os.environ, **moved, **(env or {})}),
-            _umask(),
-            resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-            sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
-        )
+        environment = without_hook({**os.environ, **moved, **(env or {})})
+        return cls(directory, environment, Inheritance.of_this_process())
 
     def launch(self, command: Sequence[str]) -> Launch:
         """Resolve a command as a shell here would, failing now rather than at night."""
         argv = self._resolve(list(command))
-        limits = self.umask, self.open_files, self.cpu_ids
-        return Launch(argv, self.directory, self.environment, self._script(argv), *limits)
+        script, inherited = self._script(argv), vars(self.inheritance)
+        return Launch(argv, self.directory, self.environment, script, **inherited)
 
     def unresolved(self, command: Sequence[str]) -> Launch:
         """For a job that another machine will resolve."""
@@ -162,15 +152,6 @@ class Surroundings:
             return os.path.realpath(argv[0])
         named = filter(os.path.isfile, map(self.path, filter(names_a_script, argv[1:])))
         return next(map(os.path.realpath, named), None)
-
-
-def _umask() -> int:
-    """Asking sets it, which other threads would feel. Linux can tell without that."""
-    with suppress(OSError, IndexError):
-        return int(Path("/proc/self/status").read_bytes().split(b"\nUmask:")[1].split()[0], 8)
-    with _ASKING_FOR_UMASK:
-        os.umask(umask := os.umask(0o077))
-    return umask
 
 
 def names_a_script(word: str) -> bool:

@@ -33,7 +33,7 @@ def _size_bytes(path: Path) -> int:
 
 def _disposable(store: Store, job: Job, in_use: set[str | None]) -> Iterator[Path]:
     folder = store.folder(job)
-    yield folder.launch_file
+    yield from (folder.launch_file, folder.stdin_file)
     # A run that was cut short may also have left links and folders that are nowhere else.
     cut_short = job.outcome != Outcome.SUCCEEDED and job.started_at
     spared = job.captured.snapshot_of or job.key in in_use or cut_short

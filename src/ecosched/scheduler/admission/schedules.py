@@ -6,7 +6,7 @@ That job's row is added, and the schedule moved on, in one transaction: one job 
 from dataclasses import replace
 
 from ecosched.formats import times
-from ecosched.scheduler.admission import estimates, history
+from ecosched.scheduler.admission import carrying, estimates, history
 from ecosched.scheduler.jobs import transitions
 from ecosched.scheduler.jobs.job import Job, Outcome, State
 from ecosched.scheduler.jobs.records import Siting
@@ -87,5 +87,6 @@ def _job_for(store: Store, schedule: Job, deadline: float, due: float, now: floa
     atomic.make_private_dir(folder.path)
     if source.launch_file.exists():  # without it the run fails, and says why
         atomic.write_text(folder.launch_file, source.launch_file.read_text())
+        carrying.share_stdin(source.launch_file, folder.launch_file)
     source.copy_rows_to(folder)
     return job

@@ -12,7 +12,7 @@ from ecosched.data.grid import Grid
 from ecosched.data.sources import forbids_network
 from ecosched.errors import InputError
 from ecosched.formats import times
-from ecosched.scheduler.admission import estimates, history
+from ecosched.scheduler.admission import carrying, estimates, history
 from ecosched.scheduler.backends.far import directives
 from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.jobs import dependencies, transitions
@@ -68,6 +68,8 @@ class Admission:
         now, home, sites = time.time(), self._store.home, spec.sites or (LOCAL,)
         check_window(spec.not_before, spec.deadline, now)
         dependencies.check(self._store, spec.after)
+        if kind in _PILOTED:
+            carrying.refuse_descriptors(spec.command)
         captured = self._capture(spec, around, LOCAL in sites)
         for site in sites:
             self._backends.get(site).check(spec, captured)
@@ -130,6 +132,8 @@ class Admission:
 
     def _recalled(self, job: Job, launch: Launch) -> Job:
         """Spare a job its pilot if it has run before, with the same command and files."""
+        if job.spec.stdin:  # its input is new each time
+            return job
         job, spec = replace(job, fingerprint=history.fingerprint(job, launch)), job.spec
         if job.state != State.PILOTING or spec.always_pilot or spec.pilot_each:
             return job
@@ -187,7 +191,9 @@ class Admission:
             captured = replace(
                 captured, pilot=isolation.choose(launch, pilot) if runs_here else pilot
             )
-        launch.save(folder.launch_file)
+        if job.spec.stdin:
+            carrying.keep_stdin(folder.launch_file)
+        replace(launch, has_stdin=job.spec.stdin).save(folder.launch_file)
         return replace(job, captured=captured)
 
     def start_at_once(self, job: Job) -> Job:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.admission import history
+from ecosched.scheduler.admission import carrying, history
 from ecosched.scheduler.admission.points import Point
 from ecosched.scheduler.admission.submission import Admission, Draft
 from ecosched.scheduler.jobs import dependencies, transitions
@@ -69,6 +69,7 @@ def prepare(
         launch.save(folder.launch_file)
         if job.key != first.key:
             store.folder(first).copy_rows_to(folder)
+            carrying.share_stdin(store.folder(first).launch_file, folder.launch_file)
 
     try:
         with ThreadPoolExecutor(_WRITERS) as pool:

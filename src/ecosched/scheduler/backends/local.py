@@ -8,13 +8,14 @@ from ecosched import config
 from ecosched.errors import InputError
 from ecosched.formats import hours, times, units
 from ecosched.scheduler.backends import gpus as gpu_choice
+from ecosched.scheduler.backends import starters
 from ecosched.scheduler.backends.backend import Backend, Seen, run_spec
 from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import Captured, Share
 from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.scheduler.jobs.store import Store
 from ecosched.scheduler.planning.model import Capacity
-from ecosched.system import atomic, locks, workers
+from ecosched.system import atomic, locks
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.meters import hardware, nvidia
 from ecosched.tracker.processes import marked_processes
@@ -92,7 +93,7 @@ class LocalBackend(Backend):
         settings, available = self._settings(), None
         if text := settings.available_hours:
             available = hours.parse(text, "available_hours", times.zone_named(self._hours_zone()))
-        cpus, memory_gb = hardware.usable_cpus(), hardware.memory_bytes() / 1e9
+        cpus, memory_gb = hardware.usable_cpus(), hardware.usable_memory_bytes() / 1e9
         return Capacity(
             min(cpus, settings.max_cpus or cpus),
             len(gpus := self.gpus),
@@ -163,14 +164,5 @@ class LocalBackend(Backend):
                 return
             if abs(time.time() - starts.st_mtime) < _SLOW_START_EVERY_S:
                 return
-        if (lock := locks.try_lock(run.lock)) is None:
-            return
-        try:
-            log = run.supervisor_log
-            workers.spawn(
-                "tracker.supervisor", [str(run.path)], log=log, lock=lock, stdin=foreground
-            )
-        except OSError as error:
-            atomic.write_text(run.supervisor_log, f"{error.strerror}: {error.filename}\n")
-        with open(run.starts_file, "ab", opener=atomic.private_opener) as file:
-            file.write(b".")
+        if foreground or self._in_service or not starters.hand_over(self._store.home, run):
+            starters.start_supervisor(run, foreground)

@@ -57,6 +57,9 @@ class RemoteBackend(Backend):
         site, first = self.site, next(iter(spec.command), "")
         if os.path.basename(first) == "sbatch":
             raise InputError("ecosched calls sbatch itself.", "Leave it out, and name the script.")
+        if spec.stdin:
+            remedy = "Save it in the project, and submit: sh -c 'COMMAND < FILE'"
+            raise InputError("Input kept with --stdin is not sent to sites.", remedy)
         # The site resolves the command, so little can be checked.
         around = Surroundings(captured.directory, {})
         if names_a_script(first) and not (

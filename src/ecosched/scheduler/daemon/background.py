@@ -10,9 +10,11 @@ from pathlib import Path
 
 from ecosched.data.sources import forbids_network
 from ecosched.errors import EcoschedError
+from ecosched.scheduler.backends.starters import daemon_reach
 from ecosched.scheduler.jobs.job import Job, Kind, with_alternatives
 from ecosched.system import atomic, locks, workers
 from ecosched.system.home import Home
+from ecosched.tracker.inheritance import Reach
 from ecosched.tracker.processes import Identity
 
 _PATIENCE_S = 30.0
@@ -67,6 +69,16 @@ def stop(home: Home) -> None:
                 f"The daemon (pid {identity.pid}) did not stop.", f"See {home.daemon_log}"
             )
         time.sleep(0.02)
+
+
+def replace_if_confined(home: Home) -> None:
+    """A daemon cannot give jobs more than its shell had, so one from a freer shell takes over."""
+    if not (theirs := daemon_reach(home)) or locks.is_locked(home.service_lock):
+        return
+    if (ours := Reach.of(os.getpid())).covers(theirs) and not theirs.covers(ours):
+        with suppress(EcoschedError):
+            stop(home)
+        ensure_running(home)
 
 
 def with_live_figures(jobs: Sequence[Job]) -> list[Job]:

@@ -103,7 +103,7 @@ def cancel(queue: Queue, job_id: int) -> None:
                 ending = transitions.ended(each, Outcome.CANCELLED, reason, time.time())
                 store.apply(transitions.stop_asked(each) if each.active_run else ending)
         if job.kind == Kind.SCHEDULE:
-            store.folder(job).launch_file.unlink(missing_ok=True)
+            store.folder(job).forget_launch()
 
 
 def retry(queue: Queue, job_id: int, given: Mapping[str, object]) -> None:

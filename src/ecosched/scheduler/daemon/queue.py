@@ -209,7 +209,7 @@ class Queue:
         if after.state == State.PILOTING:  # the next site's pilot needs the name
             folder.run(job.active_run).path.rename(folder.path / f"pilot@{job.attempt}@{job.site}")
         if after.outcome == Outcome.SUCCEEDED:
-            folder.launch_file.unlink(missing_ok=True)
+            folder.forget_launch()
 
     def _reconcile(self, may_replan: bool = True) -> list[Action]:
         jobs: Sequence[Job] = self._at_hand()

@@ -13,6 +13,7 @@ from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.system import atomic
 from ecosched.system.atomic import Stamp, stamp_of
 from ecosched.system.home import Home
+from ecosched.tracker.launch import stdin_beside
 from ecosched.tracker.run.folder import RunDir, next_part
 
 
@@ -45,6 +46,14 @@ class JobFolder:
     def launch_file(self) -> Path:
         """Holds the environment, so may hold secrets."""
         return self.path / "launch.json"
+
+    @property
+    def stdin_file(self) -> Path:
+        return stdin_beside(self.launch_file)
+
+    def forget_launch(self) -> None:
+        self.launch_file.unlink(missing_ok=True)
+        self.stdin_file.unlink(missing_ok=True)
 
     @property
     def intensity_file(self) -> Path:

@@ -141,6 +141,7 @@ class JobSpec:
         "--sweep-max-energy", numbers.parse_kwh, "ENERGY", "An energy budget for a whole sweep.",
         unit="kWh", only=_SUBMIT)
     snapshot: bool = switch("--snapshot", "Run a copy of the files as they are now.", _SUBMIT)
+    stdin: bool = switch("--stdin", "Read standard input now, and keep it for the job.", _PLANNED)
 
     sites: tuple[str, ...] = option(
         "--site", parse_text, "NAME", "Where it may run. Repeat it to have us choose.", many=True,

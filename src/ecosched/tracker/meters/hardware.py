@@ -204,7 +204,30 @@ def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def usable_cpus() -> int:
+@cache
+def _cgroups(controller: str, root: Path) -> list[Path]:
+    """This process's and all above it, since each one's limit binds. In version 1 and 2 alike."""
+    tops = {root / "sys/fs/cgroup": "/", root / "sys/fs/cgroup" / controller: "/"}
+    with suppress(OSError, ValueError):
+        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                tops[root / "sys/fs/cgroup" / (controllers and controller)] = path
+    inside = [(top, Path(path.lstrip("/"))) for top, path in tops.items()]
+    return [top / part for top, own in inside for part in (own, *own.parents)]
+
+
+def usable_memory_bytes(root: Path = Path("/")) -> int:
+    """The machine's, or less where a container or a cgroup sets a limit."""
+    limits_bytes = [memory_bytes()]
+    for group in _cgroups("memory", root):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # "max" is no limit
+                limits_bytes.append(int((group / name).read_text()))
+    return min(limits_bytes)
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
     """The machine's CPUs, less what a container or a cpuset withholds."""
     count = os.cpu_count()
     if hasattr(os, "sched_getaffinity"):
@@ -215,10 +238,9 @@ def usable_cpus() -> int:
         count = len(os.sched_getaffinity(0))
         with suppress(OSError):
             os.sched_setaffinity(0, own)
-    cgroup = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
-            if quota > 0:
-                return min(count or 1, math.ceil(quota / period))
+    for group in _cgroups("cpu", root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                count = min(count or 1, math.ceil(quota / period)) if quota > 0 else count
     return count or 1

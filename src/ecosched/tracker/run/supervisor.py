@@ -14,15 +14,17 @@ import signal
 import subprocess
 import time
 from bisect import bisect_right
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from ecosched.errors import EcoschedError
 from ecosched.formats import units
-from ecosched.system import atomic
+from ecosched.system import atomic, workers
 from ecosched.tracker import gpu_view, processes
-from ecosched.tracker.launch import Launch
+from ecosched.tracker.inheritance import Reach
+from ecosched.tracker.launch import Launch, stdin_beside
 from ecosched.tracker.processes import Identity, ProcessTree
 from ecosched.tracker.progress import pilot
 from ecosched.tracker.progress.hook_folder import HookFolder
@@ -58,7 +60,7 @@ class Spending:
 
 
 def _start_job(
-    run: RunDir, spec: RunSpec, cleanup: ExitStack, notes: list[str]
+    run: RunDir, spec: RunSpec, cleanup: ExitStack, notes: list[str], passed: list[int]
 ) -> tuple[subprocess.Popen[bytes], PilotWatch | None, Launch]:
     launch = Launch.load(Path(spec.launch_file))
     if not launch:
@@ -66,6 +68,11 @@ def _start_job(
     if not os.path.isdir(launch.directory):
         raise EcoschedError(f"its working directory, {launch.directory}, is gone")
     os.umask(launch.umask)
+    launch.widen_own_reach()
+    with suppress(OSError):
+        notes += launch.warnings(Reach.of(os.getpid()))
+    kept = stdin_beside(Path(spec.launch_file))
+    stdin = cleanup.enter_context(kept.open("rb")) if launch.has_stdin else None
     extra = {processes.RUN_MARKER: str(run.path)}
     if spec.job_id:
         extra["ECOSCHED_JOB_ID"] = str(spec.job_id)
@@ -102,24 +109,29 @@ def _start_job(
         except OSError as error:
             os.write(2, f"ecosched could not isolate the pilot: {error}\n".encode())
             os._exit(126)
-        launch.apply_limits()
+        launch.apply()
 
     processes.keep_orphans()
     job = subprocess.Popen(
         launch.argv,
         cwd=launch.directory,
         env=environment,
+        stdin=stdin,
         stdout=output,
         stderr=errors,
         start_new_session=True,
         preexec_fn=prepare,
+        pass_fds=passed,
     )
+    for descriptor in passed:  # a pipe's other end must feel it when the job closes this one
+        os.close(descriptor)
     return job, watch, replace(launch, environment=environment)
 
 
 class Supervisor:
-    def __init__(self, run: RunDir) -> None:
-        self._run = run
+    def __init__(self, run: RunDir, passed: Sequence[int] = ()) -> None:
+        """`passed` are descriptors that the job is to inherit."""
+        self._run, self._passed = run, list(passed)
         self._spec = run.spec()
         os.chdir(run.path)  # which tells where it is, should the state folder be moved
         self._tree = ProcessTree()
@@ -137,7 +149,7 @@ class Supervisor:
         self._wake, wake_writer = os.pipe()
         os.set_blocking(wake_writer, False)
         signal.set_wakeup_fd(wake_writer, warn_on_full_buffer=False)
-        # Handlers, unlike an ignored signal, do not pass to the job.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
         for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
             signal.signal(number, lambda *_: None)
         with suppress(OSError):
@@ -159,7 +171,7 @@ class Supervisor:
             return RunResult("cancelled", time.time())
         with ExitStack() as cleanup:
             try:
-                started = _start_job(self._run, self._spec, cleanup, self._notes)
+                started = _start_job(self._run, self._spec, cleanup, self._notes, self._passed)
             except (OSError, subprocess.SubprocessError, EcoschedError) as error:
                 return RunResult("not_started", time.time(), detail=self._explain(error))
             self._job, self._pilot, launch = started
@@ -339,7 +351,7 @@ def main(path: str, lock: str) -> None:
     os.set_inheritable(int(lock), False)
     run = RunDir(Path(path))
     if not run.result():
-        keep_result(run, Supervisor(run).supervise())
+        keep_result(run, Supervisor(run, workers.inheritable_descriptors()).supervise())
 
 
 def keep_result(run: RunDir, result: RunResult) -> None:
