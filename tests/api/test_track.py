@@ -127,7 +127,9 @@ def test_the_training_outlives_its_meter(user):
     source = """
         import psutil
         with ecosched.track(epochs=3) as run:
-            psutil.Process().children()[0].kill()
+            ours = ["api.meter", str(os.getpid())]
+            listed = psutil.process_iter(["cmdline"])
+            next(p for p in listed if (p.info["cmdline"] or [])[-2:] == ours).kill()
             done = list(run.epochs())
         show(done, run.actual)
     """
@@ -161,3 +163,41 @@ def test_bad_settings_fail_before_the_work_and_a_bad_store_does_not(user):
     assert "Germany" in region
     assert "whole number" in epochs
     assert (job_id, measured) == (None, True)
+
+
+@pytest.mark.slow
+def test_nested_blocks_count_once_and_leave_the_program_no_child_to_wait_for(user):
+    source = """
+        with ecosched.track(name="outer") as outer:
+            began = sum(os.times()[:4])
+            with ecosched.track(name="inner") as inner:
+                burn(0.3)
+                if not os.fork():
+                    with ecosched.track(name="forked"): burn(0.2)
+                    os._exit(0)
+                try:
+                    while True: os.wait()
+                except ChildProcessError: pass
+            truth = sum(os.times()[:4]) - began
+        show(inner.id, inner.actual.cpu_s, outer.actual.cpu_s, truth)
+    """
+    inner_id, inner_s, outer_s, truth_s = shown(user, source)
+    assert inner_id is None
+    assert 0.49 < inner_s <= outer_s == pytest.approx(truth_s, abs=0.06)
+    assert [job["name"] for job in user.all_jobs()] == ["outer"]
+
+
+@pytest.mark.slow
+def test_a_block_that_outlives_the_one_around_it_stores_the_rest(user):
+    source = """
+        first, second = ecosched.track(name="a").start(), ecosched.track(name="b").start()
+        burn(0.3)
+        first.stop()
+        second.actual
+        burn(0.2)
+        second.stop()
+        show(second.actual.cpu_s)
+    """
+    assert shown(user, source) == [pytest.approx(0.5, abs=0.05)]
+    stored = {job["name"]: job["actual"]["cpu_s"] for job in user.all_jobs()}
+    assert stored == pytest.approx({"a": 0.3, "b": 0.2}, abs=0.05)

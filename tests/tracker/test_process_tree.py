@@ -3,11 +3,12 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 from support.user import eventually
 
 from ecosched.tracker import readings
-from ecosched.tracker.processes import ProcessTree
+from ecosched.tracker.processes import Identity, ProcessTree
 from ecosched.tracker.readings import TaskClock
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process accounts")
@@ -145,3 +146,16 @@ def test_a_tree_without_proc(start, monkeypatch):
     eventually(lambda: tree.usage().pids == {root.pid})
     assert 0.18 < tree.usage().cpu_s < 0.35
     assert os.getpid() not in tree.usage().pids
+
+
+def test_a_corrected_clock_does_not_make_a_process_new(start, monkeypatch):
+    """As on macOS, where psutil moves create_time() with the clock."""
+    monkeypatch.setattr(readings, "HAS_PROC", False)
+    root = start("input()\nwhile time.process_time() < 0.2: pass\nprint()\nsys.stdin.read()")
+    step(root)
+    tree, identity = ProcessTree(root=root.pid), Identity.of(root.pid)
+    before_s = tree.usage().cpu_s
+    monkeypatch.setattr(psutil.Process, "create_time", lambda self: 1234.5)
+    assert [process.pid for process in tree.alive()] == [root.pid]
+    assert tree.usage().cpu_s == pytest.approx(before_s, abs=0.02)
+    assert identity.find()

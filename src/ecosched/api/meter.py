@@ -16,6 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
+
 from ecosched.api.figures import Actual, Predicted
 from ecosched.api.session import Session
 from ecosched.data.series import Series
@@ -36,7 +38,7 @@ from ecosched.tracker.progress import hook_folder
 from ecosched.tracker.progress.estimate import estimate_run
 from ecosched.tracker.progress.reader import Progress
 from ecosched.tracker.records import Ending, RunResult, Sample
-from ecosched.tracker.run.folder import Status
+from ecosched.tracker.run.folder import RunDir, Status
 from ecosched.tracker.run.recorder import Recorder
 
 _PREDICTING_EPOCHS = 3
@@ -132,12 +134,15 @@ class Meter:
     def __init__(self, pid: int, cleanup: ExitStack) -> None:
         self._pid, self._cleanup = pid, cleanup
         self.running = False
+        self._outer: RunDir | None = None  # a block that counts this process already
+        self._rest: Meter | None = None  # which stores what is left once that has ended
 
     def start(self, command: list[str], **given: object) -> dict[str, Any]:
         home, warnings, job = Home.find(), [], None
+        self._asked = command, given
         if RUN_MARKER not in os.environ:  # or else the job around this block is on record already
             try:
-                job = self._register(home, command, given)
+                job = self._register_unless_nested(home)
             except InputError:
                 raise
             except (EcoschedError, OSError) as error:
@@ -153,6 +158,28 @@ class Meter:
         self.running = True
         return {"id": stored_id, "warnings": warnings}
 
+    def _register_unless_nested(self, home: Home) -> Job | None:
+        lineage = [self._pid, *(parent.pid for parent in psutil.Process(self._pid).parents())]
+        store = Session(home).store
+        with locks.holding(atomic.make_private_dir(home.state) / "tracking.lock"):
+            for job in (*store.unstored().values(), *store.started()):
+                run = store.folder(job).run()
+                counts_us = atomic.read_json(run.tracked_file) in lineage
+                if counts_us and run.is_supervised() and not run.result():
+                    self._outer = run
+                    return None
+            return self._register(home, *self._asked)
+
+    def _store_the_rest(self) -> None:
+        """Blocks in threads may overlap without nesting."""
+        if self._outer and not (self._outer.is_supervised() and not self._outer.result()):
+            self._outer, rest = None, Meter(self._pid, self._cleanup)
+            with suppress(EcoschedError):
+                rest.start(self._asked[0], **self._asked[1])
+                self._rest = rest
+        if self._rest:
+            self._rest.read()
+
     def _register(self, home: Home, command: list[str], given: dict[str, object]) -> Job:
         session = self._session = Session(home)
         admission = Admission(session.store, session.backends, session.settings())
@@ -162,10 +189,12 @@ class Meter:
         atomic.make_private_dir(self._run.path)
         locks.try_lock(self._run.lock)  # held until this process exits
         self._run.claim()
+        atomic.write_json(self._run.tracked_file, self._pid, durable=False)
         return session.latest(admission.start_at_once(job))
 
     def read(self) -> dict[str, Any]:
         self._tally.add(self._recorder.sample())
+        self._store_the_rest()
         return {"actual": astuple(self._tally.actual(self._recorder.methods))}
 
     def end_epoch(self) -> dict[str, Any]:
@@ -209,6 +238,8 @@ class Meter:
         self._conclude(RunResult("lost", self._recorder.last.time))
 
     def _conclude(self, result: RunResult) -> None:
+        if self._rest:
+            self._rest._conclude(replace(result, finished_at=time.time()))
         with suppress(EcoschedError, OSError):  # any later command concludes it
             self._run.write_result(result)
             self._session.advance()
@@ -234,8 +265,10 @@ def main(pid: str) -> None:
                 if not (chunk := os.read(0, 65536)):
                     break
                 *lines, pending = (pending + chunk).split(b"\n")
-                for line in lines:
+                for line in filter(None, lines):
                     _answer(meter, line)
+                if not all(lines):  # the program's farewell
+                    break
             elif not program.find():  # a forked child may still hold the pipe open
                 break
             elif meter.running:

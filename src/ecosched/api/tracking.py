@@ -25,6 +25,8 @@ from ecosched.system import workers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOTHING = Figures(0.0, 0.0, 0.0)
+# No child of the program, which may wait until it has none left, and is charged for those it has.
+_AS_ORPHAN = 'exec 3<&0; "$@" <&3 3<&- &'
 
 
 class Link:
@@ -34,12 +36,13 @@ class Link:
         self._lock = threading.Lock()
         self._asked = 0
         self._process = subprocess.Popen(
-            [*workers.command("api.meter"), str(os.getpid())],
+            ["/bin/sh", "-c", _AS_ORPHAN, "sh", *workers.command("api.meter"), str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=workers.own_environment(),
             start_new_session=True,  # Ctrl-C is the program's to handle
         )
+        self._process.wait()
 
     def ask(self, verb: str, **arguments: Any) -> dict[str, Any]:
         requests, replies = self._process.stdin, self._process.stdout
@@ -60,9 +63,8 @@ class Link:
         return reply
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._process.terminate()
-            self._process.communicate()
+        with suppress(OSError):  # an empty line, since a fork may keep the pipe open
+            self._process.communicate(b"\n")
 
 
 class TrackedRun:

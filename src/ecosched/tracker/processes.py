@@ -33,10 +33,10 @@ class Identity:
 
     @classmethod
     def of(cls, pid: int) -> "Identity":
-        if sys.platform != "linux":
+        if not readings.HAS_PROC:
             import psutil
 
-            return cls(pid, "", psutil.Process(pid).create_time())
+            return cls(pid, "", readings.birth_mark(psutil.Process(pid)))
         # Clock ticks since boot: unlike create_time(), a clock change does not move them.
         ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
         return cls(pid, Path("/proc/sys/kernel/random/boot_id").read_text().strip(), int(ticks))
@@ -46,7 +46,10 @@ class Identity:
 
         with suppress(OSError, psutil.Error):
             process = psutil.Process(self.pid)
-            if Identity.of(self.pid) == self and process.status() != psutil.STATUS_ZOMBIE:
+            as_released = not self.boot_id and self.start == process.create_time()
+            if (
+                as_released or Identity.of(self.pid) == self
+            ) and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
 

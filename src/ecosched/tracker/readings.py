@@ -12,7 +12,10 @@ import time
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import psutil
 
 _PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241, "riscv64": 241, "ppc64le": 319}
 _SOFTWARE, _TASK_CLOCK, _CLOSE_ON_EXEC = 1, 1, 8
@@ -119,6 +122,11 @@ def read_process(pid: int, clock_s: float | None) -> Reading | None:
         return None
 
 
+def birth_mark(process: "psutil.Process") -> float:
+    """Tells it from others of its pid. Unlike create_time(), it stays when the clock is set."""
+    return float(hash(process) % 2**52)
+
+
 def _read_with_psutil(pid: int) -> Reading | None:
     import psutil
 
@@ -129,7 +137,7 @@ def _read_with_psutil(pid: int) -> Reading | None:
             cpu_s, resident_bytes = 0.0, 0
             with suppress(psutil.AccessDenied, psutil.ZombieProcess):
                 cpu_s, resident_bytes = sum(process.cpu_times()[:2]), process.memory_info().rss
-            return Reading(process.ppid(), process.create_time(), ended, cpu_s, resident_bytes)
+            return Reading(process.ppid(), birth_mark(process), ended, cpu_s, resident_bytes)
     except psutil.Error:
         return None
 

@@ -37,6 +37,7 @@ def test_the_launchd_agent_spares_running_jobs(tmp_path):
     agent = plistlib.loads(service.Launchd(Home(tmp_path / "<a>", tmp_path)).text().encode())
     assert agent["ProgramArguments"][-2] == str(tmp_path / "<a>")
     assert (agent["RunAtLoad"], agent["AbandonProcessGroup"]) == (True, True)
+    assert "~/Documents" in service.Launchd(Home(tmp_path, tmp_path)).caveat()
 
 
 @pytest.mark.slow

@@ -31,6 +31,11 @@ def test_find_cpu(brand, model):
     assert getattr(find_cpu(brand), "model", None) == model
 
 
+@pytest.mark.parametrize(("part", "watts"), [("i5-1335U", 15), ("i7-1270P", 28), ("i5-12400T", 35)])
+def test_a_cpu_has_its_base_power_and_not_its_turbo(part, watts):
+    assert find_cpu(f"13th Gen Intel(R) Core(TM) {part}").tdp_w == watts
+
+
 def test_real_brand_strings(shared_data):
     with open(shared_data / "hardware/cpu_brands.csv", newline="") as file:
         rows = list(csv.DictReader(file))

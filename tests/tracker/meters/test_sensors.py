@@ -71,7 +71,7 @@ SOCKETS = {"0": "package-0", "0:0": "core", "0:1": "dram", "a": "package-1", "a:
     ("zones", "joules"),
     [
         (SOCKETS | {"2": "psys", "-mmio:0": "package-0"}, (10, 2)),
-        ({"0": "package-0-die-0", "1": "package-0-die-1", "0:0": "uncore"}, (10, None)),
+        ({"0": "package-0-die-0", "1": "package-0-die-1", "0:0": "uncore"}, (5, None)),
         ({"0": "psys", "0:0": "dram"}, (5, None)),
         ({"-mmio:0": "package-0"}, (5, None)),
     ],
@@ -84,6 +84,16 @@ def test_rapl_counts_each_joule_once(tmp_path, zones, joules):
     for folder, name in folders.items():
         zone(tmp_path, folder, name, 1_000_000 if name == "dram" else 5_000_000)
     assert counters.read() == joules
+
+
+def test_dies_with_counters_of_their_own_add_up_and_mirrors_count_once_a_socket(tmp_path):
+    names = ["0-die-0", "0-die-1", "1-die-0", "1-die-1"]
+    for readings_j in ([0, 0, 0, 0], [5, 5.01, 5, 3]):
+        for index, (name, joules) in enumerate(zip(names, readings_j, strict=True)):
+            zone(tmp_path, f"intel-rapl:{index}", f"package-{name}", int(joules * 1e6))
+        if not any(readings_j):
+            counters = rapl.Rapl(tmp_path / "class/powercap")
+    assert counters.read() == (13, None)
 
 
 @pytest.mark.parametrize(

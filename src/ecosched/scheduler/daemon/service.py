@@ -140,7 +140,12 @@ class Launchd:
         _answers("launchctl", "bootout", f"{self._domain}/{self._label}")
 
     def caveat(self) -> str | None:
-        return "It runs while you are logged in, so after a reboot jobs wait for your login."
+        return (
+            "It runs while you are logged in, so after a reboot jobs wait for your login. macOS "
+            "may deny its jobs ~/Documents, ~/Desktop, ~/Downloads, iCloud Drive and other disks. "
+            "Keep projects elsewhere, or in System Settings, under Privacy & Security, give Full "
+            f"Disk Access to {os.path.realpath(sys.executable)}"
+        )
 
 
 def for_this_system(home: Home) -> Systemd | Launchd:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ecosched.tracker.readings import read_bytes
 
 _PLAUSIBLE_W = 2000  # a counter that was reset looks like one that wrapped, but for this
+_MIRROR_UJ = 500_000  # of a range of some 65 kJ, so two counters are seldom this near by chance
 _LONGEST_GAP_S = 100  # beyond it, a counter may have wrapped twice
 
 
@@ -14,9 +15,20 @@ class _Counter:
     def __init__(self, zone: Path) -> None:
         self._file = str(zone / "energy_uj")
         self._last_uj = int(read_bytes(self._file))
+        package, is_die, _ = read_bytes(str(zone / "name")).partition(b"-die-")
+        self._die_of = package if is_die else None
         self._range_uj: int | None = None
         with suppress(OSError, ValueError):
             self._range_uj = int((zone / "max_energy_range_uj").read_text())
+
+    def mirrors(self, earlier: "_Counter") -> bool:
+        """AMD's Zen 1 and 2 show the package's one counter under each die. Ask after `joules`."""
+        if not self._die_of or self._die_of != earlier._die_of:
+            return False
+        with suppress(OSError, ValueError):  # however long we were held up between the readings
+            now_uj = int(read_bytes(earlier._file))
+            return earlier._last_uj - _MIRROR_UJ <= self._last_uj <= now_uj + _MIRROR_UJ
+        return False
 
     def joules(self) -> float | None:
         """Since the last call; None where that cannot be known."""
@@ -36,6 +48,8 @@ class _Counter:
 
 def _total(counters: list[_Counter], span_s: float) -> float | None:
     readings = [counter.joules() for counter in counters]
+    is_copy = [any(map(counter.mirrors, counters[:n])) for n, counter in enumerate(counters)]
+    readings = [joules for joules, copy in zip(readings, is_copy, strict=True) if not copy]
     ceiling_j = _PLAUSIBLE_W * max(span_s, 1)
     known = [joules for joules in readings if joules is not None and joules <= ceiling_j]
     if not readings or len(known) < len(readings) or span_s > _LONGEST_GAP_S:

@@ -53,6 +53,7 @@ class RunDir:
         self.lock = path / "lock"
         self.claim_file = path / "claim"
         self.process_file = path / "process.json"
+        self.tracked_file = path / "tracked.json"  # the pid of a program under `track()`
         self.supervisor_file = path / "supervisor.json"
         self.samples_file = path / "samples.csv"
         self.meters_file = path / "meters.json"
