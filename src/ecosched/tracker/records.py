@@ -53,6 +53,15 @@ class GpuUse:
 
 
 @dataclass(frozen=True)
+class Predecessor:
+    """An earlier job of a chain, whose results a snapshot must not hide."""
+
+    started_at: float
+    finished_at: float
+    snapshot_key: str | None
+
+
+@dataclass(frozen=True)
 class RunSpec:
     launch_file: str
     gpus: list[str] = field(default_factory=list)
@@ -60,6 +69,7 @@ class RunSpec:
     visible_gpus: str | None = None  # the UUIDs that it is to see; None leaves it as submitted
     foreground: bool = False
     snapshot: str | None = None
+    chain: list[Predecessor] = field(default_factory=list)
     pilot: PilotSpec | None = None
     progress: ProgressSpec = field(default_factory=ProgressSpec)
     budgets: list[Budget] = field(default_factory=list)

@@ -1,5 +1,5 @@
 """A supervisor of version 0.1 imports this late."""
 
-from ecosched.tracker.workspace.snapshot import bring_back
+from ecosched.tracker.workspace.old_snapshot import bring_back
 
 __all__ = ["bring_back"]

@@ -27,10 +27,10 @@ time.sleep(100)
 
 @pytest.mark.slow
 def test_clean_keeps_the_only_copy_of_a_removed_schedules_output(user):
-    user.write("model.txt", "old")
-    script = ["sh", "-c", "echo trained >model.txt"]
+    user.write("best.yaml", "old")
+    script = ["sh", "-c", "echo trained >best.yaml"]
     user("submit", *QUICK, "--snapshot", "--cron=* * * * * */5", "--deadline=1m", *script)
-    user.write("model.txt", "edited meanwhile")
+    user.write("best.yaml", "edited meanwhile")
     eventually(lambda: len(user.all_jobs()) > 1)
     kept = Path(user.finish({"id": 2})["warnings"][-1].rpartition("version is ")[2])
     user("schedules", "remove", 1)

@@ -21,6 +21,7 @@ BEATS = """
         done += 1
         print(done, time.time(), os.getpid())
     open("saved", "w").write(str(done))
+    sys.exit(75 if done < int(sys.argv[1]) else 0)
 """
 
 

@@ -100,4 +100,4 @@ def test_a_checkpoint_signal_reaches_only_the_process_that_handles_it(user, star
     run.request_stop(signal.SIGUSR1, grace_s=100, handlers_only=True)
     assert eventually(run.result).exit_code == 0
     assert (user.project / "saved").read_text() == "x"
-    assert (user.project / "after").exists()
+    assert not (user.project / "after").exists()

@@ -11,7 +11,8 @@ from ecosched.scheduler.jobs.job import Job, Outcome, State
 from ecosched.scheduler.jobs.store import Store
 from ecosched.system.atomic import remove_tree
 from ecosched.tracker.run.folder import RunDir
-from ecosched.tracker.workspace import snapshot
+from ecosched.tracker.workspace import old_snapshot, working_copy
+from ecosched.tracker.workspace.snapshot import Snapshot
 
 _STRAY_AFTER_S = DAY_S  # a submission writes its folder before its row
 
@@ -31,18 +32,23 @@ def _size_bytes(path: Path) -> int:
     return size_bytes
 
 
+def _may_hold_output(job: Job, frozen: str) -> bool:
+    """Only version 0.1 ran jobs in the snapshot. One cut short may also have left links there."""
+    cut_short = job.outcome != Outcome.SUCCEEDED and job.started_at is not None
+    return not Snapshot.load(frozen) and (cut_short or old_snapshot.holds_output(frozen))
+
+
 def _disposable(store: Store, job: Job, in_use: set[str | None]) -> Iterator[Path]:
     folder = store.folder(job)
     yield from (folder.launch_file, folder.stdin_file)
-    # A run that was cut short may also have left links and folders that are nowhere else.
-    cut_short = job.outcome != Outcome.SUCCEEDED and job.started_at
-    spared = job.captured.snapshot_of or job.key in in_use or cut_short
-    if job.spec.snapshot and not (spared or snapshot.holds_output(str(folder.snapshot))):
+    spared = job.captured.snapshot_of or job.key in in_use
+    if job.spec.snapshot and not spared and not _may_hold_output(job, str(folder.snapshot)):
         yield folder.snapshot
     for spec_file in folder.path.glob("*/spec.json"):
         run = RunDir(spec_file.parent)
         if run.path != folder.snapshot and not run.is_supervised():
             yield from (run.output, run.errors, run.supervisor_log, run.hook_folder)
+            yield run.path / working_copy.PILOTS_COPY
             yield from run.path.glob("**/samples*.csv")
 
 
@@ -69,6 +75,11 @@ def clean(store: Store, ended_before: float, now: float, dry_run: bool) -> Clean
     for job in jobs:
         if job.state != State.DONE or (job.finished_at or 0) > ended_before:
             continue
+        if job.spec.snapshot and not dry_run:  # a site may never have answered for it
+            folder = store.folder(job)
+            if copy := working_copy.WorkingCopy.of(str(folder.snapshot)):
+                for run in (*folder.path.glob("run-*"), *folder.path.glob("pilot-*")):
+                    copy.leave(run, unless_in_use=True)
         if paths := [path for path in _disposable(store, job, in_use) if path.exists()]:
             with store.exclusive():  # or a retry could lose its environment
                 if store.get(job.id).revision == job.revision:

@@ -61,6 +61,8 @@ class Admission:
         if verb != "run":
             usual |= {key: getattr(self._settings, key) for key in ("min_saving", "pilot_time")}
         given = {**given, **{key: value for key, value in usual.items() if given.get(key) is None}}
+        if verb == "submit" and self._settings.snapshot and not given.get("no_snapshot"):
+            given = {**given, "snapshot": True}
         offline = {"offline": True} if forbids_network(os.environ) else {}
         return JobSpec.of(verb, command, given | offline)
 
@@ -170,11 +172,9 @@ class Admission:
         if job.spec.snapshot:
             from ecosched.tracker.workspace import snapshot
 
-            launch, live = snapshot.freeze(launch, str(folder.snapshot), state)
-            names = ", ".join(os.path.relpath(path, captured.directory) for path in live[:5])
-            more = f" and {len(live) - 5} more" if live[5:] else ""
-            warning = f"Too big for the snapshot, so read live: {names}{more}."
-            job = replace(job, warnings=(warning,) if live else ())
+            recurs, after = job.kind == Kind.SCHEDULE, job.spec.after
+            warnings = snapshot.freeze([launch], str(folder.snapshot), state, recurs, after)
+            job = replace(job, warnings=(*job.warnings, *warnings))
         elif job.kind != Kind.ESTIMATE and runs_here:
             captured = replace(captured, digests=history.digests(launch))
         if job.state == State.PILOTING:

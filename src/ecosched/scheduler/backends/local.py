@@ -10,6 +10,7 @@ from ecosched.formats import hours, times, units
 from ecosched.scheduler.backends import gpus as gpu_choice
 from ecosched.scheduler.backends import starters
 from ecosched.scheduler.backends.backend import Backend, Seen, run_spec
+from ecosched.scheduler.jobs import chains
 from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import Captured, Share
 from ecosched.scheduler.jobs.spec import JobSpec
@@ -139,12 +140,12 @@ class LocalBackend(Backend):
             scratch = pilot.scratch.replace(pilot.state_folder, state, 1)
             spec = replace(spec, pilot=replace(pilot, scratch=scratch, state_folder=state))
         if spec.snapshot and (launch := Launch.load(folder.launch_file)):
-            from ecosched.tracker.workspace import snapshot
+            from ecosched.tracker.workspace import old_snapshot
 
             old_root = launch.directory.removesuffix(os.path.realpath(job.captured.directory))
-            if old_root != spec.snapshot and not os.path.exists(launch.directory):
-                snapshot.follow(launch, old_root, spec.snapshot).save(folder.launch_file)
-        run.write_spec(spec)
+            if old_root.endswith("/snapshot") and not os.path.exists(launch.directory):
+                old_snapshot.follow(launch, old_root, spec.snapshot).save(folder.launch_file)
+        run.write_spec(replace(spec, chain=chains.predecessors(self._store, job)))
         return run
 
     def supervise(self, run: RunDir, foreground: bool = False) -> None:

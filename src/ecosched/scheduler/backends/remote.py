@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from ecosched.errors import InputError
+from ecosched.errors import EcoschedError, InputError
 from ecosched.scheduler.backends import transfer
 from ecosched.scheduler.backends.backend import Backend, run_spec
 from ecosched.scheduler.backends.protocol import News, Order, Parcel, moved_into
@@ -24,8 +24,8 @@ from ecosched.scheduler.planning.model import Capacity
 from ecosched.system import atomic, locks, workers
 from ecosched.system.home import Home
 from ecosched.tracker.launch import Launch, Surroundings, names_a_script
-from ecosched.tracker.records import RunResult
-from ecosched.tracker.workspace import snapshot
+from ecosched.tracker.records import Predecessor, RunResult
+from ecosched.tracker.workspace import working_copy
 
 _NO_COPY_LIMIT_BYTES = 1e18
 
@@ -104,7 +104,24 @@ class RemoteBackend(Backend):
         """Where its files are taken from, and its results are put."""
         if not job.spec.snapshot:
             return job.captured.directory
-        return f"{JobFolder(self._home, job).snapshot}{os.path.realpath(job.captured.directory)}"
+        frozen = str(JobFolder(self._home, job).snapshot)
+        root = copy.root if (copy := working_copy.WorkingCopy.of(frozen)) else frozen
+        return root + os.path.realpath(job.captured.directory)
+
+    def lay_out(self, job: Job, chain: Sequence[Predecessor]) -> None:
+        """Make the `directory_of` a job with a snapshot. It lasts until `bring_back`."""
+        folder = JobFolder(self._home, job)
+        try:
+            if copy := working_copy.WorkingCopy.of(str(folder.snapshot)):
+                copy.enter(folder.next_run().path, chain)
+        except (OSError, EcoschedError) as error:
+            raise InputError(f"Its snapshot could not be laid out: {error}.") from None
+
+    def bring_back(self, job: Job) -> tuple[str, ...]:
+        """Returns warnings."""
+        folder = JobFolder(self._home, job)
+        frozen, run = str(folder.snapshot), folder.run(job.active_run).path
+        return tuple(working_copy.bring_back(frozen, run)) if job.spec.snapshot else ()
 
     def project_of(self, job: Job) -> str:
         """The site's lasting copy of the job's folder, which spares later transfers."""
@@ -183,10 +200,7 @@ class RemoteBackend(Backend):
             kept = transfer.place(staging, self.directory_of(job), handover.files_as_of)
             atomic.write_json(folder.run(handover.run_name).written_file, news.written)
             fetched = Fetched(size_bytes, (*(missing if cause else ()), *kept), bool(cause))
-        if job.spec.snapshot and job.state != State.PILOTING:
-            kept = snapshot.bring_back(str(folder.snapshot))
-            fetched = fetched._replace(warnings=(*fetched.warnings, *kept))
-        return fetched
+        return fetched._replace(warnings=(*fetched.warnings, *self.bring_back(job)))
 
     def confirmation(self, news: News) -> str | None:
         """The event for a run that the site is sure to start, once it is."""

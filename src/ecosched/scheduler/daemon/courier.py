@@ -26,7 +26,7 @@ from ecosched.scheduler.daemon import background
 from ecosched.scheduler.daemon.endings import NOT_AGAIN
 from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.daemon.reconcile import due_at, ready
-from ecosched.scheduler.jobs import transitions
+from ecosched.scheduler.jobs import chains, transitions
 from ecosched.scheduler.jobs.job import Job, Outcome, State
 from ecosched.scheduler.jobs.records import Handover, Transfer
 from ecosched.scheduler.jobs.store import Store
@@ -87,6 +87,10 @@ class Courier:
                 continue
             files_as_of, size_bytes, failure = time.time(), 0, None
             try:
+                for job in group:
+                    if job.spec.snapshot:
+                        backend.lay_out(job, chains.predecessors(self._store, job))
+                        files_as_of = time.time()
                 if not site.shared:
                     if site.folder not in self._roots:
                         self._roots[site.folder] = transport.describe(site).root
@@ -134,6 +138,8 @@ class Courier:
 
     def _bring_home(self, job: Job, news: News, root: str) -> tuple[News, Fetched]:
         self.backend.mirror(job, news)
+        if news.stage in ("withdrawn", "gone"):
+            return news, Fetched(warnings=self.backend.bring_back(job))
         try:
             return news, self.backend.fetch(job, news, root) if news.stage == "over" else Fetched()
         except EcoschedError as error:  # the next visit tries again

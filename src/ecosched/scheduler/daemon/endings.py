@@ -11,7 +11,10 @@ from ecosched.scheduler.jobs import transitions
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Outcome, State
 from ecosched.scheduler.jobs.transitions import Change, Ran
+from ecosched.tracker.progress.counters import without_escapes
 from ecosched.tracker.records import RunResult
+from ecosched.tracker.run import checkpoint
+from ecosched.tracker.run.folder import RunDir, last_lines
 
 NOT_AGAIN = "It was not started again; check its logs, then use `ecosched retry`."
 
@@ -37,13 +40,25 @@ def _verdict(job: Job, result: RunResult) -> tuple[Outcome, str]:
     return Outcome.FAILED, f"The {what} {detail or f'exited with status {result.exit_code}'}."
 
 
-def _checkpoint_doubts(job: Job, result: RunResult) -> list[str]:
-    if result.exit_code == 128 + signal.SIGKILL:
-        how = "did not exit within --checkpoint-grace and was killed"
-    elif result.exit_code == 128 + (job.spec.checkpoint_signal or 0):
-        how = "died of the checkpoint signal"
-    else:
+def _checkpoint_doubts(job: Job, run: RunDir, result: RunResult) -> list[str]:
+    code = result.exit_code
+    if code == checkpoint.SAVED_STATUS or (code == 0 and checkpoint.is_at_its_end(run) is False):
         return []
+    if code == 0:
+        return [
+            "It exited with status 0 after the checkpoint signal, so it may have finished rather "
+            "than saved. It is started again, and must find that out itself. To leave no doubt, "
+            f"have it exit with status {checkpoint.SAVED_STATUS} once it has saved."
+        ]
+    if code == 128 + signal.SIGKILL:
+        how = "did not exit within --checkpoint-grace and was killed"
+    elif code == 128 + (job.spec.checkpoint_signal or 0):
+        how = "died of the checkpoint signal"
+    elif code is None:
+        how = "ended in an unknown way after the checkpoint signal"
+    else:
+        said = "".join(f' ("{without_escapes(x)[:200]}")' for x in last_lines(run.output, 1))
+        how = f"failed with status {code} after the checkpoint signal{said}"
     return [f"It {how}, so it may have lost work since its last checkpoint."]
 
 
@@ -59,7 +74,7 @@ def conclusion(job: Job, folder: JobFolder, most_cpus: float) -> Change:
     exit_code = None if result.ending == "piloted" else result.exit_code
     if job.state != State.PILOTING:
         if job.checkpointing and result.ending == "cancelled" and not job.cancel_requested:
-            doubts = _checkpoint_doubts(job, result)
+            doubts = _checkpoint_doubts(job, run, result)
             return transitions.checkpointed(job, ran._replace(warnings=result.notes + doubts))
     elif job.cancel_requested:
         outcome, reason, exit_code = Outcome.CANCELLED, "Cancelled.", None

@@ -142,6 +142,7 @@ class JobSpec:
         unit="kWh", only=_SUBMIT)
     snapshot: bool = switch("--snapshot", "Run a copy of the files as they are now.", _SUBMIT)
     stdin: bool = switch("--stdin", "Read standard input now, and keep it for the job.", _PLANNED)
+    no_snapshot: bool = switch("--no-snapshot", "Run them as they are when it starts.", _SUBMIT)
 
     sites: tuple[str, ...] = option(
         "--site", parse_text, "NAME", "Where it may run. Repeat it to have us choose.", many=True,
@@ -206,6 +207,10 @@ class JobSpec:
     def _check_together(self) -> None:
         if self.now and self.not_before is not None:
             raise InputError("--now and --not-before contradict each other.", "Give only one.")
+        if self.snapshot and self.no_snapshot:
+            raise InputError(
+                "--snapshot and --no-snapshot contradict each other.", "Give only one."
+            )
         if self.cron and self.after:
             raise InputError("--cron cannot go with --after.", "Give only one.")
         if (self.flops or self.tflops) and not (self.flops and self.tflops and self.power_w):

@@ -5,11 +5,8 @@ the hook first stop themselves, all ranks after the same step, and only then is 
 A training that has stepped is never frozen anywhere else: the pause waits for its next step.
 """
 
-import re
 import signal
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
 from ecosched.tracker.processes import ProcessTree
 from ecosched.tracker.progress.hook_folder import HookFolder, Stepper
@@ -82,23 +79,3 @@ class Pauser:
             self._run.paused_file.unlink(missing_ok=True)
         self.frozen = self.asking = False
         self._first_held_s = None
-
-
-def signal_handlers(tree: ProcessTree, signal_number: int) -> bool:
-    """Signal the topmost processes that handle the signal, if there are any.
-
-    A shell above them would die of it, and forked workers below would each run the handler.
-    """
-    import psutil
-
-    handling = []
-    for process in tree.alive():
-        with suppress(OSError):
-            caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())
-            if caught and int(caught[1], 16) >> (signal_number - 1) & 1:
-                handling.append(process)
-    for process in handling:
-        with suppress(psutil.Error):
-            if not set(process.parents()) & set(handling):
-                process.send_signal(signal_number)
-    return bool(handling)

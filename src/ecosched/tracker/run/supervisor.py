@@ -29,8 +29,9 @@ from ecosched.tracker.processes import Identity, ProcessTree
 from ecosched.tracker.progress import pilot
 from ecosched.tracker.progress.hook_folder import HookFolder
 from ecosched.tracker.records import Budget, Ending, RunResult, RunSpec, Sample, StopRequest
+from ecosched.tracker.run.checkpoint import Checkpoint
 from ecosched.tracker.run.folder import GRACE_S, RunDir
-from ecosched.tracker.run.pausing import Pauser, signal_handlers
+from ecosched.tracker.run.pausing import Pauser
 from ecosched.tracker.run.recorder import Recorder
 from ecosched.tracker.run.watch import PilotWatch, RunWatch
 
@@ -65,6 +66,10 @@ def _start_job(
     launch = Launch.load(Path(spec.launch_file))
     if not launch:
         raise EcoschedError("its saved environment is gone")
+    if spec.snapshot:
+        from ecosched.tracker.workspace import working_copy
+
+        launch = working_copy.begin(launch, spec, run.path, cleanup, notes)
     if not os.path.isdir(launch.directory):
         raise EcoschedError(f"its working directory, {launch.directory}, is gone")
     os.umask(launch.umask)
@@ -144,6 +149,7 @@ class Supervisor:
         self._stopping: Ending | None = None
         self._detail = ""
         self._obeyed: StopRequest | None = None
+        self._checkpoint: Checkpoint | None = None
         self._kill_at_s = math.inf
         self._notes: list[str] = []
         self._wake, wake_writer = os.pipe()
@@ -158,12 +164,15 @@ class Supervisor:
     def supervise(self, has_claim: bool = False) -> RunResult:
         snapshot_folder = None if self._spec.pilot else self._spec.snapshot
         if snapshot_folder:  # imported now: ecosched may be upgraded while the job runs
-            from ecosched.tracker.workspace import snapshot
+            from ecosched.tracker.workspace import working_copy
         jobs_folder, starts = str(self._run.path.parents[1]), has_claim or self._run.claim()
         result = self._start_and_watch() if starts else self._adopt_and_watch()
         if snapshot_folder:
             moved = snapshot_folder.replace(jobs_folder, str(self._run.path.parents[1]), 1)
-            self._notes += snapshot.bring_back(moved)
+            self._notes += working_copy.bring_back(moved, self._run.path)
+        if self._checkpoint:
+            result = self._checkpoint.conclude(result)
+            self._notes += self._checkpoint.notes()
         return replace(result, detail=self._detail or result.detail, notes=self._notes)
 
     def _start_and_watch(self) -> RunResult:
@@ -296,13 +305,19 @@ class Supervisor:
         requested = self._run.stop_request()
         failed = bool(self._job and self._job.returncode)
         grace_s = _PILOT_GRACE_S if self._spec.pilot else GRACE_S
-        if requested and requested != self._obeyed:
+        if requested and requested.handlers_only and not self._stopping:
+            self._checkpoint = self._checkpoint or Checkpoint(self._run, self._tree, requested)
+            if self._checkpoint.advance():
+                self._stop("cancelled", signal.SIGKILL, 0)
+        if requested and not requested.handlers_only and requested != self._obeyed:
             self._obeyed = requested
             grace_s = grace_s if self._spec.pilot else requested.grace_s
-            self._stop("cancelled", requested.signal_number, grace_s, requested.handlers_only)
+            self._stop("cancelled", requested.signal_number, grace_s)
         elif not self._stopping and (budget := self._spending.exhausted()):
             self._detail = budget.description
             self._stop("over_budget", signal.SIGTERM, grace_s)
+        elif self._checkpoint and self._checkpoint.is_saving:
+            pass
         elif not self._stopping and (stray_idle_s > _STRAY_IDLE_S or (self._pilot and failed)):
             # Background work may carry on after its launcher, but not hold the slot while idle.
             self._notes.append("Processes that the job left behind were stopped.")
@@ -310,15 +325,12 @@ class Supervisor:
         if time.monotonic() >= self._kill_at_s:
             self._tree.signal(signal.SIGKILL)
 
-    def _stop(
-        self, ending: Ending, signal_number: int, grace_s: float, handlers_only: bool = False
-    ) -> None:
+    def _stop(self, ending: Ending, signal_number: int, grace_s: float) -> None:
         if ending == "piloted" and self._job and self._job.returncode:
             ending = "exited"
         if self._stopping != "over_budget":
             self._stopping = ending
-        if not (handlers_only and signal_handlers(self._tree, signal_number)):
-            self._tree.signal(signal_number)
+        self._tree.signal(signal_number)
         self._tree.signal(signal.SIGCONT)  # a stopped process ignores all else
         self._kill_at_s = min(self._kill_at_s, time.monotonic() + grace_s)
 

@@ -70,7 +70,8 @@ class Isolation:
         else:
             self._originals = mirror.survey_for_pilot(launch, spec)
             mirror.build(self._originals, spec.scratch)
-            moved = mirror.relocate(launch, self._originals, spec.scratch)
+            covered = [*self._originals.roots, *self._originals.inner_links.values()]
+            moved = mirror.relocate(launch, covered, spec.scratch)
             # Virtual environments are linked, not copied, so Python must not write into them.
             self.launch = replace(
                 moved, environment=moved.environment | {"PYTHONDONTWRITEBYTECODE": "1"}

@@ -4,10 +4,12 @@ Everything beside them is a link to the original, so `../data` still reads. Link
 last, after every folder and file, so building a mirror never writes through one.
 """
 
+import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ecosched.errors import InputError
@@ -17,7 +19,10 @@ from ecosched.tracker.records import PilotSpec
 from ecosched.tracker.workspace import paths
 
 MOST_ENTRIES = 100_000
-_MOST_SIBLINGS = 2000
+MOST_SIBLINGS = 2000
+_FICLONE = 0x40049409
+_WORTH_CLONING_BYTES = 100_000
+_MOST_CODE_BYTES = 5_000_000
 
 Signature = list[int]
 
@@ -32,6 +37,27 @@ def signature(path: str) -> Signature | None:
     except OSError:
         return None
     return [status.st_size, status.st_mtime_ns]
+
+
+def copy_file(source: str, copy: str) -> None:
+    """With its times and mode. It shares the original's blocks where the file system can."""
+    if os.path.getsize(source) > _WORTH_CLONING_BYTES:
+        with suppress(OSError):
+            with open(source, "rb") as original, open(copy, "wb") as clone:
+                fcntl.ioctl(clone, _FICLONE, original.fileno())
+            return shutil.copystat(source, copy)
+    shutil.copy2(source, copy)
+
+
+def code_text(launches: Sequence[Launch], files: Iterable[str]) -> str:
+    """The commands and the start of their code, in which to look for names."""
+    parts, left = [word for launch in launches for word in launch.argv], _MOST_CODE_BYTES
+    for path in [*{launch.script for launch in launches if launch.script}, *files]:
+        with suppress(OSError), open(path, "rb") as file:
+            parts.append(os.fsdecode(content := file.read(left)))
+            if (left := left - len(content)) <= 0:
+                break
+    return "\n".join(parts)
 
 
 @dataclass
@@ -123,23 +149,22 @@ def build(found: Survey, root: str) -> None:
         os.makedirs(root + folder, exist_ok=True)
     for path in found.files:
         try:
-            shutil.copy2(path, root + path)
+            copy_file(path, root + path)
         except FileNotFoundError:  # deleted since the survey
             continue
     links = {path: root + target for path, target in found.inner_links.items()}
     links |= {path: path for path in found.shared}
     for folder in folders:
         if not paths.within_any(folder, found.roots) or folder in found.shared:
-            links = {p: p for p in paths.children(folder)[:_MOST_SIBLINGS]} | links
+            links = {p: p for p in paths.children(folder)[:MOST_SIBLINGS]} | links
     for path, target in links.items():
         if not os.path.lexists(root + path):
             os.symlink(target, root + path)
 
 
-def relocate(launch: Launch, found: Survey, root: str) -> Launch:
+def relocate(launch: Launch, covered: list[str], root: str) -> Launch:
     """The launch, changed only where it would otherwise reach an original that was copied."""
     directory = root + os.path.realpath(launch.directory)
-    covered = [*found.roots, *found.inner_links.values()]
 
     def moved(text: str) -> str:
         original = paths.real_path(text, launch.directory, launch)

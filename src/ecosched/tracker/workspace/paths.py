@@ -99,3 +99,17 @@ def children(folder: str) -> list[str]:
         return [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
     except OSError:
         return []
+
+
+def repository_top(folder: str) -> str | None:
+    """The working tree of the git repository that a folder is in."""
+    while not os.path.lexists(os.path.join(folder, ".git")):
+        if folder == "/":
+            return None
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    names = sorted(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
