@@ -5,7 +5,7 @@ TORCH_READY := .venv-torch/.ready
 
 export ECOSCHED_OFFLINE := 1
 
-.PHONY: test test-slow test-lowest test-frameworks test-slurm test-browser lint demo tables benchmark
+.PHONY: test test-slow test-lowest test-frameworks test-slurm test-browser test-gpu lint demo tables benchmark
 
 test: $(READY)
 	$(BIN)/pytest -q -n 3 -m "not (slow or packaging or frameworks or slurm or browser)"
@@ -28,6 +28,10 @@ test-slurm: $(READY) $(TORCH_READY)
 
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser
+
+# On a machine with an NVIDIA card. TORCH names a Python with PyTorch, if it is not found.
+test-gpu: $(READY)
+	@$(BIN)/python scripts/check_gpu.py $(if $(TORCH),--python "$(TORCH)") $(GPU_OPTIONS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
