@@ -91,17 +91,17 @@ def test_pauses_count_against_the_saving_and_belong_to_no_epoch(lab):
     job = lab.json("report", 1)
     # 1.5 kWh at 100 g and 4.5 at 250, against 2,550 g unbroken; 0.15 kWh idled at 200 g.
     expected = {"shifted": 1275, "pilot": 50, "pauses": 30, "transfer": 0, "net": 1195}
-    assert job["saving_g"] == pytest.approx(expected)
+    assert job["saving_g"] == pytest.approx(expected | {"by_waiting": 1195, "by_moving": 0})
     assert [e["energy_kwh"] for e in job["epochs"]] == pytest.approx([0.75, 0.75, 2.25, 2.25])
 
 
-def test_a_transfer_counts_against_the_saving_and_waits_are_told_apart(lab):
+def test_a_transfer_to_the_only_site_costs_no_saving_and_waits_are_told_apart(lab):
     sent = Transfer(2 * 10**9, 40)
     siting = Siting([Offer("berlin", FILE, 1.5)], slurm_id="7", queue_wait_s=HOUR, transfer=sent)
     lab.job(site="berlin", siting=siting, planned_start=SUBMITTED + 2 * HOUR)
     lab.job()
     saving = lab.json("report", 1)["saving_g"]
-    assert (saving["transfer"], saving["net"]) == pytest.approx((40, 1410))
+    assert (saving["transfer"], saving["net"]) == pytest.approx((0, 1450))  # sent either way
     text = lab.words("report", "--site=berlin")
     assert "2 h by plan, then 1 h in Slurm's queue" in text
     assert "Transfer -40.0 g Saved 1.41 kg" in text
