@@ -83,6 +83,7 @@ class Config:
     max_memory_gb: float | None = _setting(between(0.001))
     available_hours: str | None = _setting(hours.check)
     available_hours_zone: str | None = _setting(parse_zone)
+    share_patience: str = _setting(as_typed(parse_duration), "24h")
     pilot_time: str | None = _setting(as_typed(parse_duration))
     pilot_isolation: str = _setting(one_of("auto", "copy"), "auto")
     pilot_copy_limit_mb: float = _setting(between(0), 1000.0)

@@ -3,13 +3,28 @@ import io
 import json
 
 import pytest
-from support.user import epochs_script
+from support.user import ROOT, epochs_script, skip_outside_ci
 
 from ecosched import InputError
 
 FLAT = ("--intensity", 100)
 QUICK = (*FLAT, "--duration", "2s", "--power", 10)
 LATER = (*QUICK, "--not-before", "1h")
+TRAINING = """
+    import sys, torch
+    lr, width, epochs = float(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    x = torch.randn(4096, 256)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(256, width), torch.nn.ReLU(), torch.nn.Linear(width, 1)
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    for epoch in range(epochs):
+        for batch in x.split(64):
+            optimizer.zero_grad()
+            (model(batch) - batch[:, :1]).square().mean().backward()
+            optimizer.step()
+    torch.save(model.state_dict(), f"model-{lr}-{width}-{epochs}.pt")
+"""
 
 
 def test_each_point_runs_frozen_code_with_its_values_as_text(user):
@@ -90,3 +105,41 @@ def test_a_sweep_that_outruns_its_budget_is_stopped_within_it(client, user):
     one_sample_kwh = max(each.energy_kwh / each.duration_s for each in ran) * 1.5
     assert len(ran) < 5
     assert sum(each.energy_kwh for each in ran) < 5e-6 + len(ran) * one_sample_kwh
+
+
+def test_a_table_gives_a_point_for_each_row(user):
+    user.write("points.csv", "\ufefflr;tag\r\n0,10;007\r\n1e-3;a b\r\n")
+    asked = ("--sweep-file", "points.csv", "--sweep", "seed=1", "echo", "{lr}", "{tag}", "{seed}")
+    jobs = user.json("submit", *LATER, *asked)["jobs"]
+    assert [job["command"][1:] for job in jobs] == [["0,10", "007", "1"], ["1e-3", "a b", "1"]]
+    user.write("points.csv", "lr,tag\n1,a\n2,\n")
+    assert "point 2 has no tag" in user.error("submit", *LATER, *asked)
+
+
+def test_a_lab_lead_gets_each_members_months(user):
+    user("run", *FLAT, "true")
+    [row] = csv.DictReader(io.StringIO(user("report", "--csv").stdout))
+    [own] = user.json("report", "--by", "user")["trend"]["groups"]
+    assert (own["key"], own["months"][0]["co2_g"]) == (row["user"], float(row["co2_g"]))
+    assert "By month and user" in user("report", "--by", "user").stdout
+    assert user.json("report", "--user", "nobody*")["jobs"] == []
+
+
+@pytest.mark.frameworks
+@pytest.mark.timeout(900)
+def test_a_pytorch_sweep_goes_from_one_command_to_one_report(user):
+    if not (torch_bin := ROOT / ".venv-torch" / "bin").exists():
+        skip_outside_ci("no PyTorch environment; `make test-frameworks` builds it")
+    user.env |= {"PATH": f"{torch_bin}:/usr/bin:/bin", "OMP_NUM_THREADS": "1"}
+    user.write("train.py", TRAINING)
+    sweep = ("--sweep", "lr=0.1,0.01", "--sweep", "width=32,512", "--sweep", "epochs=10,20,40")
+    submitting = user.start(
+        "submit", *FLAT, "--wait", *sweep, "train.py", "{lr}", "{width}", "{epochs}"
+    )
+    out, err = submitting.communicate(timeout=880)
+    assert submitting.returncode == 0, err
+    assert ("12 succeeded" in out, "#12" in out) == (True, True)
+    assert len(list(user.project.glob("model-*.pt"))) == 12
+    assert 1 < len(list(user.state.glob("jobs/*/pilot-*"))) <= 3
+    jobs = user.json("report", "--sweep", 1)["jobs"]
+    assert jobs[5]["actual"]["energy_kwh"] > jobs[0]["actual"]["energy_kwh"]

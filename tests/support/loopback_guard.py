@@ -43,6 +43,7 @@ def install(config):
             raise pytest.UsageError("guarding the tests' subprocesses needs Linux and a C compiler")
         return
     folder = tempfile.mkdtemp(prefix="ecosched-guard-")
+    os.chmod(folder, 0o755)  # some tests run as other users
     config.add_cleanup(lambda: shutil.rmtree(folder))
     library, source = Path(folder, _LIBRARY), Path(__file__).with_suffix(".c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)

@@ -83,6 +83,7 @@ class Client:
         command: "Command",
         values: "Values" = (),
         *,
+        sweep_file: "Folder | None" = None,
         cwd: "Folder | None" = None,
         env: "Variables | None" = None,
         detach: bool = False,
@@ -96,7 +97,7 @@ class Client:
         from ecosched.api.sweeping import SweepSubmission
 
         _check_waiting(wait, detach, options)
-        sweep = SweepSubmission(self.session(), command, values, cwd, env, options)
+        sweep = SweepSubmission(self.session(), command, values, sweep_file, cwd, env, options)
         records = sweep.submit(attend=not detach, patient=bool(wait))
         jobs = Jobs(Job(self.session, each, sweep.draft.grids[each.site]) for each in records)
         return jobs.wait() if wait is True else jobs

@@ -23,7 +23,8 @@ from ecosched.tracker.run.folder import next_part
 
 RETRY_OPTIONS = ("deadline", "now", "epochs", "duration", "max_co2", "max_energy")
 MOVE_OPTIONS = ("site", "not_before", "deadline", "priority")
-_OPTIONS = {"retry": RETRY_OPTIONS, "move": MOVE_OPTIONS}
+START_OPTIONS = ("ignore_others",)
+_OPTIONS = {"start": START_OPTIONS, "retry": RETRY_OPTIONS, "move": MOVE_OPTIONS}
 _PAUSE_PATIENCE_S = 10.0
 _CHUNK_BYTES = 1 << 20
 
@@ -253,9 +254,9 @@ class Job:
         """A running job gets SIGTERM, then 10 s to exit. Returns once it has ended."""
         return self._control("cancel")
 
-    def start(self) -> Self:
-        """As soon as there is room, whatever the grid."""
-        return self._control("start")
+    def start(self, **options: object) -> Self:
+        """As soon as there is room, whatever the grid. Takes `ignore_others`."""
+        return self._control("start", options)
 
     def hold(self) -> Self:
         """Keep it from starting, until `release`."""

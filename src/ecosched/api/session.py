@@ -82,6 +82,13 @@ class Session:
         if any(job.needs_daemon for job in jobs):
             background.ensure_running(self.home)
 
+    def share(self, on: bool) -> None:
+        """Begin or end cooperating with this machine's other users."""
+        with self.queue.exclusive():
+            sharing = self.backends.local.sharing
+            sharing.join() if on else sharing.leave()
+        self.advance()
+
     def _is_neglected(self) -> bool:
         if self.store.is_outdated or self.store.unstored():
             return True

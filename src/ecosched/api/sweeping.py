@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
-from ecosched.api.session import Session
+from ecosched.api.session import Notice, Session
 from ecosched.api.submitting import (
     Command,
     Folder,
@@ -28,6 +29,7 @@ class SweepSubmission(Submission):
         session: Session,
         command: Command,
         values: Values,
+        file: Folder | None,
         cwd: Folder | None,
         env: Variables | None,
         given: Mapping[str, object],
@@ -37,12 +39,18 @@ class SweepSubmission(Submission):
         around = Surroundings.capture(cwd)
         self._words, self._variables = words_of(command, around), variables_of(env or ())
         self._name = as_argument(given.get("name") or "")
-        self._points = points.combined(values)
-        texts = [*self._words, *self._variables.values()]
+        texts, rows = [*self._words, *self._variables.values()], list[Point]()
+        if file:
+            path = Path(around.path(as_argument(file)))
+            rows, notes = points.read(path, points.placeholders(texts))
+            for note in notes:
+                session.tell(Notice(f"Note: {note}"))
+        self._points = points.combined(values, rows)
         points.check_placeholders(texts, [self._name], self._points[0])
         words, variables = self._filled(self._points[0])
         # A point that starts tomorrow must run the same code as the one that starts now.
-        usual = {"snapshot": True} if given.get("snapshot") is None else {}
+        is_live = given.get("no_snapshot") or given.get("snapshot") is False
+        usual = {"no_snapshot": True} if is_live else {"snapshot": True}
         super().__init__(
             session, "submit", words, cwd, variables, {**given, **usual, "pilot": True}
         )

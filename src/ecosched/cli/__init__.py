@@ -41,6 +41,7 @@ _COMMANDS = {
     "weather": ("grid", "Show whether forecasts use the weather, or turn that on or off."),
     "backtest": ("grid", "Replay the planner over history, and show what it saves."),
     "site": ("site", "Add, list, check and remove ssh hosts and Slurm clusters."),
+    "share": ("share", "Plan around this machine's other users."),
     "config": ("config", "Show or change the settings."),
     "daemon": ("daemon", "Check or stop the daemon, which starts and exits by itself."),
     "service": ("daemon", "Keep the queue going through logout and reboot."),

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ecosched.api.handles import MOVE_OPTIONS, RETRY_OPTIONS, Job, Jobs
+from ecosched.api.handles import MOVE_OPTIONS, RETRY_OPTIONS, START_OPTIONS, Job, Jobs
 from ecosched.cli import console
 from ecosched.cli.console import client, print_json
 from ecosched.errors import InputError
@@ -70,6 +70,7 @@ def _cancelled_with(jobs: Jobs) -> list[int]:
 @click.command()
 @console.job_ids
 @console.filters
+@console.options(JobSpec, only=START_OPTIONS)
 @console.as_json
 def start(job_ids: Ids, as_json: bool, **given: Any) -> None:
     """Start a waiting job as soon as a slot is free.

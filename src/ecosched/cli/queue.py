@@ -54,9 +54,12 @@ def queue(
         return _watch(parse_duration(every, "--every"), job_ids, filters)
     jobs = client().jobs(*job_ids, finished=finished_too or opened, **filters)
     views = [job.view() for job in jobs]
+    others, warnings = client().session().backends.local.sharing.others()
+    console.warn(warnings)
     if as_json:
-        print_json({"jobs": [documents.job_document(view) for view in views]})
-    elif views:
+        listed = list(map(documents.reservation_document, others))
+        return print_json({"jobs": list(map(documents.job_document, views)), "others": listed})
+    if views:
         click.echo(listings.queue(views, time.time(), opened))
     elif filters:
         click.echo("No jobs match." if finished_too else "No unfinished jobs match.")
@@ -64,6 +67,8 @@ def queue(
         click.echo("No jobs yet. Start with `ecosched submit train.py`.")
     else:
         click.echo("No unfinished jobs. `ecosched queue --all` lists finished ones too.")
+    if others:
+        click.echo(f"\n{listings.reservations(others)}")
 
 
 def _frames(

@@ -67,6 +67,7 @@ def _follow(job: Job, as_json: bool) -> None:
     metavar="NAME=VALUES",
     help="A job for each: lr=0.1,0.01 or seed=1..3.",
 )
+@click.option("--sweep-file", metavar="FILE", help="A job for each row of this table.")
 @click.option("--parsable", is_flag=True, help="Print only the id, or a sweep's ids.")
 @click.option("--wait", is_flag=True, help="Stay until the job ends, and print its report.")
 @click.option("--detach", is_flag=True, help="Return before the pilot.")
@@ -88,10 +89,10 @@ def submit(
         raise click.UsageError("Give only one of --parsable and --json.")
     _heed_one_interrupt()
     slips.point_out(command, given, starts_later=True)
-    values = given.pop("sweep")
+    values, file = given.pop("sweep"), given.pop("sweep_file")
     given |= {"wait": "plan" if wait else False, "snapshot": given["snapshot"] or None}
-    if values:
-        jobs = client().sweep(command, values, **given)
+    if values or file:
+        jobs = client().sweep(command, values, sweep_file=file, **given)
     else:
         jobs = Jobs([client().submit(command, **given)])
     if parsable or jobs[0].sweep_id:

@@ -29,6 +29,7 @@ class Home:
         self.daemon_log = state / "daemon.log"
         self.service_lock = state / "service.lock"  # held by a daemon that a service started
         self.reboot_noticed = state / "reboot-noticed"
+        self.membership = state / "share.json"  # there while `share` is on
         self.jobs = state / "jobs"
         self.sites = state / "sites"
         self.notifications = state / "notifications"

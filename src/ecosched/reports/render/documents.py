@@ -12,6 +12,7 @@ from ecosched.reports.sections.sources import source_document
 from ecosched.scheduler.accounting.pricing import Prospect
 from ecosched.scheduler.jobs.job import Event, Job, Kind
 from ecosched.scheduler.jobs.records import Usage
+from ecosched.scheduler.planning.model import Reservation
 
 Document = dict[str, Any]
 
@@ -67,6 +68,11 @@ def _progress(ahead: Prospect) -> Document:
         "left_s": ahead.left_s,
         "estimate": ahead.estimate and asdict(ahead.estimate),
     }
+
+
+def reservation_document(each: Reservation) -> Document:
+    when = {"start": iso(each.start), "end": iso(each.end), "running": not each.promised_at}
+    return {"user": each.user, **when, **each.needs._asdict()}
 
 
 def job_document(view: JobView, events: Sequence[Event] | None = None) -> Document:

@@ -377,6 +377,10 @@ def summary_document(summary: Summary) -> Document:
         {"key": key or None, **totals(views), "cost": rates.cost_document(summary.cost_of(views))}
         for key, views in summary.groups.items()
     ]
+    for group, views in zip(groups, summary.groups.values(), strict=True):
+        if summary.by == "user":
+            months = Summary(views, rates, "month").groups
+            group["months"] = [{"key": key, **totals(some)} for key, some in months.items()]
     more = {
         "cost": rates.cost_document(summary.cost_of(summary.ran)),
         "sci": rates.sci_document(summary.sci),

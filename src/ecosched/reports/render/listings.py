@@ -11,6 +11,7 @@ from ecosched.reports.sections.labels import id_ranges, labels
 from ecosched.reports.sections.wording import UNKNOWN, roughly, shown
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import LOCAL
+from ecosched.scheduler.planning.model import Reservation
 
 
 def schedules(jobs: Sequence[Job]) -> str:
@@ -109,7 +110,7 @@ def _row(view: JobView, label: str, now: float) -> list[str]:
         elif job.awaits_sweep:
             when = "after the pilots"
         elif not (job.has_processes or job.started_at) and (job.planned_start or 0) <= now:
-            when = "next free GPU" if job.awaited_gpus else "next free slot"
+            when = "after others" if job.awaited_gpus else "next free slot"
         duration = roughly(job.estimate, job.estimate.duration_s if job.estimate else None)
         co2 = roughly(job.estimate, job.expected.co2_g if job.expected else None, units.mass)
     if ahead := view.prospect:
@@ -159,3 +160,19 @@ def queue(views: Sequence[JobView], now: float, open_sweeps: bool = False) -> st
     if folded := [group[0].job.sweep_id for group in groups.values() if group[1:]]:
         text += f"\n`ecosched queue --sweep {folded[-1]}` lists a sweep's points."
     return text
+
+
+def reservations(others: Sequence[Reservation], most: int = 10) -> str:
+    rows = [
+        [
+            each.user,
+            _day_and_time(each.start) if each.promised_at else "running",
+            f"~{_day_and_time(each.end)}",
+            f"{each.needs.cpus:g}",
+            f"{each.needs.gpus:g}",
+            units.size(each.needs.memory_gb * 1e9) if each.needs.memory_gb else UNKNOWN,
+        ]
+        for each in others[:most]
+    ]
+    more = f"\nAnd {len(others) - most:,} more." if others[most:] else ""
+    return table(["Reserved by", "From", "Until", "CPUs", "GPUs", "Memory"], rows) + more

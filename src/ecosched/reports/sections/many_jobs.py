@@ -97,6 +97,15 @@ def _trend(book: Summary) -> Section:
     return Section("trend", f"By {book.by}", trend_table(book) if telling else None)
 
 
+def _months_by_user(book: Summary) -> Section:
+    if book.by != "user" or not book.ran:
+        return Section("months", "")
+    tables = {u: trend_table(Summary(own, book.rates, "month")) for u, own in book.groups.items()}
+    rows = [[row[0], user or "(none)", *row[1:5]] for user, t in tables.items() for row in t.rows]
+    header = ["Month", "User", "Runs", "Energy", "CO2", "Saved"]
+    return Section("months", "By month and user", Table(header, sorted(rows), 1, 2))
+
+
 def _accuracy(book: Summary) -> Section:
     rows = [
         [
@@ -196,5 +205,12 @@ def _sources(book: Summary) -> Section:
 
 
 def sections(book: Summary, most_listed: int) -> list[Section]:
-    found = [_jobs(book, most_listed), _totals(book), _trend(book), _accuracy(book), _sources(book)]
+    found = [
+        _jobs(book, most_listed),
+        _totals(book),
+        _trend(book),
+        _months_by_user(book),
+        _accuracy(book),
+        _sources(book),
+    ]
     return [section for section in found if section]

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from ecosched.errors import InputError
 from ecosched.formats.options import refuse
@@ -101,13 +102,14 @@ def filled(text: str, point: Point) -> str:
     return _BRACES.sub(replacement, text)
 
 
+def placeholders(texts: Iterable[str]) -> set[str]:
+    return {name for text in texts for name in _BRACES.findall(text) if name}
+
+
 def check_placeholders(texts: Iterable[str], labels: Iterable[str], names: Collection[str]) -> None:
     """Those in `labels` need values too, but tell the job nothing."""
-    used, shown = (
-        {name for text in some for name in _BRACES.findall(text) if name}
-        for some in (texts, labels)
-    )
-    for name in sorted((used | shown).difference(names)):
+    used = placeholders(texts)
+    for name in sorted((used | placeholders(labels)).difference(names)):
         raise InputError(
             f"{{{name}}} has no values in this sweep, which has {', '.join(names)}.",
             f"Add --sweep {name}=..., or write {{{{{name}}}}} for the braces themselves.",
@@ -117,3 +119,19 @@ def check_placeholders(texts: Iterable[str], labels: Iterable[str], names: Colle
             f"The sweep has values for {name}, but the command has no {{{name}}}.",
             f"Put {{{name}}} where each value belongs, as in: train.py --{name} {{{name}}}",
         )
+
+
+def read(path: Path, names: Collection[str]) -> tuple[list[Point], list[str]]:
+    """A point for each row of a table, and notes on how it was read."""
+    from ecosched.formats.tables.reader import read_records
+
+    if not names:
+        remedy = f"Put {{name}} where the values of each column of {path.name} belong."
+        raise InputError("The command has no placeholders.", remedy)
+    rows, notes = read_records(path, sorted(names))
+    if not rows:
+        raise InputError(f"{path.name} has no rows of values.", "Give a row for each point.")
+    for number, row in enumerate(rows, 1):
+        for name in (name for name in {**rows[0], **row} if not row.get(name)):
+            raise InputError(f"{path.name}: point {number} has no {name}.", "Fill in every cell.")
+    return rows, notes

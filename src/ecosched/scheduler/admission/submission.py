@@ -153,27 +153,27 @@ class Admission:
             memory_gb=spec.memory_gb or max(u.peak_memory_bytes or 0 for u in used) / 1e9,
         )
 
-    def prepare(self, draft: Draft) -> Job:
-        """Write all that the job will need to its folder, or nothing."""
+    def prepare(self, draft: Draft, alike: Sequence[Launch] = ()) -> Job:
+        """Write all that the job needs to its folder, or nothing. `alike` share its snapshot."""
         self._store.check_owner()
         job, folder = draft.job, self._store.folder(draft.job)
         atomic.make_private_dir(folder.path)
         try:
             for site, grid in draft.grids.items():
                 self._store.folder(job if site == job.site else job.on_site(site)).keep_rows(grid)
-            return self._with_files(job, draft.launch) if draft.launch else job
+            return self._with_files(job, draft.launch, alike) if draft.launch else job
         except BaseException:
             atomic.remove_tree(folder.path)
             raise
 
-    def _with_files(self, job: Job, launch: Launch) -> Job:
+    def _with_files(self, job: Job, launch: Launch, alike: Sequence[Launch]) -> Job:
         folder, state, captured = self._store.folder(job), str(self._store.home.state), job.captured
         runs_here = LOCAL in (job.spec.sites or [LOCAL])
         if job.spec.snapshot:
             from ecosched.tracker.workspace import snapshot
 
             recurs, after = job.kind == Kind.SCHEDULE, job.spec.after
-            warnings = snapshot.freeze([launch], str(folder.snapshot), state, recurs, after)
+            warnings = snapshot.freeze([launch, *alike], str(folder.snapshot), state, recurs, after)
             job = replace(job, warnings=(*job.warnings, *warnings))
         elif job.kind != Kind.ESTIMATE and runs_here:
             captured = replace(captured, digests=history.digests(launch))
@@ -210,7 +210,7 @@ class Admission:
             warnings = ["Other jobs held the CPUs or GPUs that this one shares."] if shares else []
             job = replace(job, id=store.next_id())
             job = transitions.unplanned(job, "Run in the foreground.", now := time.time()).after
-            run = local.prepare(job, share)
+            local.sharing.hold(job, share, run := local.prepare(job, share))
             job = transitions.started(job, run.path.name, now, share, warnings).after
             store.put_unstored(job)
             local.supervise(run, foreground=True)

@@ -43,37 +43,23 @@ def prepare(
     store: Store, admission: Admission, draft: Draft, variants: Sequence[Variant]
 ) -> list[Job]:
     """Write every point's folder, or none. `draft` is the first point's."""
-    start = variants[0].launch
-    others = dict.fromkeys(word for each in variants for word in each.launch.argv)
-    union = replace(start, argv=[*start.argv, *(w for w in others if w not in start.argv)])
-    first = admission.prepare(draft._replace(launch=union))  # which freezes all that any names
-    shared = Launch.load(store.folder(first).launch_file)
-    assert shared
-    frozen, piloted = dict(zip(union.argv, shared.argv, strict=True)), [0]
+    first, piloted = admission.prepare(draft, [each.launch for each in variants[1:]]), [0]
     if first.state == State.PILOTING:
         from ecosched.scheduler.admission import scaling
 
         piloted = scaling.worth_piloting([each.params for each in variants])
     jobs = [_point(first, n, each, len(variants), n in piloted) for n, each in enumerate(variants)]
 
-    def write(job: Job, own: Launch) -> None:
-        folder = store.folder(job)
+    def write(job: Job, launch: Launch) -> None:
+        source, folder = store.folder(first), store.folder(job)
         atomic.make_private_dir(folder.path)
-        varied = {k: v for k, v in own.environment.items() if start.environment.get(k) != v}
-        launch = replace(
-            shared,
-            argv=[frozen[word] for word in own.argv],
-            environment=shared.environment | varied,
-            script=shared.script if own.script == start.script else own.script,
-        )
-        launch.save(folder.launch_file)
-        if job.key != first.key:
-            store.folder(first).copy_rows_to(folder)
-            carrying.share_stdin(store.folder(first).launch_file, folder.launch_file)
+        replace(launch, has_stdin=job.spec.stdin).save(folder.launch_file)
+        carrying.share_stdin(source.launch_file, folder.launch_file)
+        source.copy_rows_to(folder)
 
     try:
         with ThreadPoolExecutor(_WRITERS) as pool:
-            list(pool.map(write, jobs, (each.launch for each in variants)))
+            list(pool.map(write, jobs[1:], (each.launch for each in variants[1:])))
     except BaseException:
         for job in jobs:
             atomic.remove_tree(store.folder(job).path)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ecosched import config
@@ -10,12 +11,13 @@ from ecosched.formats import hours, times, units
 from ecosched.scheduler.backends import gpus as gpu_choice
 from ecosched.scheduler.backends import starters
 from ecosched.scheduler.backends.backend import Backend, Seen, run_spec
+from ecosched.scheduler.backends.sharing import Sharing
 from ecosched.scheduler.jobs import chains
 from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import Captured, Share
 from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.scheduler.jobs.store import Store
-from ecosched.scheduler.planning.model import Capacity
+from ecosched.scheduler.planning.model import Capacity, Needs
 from ecosched.system import atomic, locks
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.meters import hardware, nvidia
@@ -35,6 +37,7 @@ class LocalBackend(Backend):
         self._config = config.Config()
         self._config_stamp: atomic.Stamp | None = None
         self._gpus: list[nvidia.Gpu] = []
+        self.sharing = Sharing(store.home, self._whole_machine)
         self._rivals: dict[str, tuple[float, nvidia.Rivals]] = {}
 
     @property
@@ -48,14 +51,18 @@ class LocalBackend(Backend):
 
         Those that this queue's own runs hold are the reconciler's to know.
         """
-        use, barred = job.captured.gpu_use, {}
+        use, barred, capacity = job.captured.gpu_use, {}, self.capacity()
+        running = capacity.running if job.heeds_others(time.time(), capacity.patience_s) else ()
+        holders = {uuid: each.user for each in running for uuid in each.only_gpus}
         needed_bytes = use.memory_bytes if use else None
         for number, gpu in enumerate(self.gpus):
             if gpu.uuid not in job.usable_gpus:
                 continue
             name, rivals = gpu.uuid if gpu.is_slice else f"GPU {number}", self._rivals_on(gpu)
             is_new = use and gpu.uuid not in use.used
-            if is_new and 0 < (gpu.memory_bytes or 0) < (needed_bytes or 0):
+            if gpu.uuid in holders:
+                barred[gpu.uuid] = f"{name} is held by {holders[gpu.uuid]}"
+            elif is_new and 0 < (gpu.memory_bytes or 0) < (needed_bytes or 0):
                 barred[gpu.uuid] = f"{name} has less memory than it needs"
             elif gpu_choice.is_filled(gpu, rivals, needed_bytes):
                 who = f"process {rivals.pids[0]}" if rivals.pids else "other programs"
@@ -90,18 +97,49 @@ class LocalBackend(Backend):
         if self._settings().available_hours and (zone := self._hours_zone()):
             self._store.set_setting(_HOURS_ZONE, zone)
 
+    def _whole_machine(self) -> Needs:
+        """Other users may see more of it than we do."""
+        memory_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
+        return Needs(os.cpu_count() or 1, len(self.gpus), memory_gb + 1)
+
     def capacity(self) -> Capacity:
         settings, available = self._settings(), None
         if text := settings.available_hours:
             available = hours.parse(text, "available_hours", times.zone_named(self._hours_zone()))
-        cpus, memory_gb = hardware.usable_cpus(), hardware.usable_memory_bytes() / 1e9
-        return Capacity(
+        cpus, memory_gb = hardware.usable_cpus(), hardware.memory_bytes() / 1e9
+        ours = (
             min(cpus, settings.max_cpus or cpus),
-            len(gpus := self.gpus),
             min(memory_gb, settings.max_memory_gb or memory_gb),
+        )
+        return Capacity(
+            ours[0],
+            len(gpus := self.gpus),
+            ours[1],
             tuple(gpu.uuid for gpu in gpus),
             available,
+            others=self.sharing.others().reservations,
+            spare=Needs(cpus - ours[0], 0, memory_gb - ours[1]),
+            patience_s=times.parse_duration(settings.share_patience, "share_patience"),
         )
+
+    def claim(self, job: Job, share: Share, jobs: Sequence[Job]) -> bool:
+        """Tell other users that a run takes this. False if one of them has just taken it."""
+        folder = self._store.folder(job)
+        run = folder.run(job.active_run) if job.active_run else folder.next_run()
+        self.sharing.hold(job, share, run)
+        if not (capacity := self.capacity()).running:
+            return True
+        shares = [share, *(other.share for other in jobs if other.share and other.key != job.key)]
+        theirs, gpus = capacity.busy, {uuid for each in capacity.running for uuid in each.only_gpus}
+        fits = gpus.isdisjoint(share.gpus) and (
+            not theirs.cpus or theirs.cpus + sum(each.cpus for each in shares) <= capacity.cpus
+        )
+        if share.memory_gb and theirs.memory_gb:
+            fits &= theirs.memory_gb + sum(s.memory_gb for s in shares) <= capacity.memory_gb + 0.01
+        if fits or not job.heeds_others(time.time(), capacity.patience_s):
+            return True
+        self.sharing.let_go(run)
+        return False
 
     def check(self, spec: JobSpec, captured: Captured) -> None:
         if (spec.nodes or 1) > 1 or spec.slurm_options:

@@ -28,7 +28,7 @@ def _refuse_tracked(job: Job) -> None:
         )
 
 
-def start(queue: Queue, job_id: int) -> None:
+def start(queue: Queue, job_id: int, given: Mapping[str, object] | None = None) -> None:
     with queue.exclusive():
         job = queue.store.get(job_id)
         if job.kind == Kind.SCHEDULE:
@@ -39,7 +39,8 @@ def start(queue: Queue, job_id: int) -> None:
         if job.state not in (State.WAITING, State.PILOTING):
             remedy = "`resume` continues a paused job, and `retry` runs a failed one again."
             raise _cannot_be(job, "started", remedy)
-        queue.place(queue.store.apply(transitions.start_asked(job)))
+        ignores = JobSpec().changed(given or {}).ignore_others
+        queue.place(queue.store.apply(transitions.start_asked(job, ignores)))
 
 
 def hold(queue: Queue, job_id: int) -> None:

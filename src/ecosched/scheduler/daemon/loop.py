@@ -11,6 +11,7 @@ from pathlib import Path
 
 import ecosched
 from ecosched.errors import EcoschedError
+from ecosched.scheduler.backends import sharing
 from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.daemon import background
 from ecosched.scheduler.daemon.queue import Queue
@@ -91,8 +92,10 @@ class Daemon:
                 background.ensure_running(home)
 
     def _changes(self) -> object:
-        """Differs once the queue, the settings, a forecast or our own code has been written."""
-        stamps = (stamp_of(path) for path in (self._home.config, self._home.grid, _PACKAGE_FILE))
+        """Differs once the queue, settings, a forecast, others' plans or our code have changed."""
+        shared = self._queue.backends.local.sharing.folder
+        watched = self._home.config, self._home.grid, _PACKAGE_FILE, shared
+        stamps = (path and stamp_of(path) for path in watched)
         return self._queue.store.change_counter(), *stamps
 
     def _work_arrived_while_leaving(self) -> bool:
@@ -108,7 +111,9 @@ class Daemon:
     def _rest(self, jobs: Sequence[Job], seen: object, began: float) -> None:
         """Until something is due. By wall time, since the monotonic clock stops in suspend."""
         moments = (moment for job in jobs for moment in _moments(job) if moment > began)
-        wake_at = min(began + _ROUND_AT_LEAST_EVERY_S, min(moments, default=math.inf))
+        is_shared = self._home.membership.exists()
+        longest_s = sharing.POLL_S if is_shared else _ROUND_AT_LEAST_EVERY_S
+        wake_at = min(began + longest_s, min(moments, default=math.inf))
         active = [job for job in jobs if job.has_processes]
         poll_s = _POLL_S if active else _IDLE_POLL_S
         while not self._stopping and began <= (now := time.time()) < wake_at:

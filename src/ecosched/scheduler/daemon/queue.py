@@ -29,6 +29,7 @@ from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.store import Store, StoreError
 from ecosched.scheduler.planning.replanning import Replanner
 from ecosched.system import atomic, locks
+from ecosched.tracker.run.folder import RunDir
 
 _BLIND_DEADLINE = (
     "Its duration is unknown until its pilot, so the jobs that it waits for may run too late for "
@@ -163,7 +164,11 @@ class Queue:
             for action in actions:
                 with self._attempt(f"{action.verb.name.lower()} job {action.job.id}"):
                     self._apply(action)
+            self.backends.local.sharing.publish(self.store.live(), self._active_run)
             return self.store.live()
+
+    def _active_run(self, job: Job) -> RunDir:
+        return self.store.folder(job).run(job.active_run)
 
     def catch_up(self) -> None:
         """In one transaction, so that no reader sees a job between its pilot and its plan."""
@@ -221,10 +226,13 @@ class Queue:
 
     def _apply(self, action: Action) -> None:
         job, store, backend = action.job, self.store, self.backends.get(action.job.site)
-        run = store.folder(job).run(job.active_run)
+        run, local = self._active_run(job), self.backends.local
         match action.verb:
             case Verb.SUPERVISE:
-                backend.supervise(run)
+                # After a crash, another user may have taken what it was about to start on.
+                is_unstarted = job.share and not (run.claim_file.exists() or run.stop_request())
+                if not (is_unstarted and job.share) or local.claim(job, job.share, self._at_hand()):
+                    backend.supervise(run)
             case Verb.STOP if not (asked := run.stop_request()) or asked.handlers_only:
                 atomic.make_private_dir(run.path)
                 run.request_stop(signal.SIGTERM)
@@ -248,9 +256,11 @@ class Queue:
                     store.apply(transitions.resumed(job, action.share))
                 run.request_resume()
             case Verb.LAUNCH if share := action.share:
-                if (job := sweeps.with_allowance(store, job, backend.capacity)).outcome:
+                if not local.claim(job, share, self._at_hand()):
                     return
-                run = self.backends.local.prepare(job, share)
+                if (job := sweeps.with_allowance(store, job, backend.capacity)).outcome:
+                    return local.sharing.let_go(store.folder(action.job).next_run())
+                run = local.prepare(job, share)
                 edited = history.edit_warnings(job.captured.digests)
                 store.apply(transitions.started(job, run.path.name, time.time(), share, edited))
                 backend.supervise(run)

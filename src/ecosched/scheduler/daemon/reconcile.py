@@ -12,7 +12,7 @@ from ecosched.scheduler.backends.backend import Seen
 from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import Share
-from ecosched.scheduler.planning.model import Capacity
+from ecosched.scheduler.planning.model import Capacity, Needs
 from ecosched.tracker.progress.pilot import LIMIT_S
 
 _MEMORY_ROUNDING_GB = 0.01
@@ -42,9 +42,15 @@ class Action:
 
 class _Free:
     def __init__(
-        self, capacity: Capacity, held: Sequence[Share], jobs: Sequence[Job], barred: Barred
+        self,
+        capacity: Capacity,
+        held: Sequence[Share],
+        jobs: Sequence[Job],
+        barred: Barred,
+        now: float,
     ) -> None:
-        self._capacity, self._barred = capacity, barred
+        self._capacity, self._barred, self._now = capacity, barred, now
+        self._busy = capacity.busy
         self.cpus, self._memory_gb, self._taken = capacity.cpus, capacity.memory_gb, set[str]()
         self.awaited: dict[str, str] = {}  # by key, what the jobs that `fit` refused wait for
         for share in held:
@@ -76,6 +82,10 @@ class _Free:
         memory_gb = min(job.memory_gb, self._capacity.memory_gb)
         return Share(int(min(cpus, self._capacity.cpus)), held, memory_gb, shown)
 
+    def of_others(self, job: Job) -> Needs:
+        """What other users' runs have, for as long as the job gives way to them."""
+        return self._busy if job.heeds_others(self._now, self._capacity.patience_s) else Needs()
+
     def fit(self, job: Job, cpus: int, gpus: int) -> Share | None:
         if job.share:  # frozen, so it has all but its CPUs
             share = Share(int(min(cpus, self._capacity.cpus)), [])
@@ -85,6 +95,15 @@ class _Free:
         share = self._share(job, cpus, gpus)
         has_memory = share.memory_gb <= max(self._memory_gb, 0) + _MEMORY_ROUNDING_GB
         if len(share.gpus) < gpus or not has_memory:
+            return None
+        theirs = self.of_others(job)
+        lacks_memory = share.memory_gb and share.memory_gb > self._memory_gb - theirs.memory_gb
+        if share.cpus > self.cpus - theirs.cpus or (theirs.memory_gb and lacks_memory):
+            users = ", ".join(sorted({each.user for each in self._capacity.running}))
+            self.awaited[job.key] = (
+                f"It waits for CPUs or memory in use by {users}. "
+                f"`ecosched start {job.id} --ignore-others` starts it anyway."
+            )
             return None
         barred = self._barred(job) if gpus else {}
         if not (barred := {uuid: why for uuid, why in barred.items() if uuid not in self._taken}):
@@ -182,9 +201,9 @@ def _share_out(
     may_replan: bool,
     barred: Barred,
 ) -> Iterator[Action]:
-    free = _Free(capacity, [job.share for job in jobs if job.share], jobs, barred)
+    free = _Free(capacity, [job.share for job in jobs if job.share], jobs, barred, now)
     frozen = [job.share for job in jobs if job.share and job.state == State.PAUSED]
-    yield from _starts(ready, free, _Free(capacity, frozen, (), barred), now, may_replan)
+    yield from _starts(ready, free, _Free(capacity, frozen, (), barred, now), now, may_replan)
     pilots = [job for job in ready if job.state == State.PILOTING and not (job.share or job.held)]
     pilots.sort(key=lambda job: -job.spec.priority)
     if pilots:
@@ -195,7 +214,9 @@ def _share_out(
         # What the job needs is not known yet, so its pilot takes all that is free.
         some_gpus = max(len(free.gpus_for(job)), bool(job.captured.visible_gpus))
         gpus = some_gpus if job.spec.gpus is None else job.spec.gpus
-        if share := free.fit(job, job.spec.cpus or int(max(free.cpus, 1)), gpus):
+        if share := free.fit(
+            job, job.spec.cpus or int(max(free.cpus - free.of_others(job).cpus, 1)), gpus
+        ):
             yield Action(Verb.LAUNCH, job, share)
             free.take(share)
     for job in jobs:

@@ -159,6 +159,11 @@ class Job:
     def needs_daemon(self) -> bool:
         return self.kind in (Kind.QUEUED, Kind.SCHEDULE)
 
+    def heeds_others(self, now: float, patience_s: float) -> bool:
+        """Whether it still gives way to the other users of a shared machine."""
+        waits_until = (self.deadline or self.queued_at) + patience_s
+        return not self.spec.ignore_others and self.kind != Kind.FOREGROUND and now < waits_until
+
     @property
     def leeway_s(self) -> float:
         """How far off its plan it can be without that mattering."""

@@ -160,6 +160,7 @@ class Plan:
     warning: str | None = None
     prediction: Prediction | None = None  # for this plan, if it was made before the job started
     why: str = ""
+    promised_at: float = 0.0  # between users of one machine, the earlier promise wins
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ class JobSpec:
     cpus: int | None = option("--cpus", whole(1, 10**9), "N", "CPUs to reserve.")
     gpus: int | None = option("--gpus", whole(0, 10**9), "N", "GPUs to reserve.")
     ignore_others: bool = switch(
-        "--ignore-others", "Start even on a GPU that others have filled.", _PLANNED)
+        "--ignore-others", "Start even on what others have filled or reserved.", _PLANNED)
     memory_gb: float | None = option(
         "--memory", numbers.parse_gigabytes, "SIZE", "Memory to reserve, such as 16GB.", unit="GB",
         only=_PLANNED)

@@ -177,8 +177,9 @@ def stranded(job: Job, culprit: int, reason: str, at: float) -> Change:
     return _leave((PILOTING, WAITING), job, after, reason)
 
 
-def start_asked(job: Job) -> Change:
-    after = replace(job, hurry=Hurry.FIRST, held=False, plan=None)
+def start_asked(job: Job, ignore_others: bool = False) -> Change:
+    spec = replace(job.spec, ignore_others=job.spec.ignore_others or ignore_others)
+    after = replace(job, spec=spec, hurry=Hurry.FIRST, held=False, plan=None)
     return _leave((PILOTING, WAITING), job, after, "Asked to start now.")
 
 

@@ -25,6 +25,17 @@ class Needs(NamedTuple):
 UNLIMITED = Needs(math.inf, math.inf, math.inf)
 
 
+class Reservation(NamedTuple):
+    """What another user of this machine has, or has been promised."""
+
+    user: str
+    start: float
+    end: float
+    needs: Needs
+    only_gpus: tuple[str, ...] = ()  # those that it has, or is confined to
+    promised_at: float = 0.0  # 0 once it runs
+
+
 class Capacity(NamedTuple):
     """What a back end has for jobs."""
 
@@ -35,6 +46,23 @@ class Capacity(NamedTuple):
     hours: Hours | None = None
     has_own_queue: bool = False  # it takes a run ahead of its time, and finds room for it
     unreachable: bool = False
+    others: tuple[Reservation, ...] = ()
+    patience_s: float = math.inf  # with those, past a job's deadline
+    spare: Needs = Needs()  # what our settings leave to them
+
+    @property
+    def running(self) -> list[Reservation]:
+        return [each for each in self.others if not each.promised_at]
+
+    def beyond_spare(self, needs: Needs) -> Needs:
+        return Needs(*(max(need - spare, 0) for need, spare in zip(needs, self.spare, strict=True)))
+
+    @property
+    def busy(self) -> Needs:
+        """The part of this capacity that other users' runs have."""
+        return self.beyond_spare(
+            Needs(*map(sum, zip(*(r.needs for r in self.running), strict=True)))
+        )
 
 
 class Pausing(NamedTuple):

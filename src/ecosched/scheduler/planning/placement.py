@@ -9,7 +9,7 @@ from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import Estimate, Hurry, Plan, Prediction
-from ecosched.scheduler.planning import asks
+from ecosched.scheduler.planning import asks, others
 from ecosched.scheduler.planning.horizon import LONG_QUEUE
 from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Placement, Span
 from ecosched.scheduler.planning.planner import plan_queue
@@ -81,7 +81,8 @@ def place_all(
         for key, job in planned.items()
         if (plan := job.plan)
     }
-    placements = plan_queue(asked, now, Needs(*capacity[:3]), capacity.hours, previous)
+    taken = others.taken(list(planned.values()), asked, previous, now, capacity)
+    placements = plan_queue([*taken, *asked], now, Needs(*capacity[:3]), capacity.hours, previous)
     for ask, (key, job) in zip(asked, planned.items(), strict=True):
         if placed := _placed(job, ask, placements[key], missing.get(key), now):
             changed[key] = placed
@@ -137,8 +138,12 @@ def _placed(job: Job, ask: Ask, placed: Placement, missing: str | None, now: flo
     priced, why = None, missing or placed.reason
     if waits and job.estimate and not missing:
         priced = _predict(job.estimate, ask, placed, job.queued_at)
+    stays = old and abs(old.segments[0][0] - placed.start) < job.leeway_s
+    promised_at = old.promised_at if old and stays else now
     flags = placed.late, placed.crowded, placed.warning
-    job = replace(job, plan=Plan(placed.segments, placed.reserved, *flags, priced, why))
+    job = replace(
+        job, plan=Plan(placed.segments, placed.reserved, *flags, priced, why, promised_at)
+    )
     if waits:
         held_back = "It starts as early as --not-before allows. " * (placed.start == job.not_before)
         job = replace(job, planned_start=placed.start, reason=missing or held_back + why)

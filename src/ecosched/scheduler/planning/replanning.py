@@ -119,7 +119,8 @@ class Replanner:
         sites = sorted({offer.site for job in near for offer in job.siting.offers} - {LOCAL})
         return {
             "at": at,
-            "machine": _digest(self._capacity_of(LOCAL)),
+            "machine": _digest((here := self._capacity_of(LOCAL))._replace(others=())),
+            "others": _digest(here.others) if here.others else None,
             "sites": [[site, _digest(self._capacity_of(site))] for site in sites],
             "forecasts": {name: self._forecast(job, at) for name, job in watched.items()},
             "planned": self._surveyed[2],
@@ -163,6 +164,8 @@ class Replanner:
                     yield Cause("is slower than its estimate", job.id, is_overrun=True)
         if facts["planned"] and before.get("machine") != facts["machine"]:
             yield Cause("the machine's capacity or hours changed")
+        if facts["planned"] and before.get("others") != facts["others"]:
+            yield Cause("other users' reservations changed")
         if facts["planned"] and before.get("sites", []) != facts["sites"]:
             yield Cause("a site's capacity or reach changed")
         if _has_new_forecast(before, facts):

@@ -31,6 +31,7 @@ from ecosched.tracker.progress.hook_folder import HookFolder
 from ecosched.tracker.records import Budget, Ending, RunResult, RunSpec, Sample, StopRequest
 from ecosched.tracker.run.checkpoint import Checkpoint
 from ecosched.tracker.run.folder import GRACE_S, RunDir
+from ecosched.tracker.run.hold import Hold
 from ecosched.tracker.run.pausing import Pauser
 from ecosched.tracker.run.recorder import Recorder
 from ecosched.tracker.run.watch import PilotWatch, RunWatch
@@ -139,6 +140,7 @@ class Supervisor:
         self._run, self._passed = run, list(passed)
         self._spec = run.spec()
         os.chdir(run.path)  # which tells where it is, should the state folder be moved
+        self._hold = Hold(run)
         self._tree = ProcessTree()
         self._recorder = Recorder(run, self._spec, self._tree)
         self._spending = Spending(self._spec.budgets)
@@ -167,6 +169,7 @@ class Supervisor:
             from ecosched.tracker.workspace import working_copy
         jobs_folder, starts = str(self._run.path.parents[1]), has_claim or self._run.claim()
         result = self._start_and_watch() if starts else self._adopt_and_watch()
+        self._hold.release()
         if snapshot_folder:
             moved = snapshot_folder.replace(jobs_folder, str(self._run.path.parents[1]), 1)
             self._notes += working_copy.bring_back(moved, self._run.path)
@@ -184,6 +187,7 @@ class Supervisor:
             except (OSError, subprocess.SubprocessError, EcoschedError) as error:
                 return RunResult("not_started", time.time(), detail=self._explain(error))
             self._job, self._pilot, launch = started
+            self._hold.name_process(self._job.pid)
             finished_at = self._watch(Sample(time.time(), 0, 0, 0, 0, 0))
             gpu_use = gpu_view.use_of(launch, self._run.meter_state())
         status = self._job.returncode
