@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import random
 import time
 from datetime import UTC, datetime, timedelta
@@ -10,6 +11,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from support.user import moment
+from support.workbooks import ods, xlsx
 
 from ecosched.data.files import read_intensity_file
 from ecosched.data.own_figures import own_figures
@@ -49,7 +51,57 @@ def read(tmp_path):
     return reading
 
 
+CELLS = [["time", "intensity"], *zip((at.replace(tzinfo=None) for at in STAMPS), VALUES)]  # noqa: B905
+RECORDS = [
+    {"Place": "x", "Time": at.isoformat(), "Rating": g, "Duration": "01:00"}
+    for at, g in zip(STAMPS, VALUES, strict=True)
+]
+IN_POUNDS = [{"point_time": each["Time"], "value": each["Rating"] / 0.45359237} for each in RECORDS]
+
+
+def in_korea(at):
+    return f"{at + timedelta(hours=9):%F %R}"
+
+
+def in_paris(at):
+    local = at.astimezone(ZoneInfo("Europe/Paris"))
+    return f"{local:%F},{local:%R},{local.isoformat()}"
+
+
 SAVED_AS = {
+    "xlsx": xlsx(cover=[["Our grid"]], figures=[["March"], [], *CELLS]),
+    "ods": ods(figures=CELLS),
+    "json": json.dumps(RECORDS),
+    "a saved reply": json.dumps(
+        {"data": IN_POUNDS, "meta": {"units": "lbs_co2_per_mwh", "warnings": [{"type": "x"}]}}
+    ),
+    "json columns": json.dumps(
+        {"unix_seconds": [at.timestamp() for at in STAMPS], "co2eq": VALUES}
+    ),
+    "spans in one cell": sheet(lambda at: f"{at:%F %R}-{at + timedelta(hours=1):%R}"),
+    "spans with dates": sheet(
+        lambda at: f"{at:%d.%m.%Y %R} - {at + timedelta(hours=1):%d.%m.%Y %R}"
+    ),
+    "offsets west": sheet(lambda at: f"{at - timedelta(hours=5):%F %R}-05:00"),
+    "a title that begins with a digit": sheet(header="60min slot,intensity"),
+    "no header, under a title": "2030 figures\n" + sheet(header=""),
+    "markdown": "|t|g|\n|---|---|\n" + sheet("|%FT%RZ", "{}|".format, "", "|"),
+    "local times beside offsets": sheet(in_paris, header="Date,Heure,Date - Heure,CO2 (g/kWh)"),
+    "spans of the clock": sheet(
+        lambda at: f"{at:%F,%R}-{at + timedelta(hours=1):%R}", header="day,slot,g"
+    ),
+    "units in the cells": sheet(value=lambda g: f"{g / 1000} kg/kWh"),
+    "a unit for each row": sheet(
+        value=lambda g: f"{g},g/kWh" if g < 400 else f"{g / 1000},t/MWh", header="t,value,unit"
+    ),
+    "unit in a comment": "# unit: kg CO2e per kWh\n" + sheet(value=lambda g: g / 1000),
+    "unit in a footer": sheet(value=lambda g: g / 1000) + "All figures are in t/MWh\n",
+    "beside the generation": sheet(value="900,{}".format, header="time,Generation (MWh),rate"),
+    "when it was saved": "Exported 2030-03-01 10:00 CET\nZone,PT\n" + sheet("%F %R"),
+    "zone on another sheet": xlsx(
+        about=[["Times are in KST"]],
+        figures=[row.split(",") for row in sheet(in_korea).splitlines()],
+    ),
     "clean": sheet(),
     "gzip": gzip.compress(sheet().encode()),
     "bom and crlf": sheet().replace("\n", "\r\n").encode("utf-8-sig"),
@@ -250,3 +302,139 @@ def test_a_table_of_yearly_figures_is_not_a_time_series(shared_data):
         read_intensity_file(
             shared_data / "grid/as-downloaded/owid_carbon-intensity-electricity.csv"
         )
+
+
+def without_offsets(header="time,intensity", value=str, stamp=in_korea):
+    return sheet(stamp, value, header)
+
+
+def stating(zone):
+    """Each place where a file may state its zone."""
+    return [
+        without_offsets(f"time ({zone}),intensity"),
+        without_offsets(f"time,intensity\n{zone},g/kWh"),
+        without_offsets("time,intensity,timezone", f"{{}},{zone}".format),
+        without_offsets(f"time,intensity,,Times are in {zone}"),
+        without_offsets(stamp=lambda at: f"{in_korea(at)} {zone}"),
+        f"Time zone,{zone}\n" + without_offsets(),
+        f"# All times are {zone}\n" + without_offsets(),
+        without_offsets() + f"Times in {zone}\n",
+    ]
+
+
+@pytest.mark.parametrize("zone", ["KST", "UTC+9", "GMT+09:00", "+09:00", "Asia/Seoul"])
+def test_a_zone_that_is_stated_anywhere_is_obeyed(read, zone):
+    for text in stating(zone):
+        file = read(text)
+        assert file.series.start == START.timestamp(), text[:90]
+        assert "as UTC." not in " ".join(file.notes)
+
+
+@pytest.mark.parametrize(
+    "zone",
+    [
+        "CET",
+        "IST",
+        "local time",
+        "Korean time",
+        "Seoul",
+        "New York time",
+        "CET/CEST (UTC+1/+2)",
+        "Eastern Time",
+    ],
+)
+def test_a_zone_that_is_not_certain_stops_the_reading(read, zone):
+    for text in stating(zone):
+        with pytest.raises(InputError, match="--intensity-timezone"):
+            read(text)
+        assert read(text, timezone="Asia/Seoul").series.start == START.timestamp()
+
+
+@pytest.mark.parametrize(
+    "title", ["Date et heure", "Zeit (Beginn)", "time (ISO)", "Date/Time", "startTime"]
+)
+def test_a_title_that_names_no_zone_is_utc(read, title):
+    assert read(sheet("%F %R", header=f"{title},intensity")).series.start == START.timestamp()
+
+
+@pytest.mark.parametrize(
+    ("title", "g_per_unit"),
+    [
+        ("gCO₂eq/kWh", 1),
+        ("g·kWh⁻¹", 1),
+        ("Emissionsfaktor [g CO2-Äq./kWh]", 1),
+        ("mg/Wh", 1),
+        ("tonnes CO2e per GWh", 1),
+        ("intensity_g", 1),
+        ("co2_per_kwh", 1),
+        ("kgCO2ePerKWh", 1000),
+        ("intensityKgPerKwh", 1000),
+        ("kilograms of CO2 per kilowatt-hour", 1000),
+        ("metric tons CO2 / MWh", 1000),
+        ("tCO2_MWh", 1000),
+        ("g/MWh", 0.001),
+        ("kg/GJ", 3.6),
+        ("gCO2/MJ", 3.6),
+        ("pounds per megawatt hour", 0.45359237),
+        ("lbs CO2/kWh", 453.59237),
+        ("short tons/MWh", 907.18474),
+    ],
+)
+def test_any_spelling_of_mass_per_energy_is_converted(read, title, g_per_unit):
+    values = read(TWO.format(1, 2).replace("intensity", title)).series.g_per_kwh
+    assert values == pytest.approx([g_per_unit, 2 * g_per_unit])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "time,Generation (MWh)",
+        "time,value (kWh)",
+        "time,load",
+        "time,co2 (lbs)",
+        "time,co2_kg",
+        "time,tCO2",
+        "time,CO2 (t/h)",
+        "time,CO2 (ppm)",
+        "time,tons/MWh",
+        "time,co2 per MWh",
+        "time,thousand lb/GWh",
+        "time,co2\n,lbs",
+        "# values in lbs\ntime,co2",
+        "Unit,stone per therm\ntime,co2",
+        "g/kWh or lb/MWh\ntime,co2",
+    ],
+)
+def test_what_is_no_mass_per_energy_is_not_taken_for_one(read, header):
+    text = TWO.format(1, 2).replace("time,intensity", header)
+    with pytest.raises(InputError, match="--intensity-unit"):
+        read(text)
+    assert read(text, column="2", unit="g/kWh").series.g_per_kwh == [1, 2]
+
+
+def test_firsts_of_the_month_are_not_taken_for_days_of_january(read):
+    text = "month,intensity\n" + "".join(f"01/{n:02}/2030,{400 + n}\n" for n in range(1, 13))
+    with pytest.raises(InputError, match="--intensity-dates"):
+        read(text)
+    edges = read(text, dates="day-first").series.edges
+    assert edges[:12] == [moment(f"2030-{n:02}-01T00:00Z") for n in range(1, 13)]
+
+
+def test_an_unclosed_quote_drops_no_rows_in_silence(read):
+    text = sheet(value=lambda g: f'{g},"guess' if g == VALUES[3] else f"{g},", header="t,g,note")
+    with pytest.raises(InputError, match="line 5: a quote opens here"):
+        read(text)
+
+
+def test_every_row_that_is_not_used_is_in_a_note(read):
+    rows = sheet().splitlines()
+    text = "\n".join(["Title", *rows[:3], "# checked", *rows[3:], rows[1], "Total,9"])
+    notes = " ".join(read(text).notes)
+    assert "titles, comments or totals: lines 1, 5, 55 of" in notes
+    assert "their values agree: line 54 of" in notes
+
+
+def test_a_second_header_with_another_unit_is_not_passed_over(read):
+    rows = sheet().splitlines()
+    with pytest.raises(InputError, match="line 4"):
+        read("\n".join([*rows[:3], "time,lb/MWh", *rows[3:]]))

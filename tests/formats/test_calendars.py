@@ -1,6 +1,6 @@
 """Cron expressions and available hours."""
 
-from datetime import datetime
+from datetime import date, datetime
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -102,3 +102,14 @@ def test_hours_follow_the_wall_clock_across_daylight_saving():
 def test_bad_hours_are_refused(text):
     with pytest.raises(InputError, match="available_hours"):
         hours.check(text, "available_hours")
+
+
+def test_a_time_that_comes_twice_is_said_to_be_the_first(user):
+    day = next(d for d in range(25, 32) if date(date.today().year + 1, 10, d).weekday() == 6)  # noqa: DTZ011
+    when = f"{date.today().year + 1}-10-{day}T02:30"  # noqa: DTZ011
+    options = ["--duration=4:00:00", "--power=2kW", "--intensity=100"]
+    user.env["TZ"] = "Europe/Paris"
+    plan = user.json("estimate", f"--not-before={when}", *options)
+    assert plan["predicted"]["energy_kwh"] == pytest.approx(8)
+    assert f"the first, at 02:30 CEST. For the second, give {when}+01:00" in plan["warnings"][0]
+    assert user.json("estimate", f"--not-before={when}+01:00", *options)["warnings"] == []

@@ -10,13 +10,14 @@ from ecosched.data.grid import Grid, bundled
 from ecosched.data.sources import GridSpec
 from ecosched.errors import InputError
 from ecosched.formats.numbers import parse_pue
-from ecosched.formats.options import option
+from ecosched.formats.options import option, parse_text
 from ecosched.formats.tables.hints import FileHints, parse_dates, parse_decimal, parse_timezone
 from ecosched.formats.tables.reader import Head, find_tables
 from ecosched.formats.tables.sheets import Row
 from ecosched.formats.tables.table import Table
 from ecosched.scheduler.accounting import imports
-from ecosched.scheduler.accounting.histories import peers, sacct
+from ecosched.scheduler.accounting.histories import exports, peers, sacct
+from ecosched.scheduler.accounting.histories.runs import OURS
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,17 @@ class ImportSpec:
         "--timezone", parse_timezone, "ZONE", "Of times that name none. Default: this machine's.")
     dates: str | None = option("--dates", parse_dates, "ORDER", "day-first or month-first.")
     decimal: str | None = option("--decimal", parse_decimal, "MARK", "point or comma.")
+    user: str | None = option(
+        "--user", parse_text, "NAME", "Whose runs they are. Default: as the file says.")
     grid: GridSpec = field(default_factory=GridSpec)
     pue: float | None = option("--pue", parse_pue, "X", "The cluster's overhead factor, for sacct.")
     # fmt: on
 
 
 def _locate(rows: list[Row]) -> Head | None:
-    return peers.CODECARBON(rows) or peers.ECO2AI(rows) or sacct.locate(rows)
+    return (
+        peers.CODECARBON(rows) or peers.ECO2AI(rows) or exports.LAYOUT(rows) or sacct.locate(rows)
+    )
 
 
 def _tables(path: Path, hints: FileHints) -> list[Table]:
@@ -66,6 +71,7 @@ def bring_in(
     hints = FileHints(timezone=spec.timezone, dates=spec.dates, decimal=spec.decimal)
     tables = [table for path in paths for table in _tables(path, hints)]
     jobs, notes = [*peers.jobs([t for t in tables if t.kind in peers.KINDS])], []
+    jobs += [job for t in tables if t.kind == exports.LAYOUT.kind for job in exports.jobs(t)]
     if from_slurm := [table for table in tables if table.kind == sacct.KIND]:
         grid = _past_grid(session, spec.grid)
         pue = spec.pue or grid.source.pue or session.settings().pue
@@ -74,6 +80,11 @@ def bring_in(
         notes += grid.source.notes
     elif spec.pue or spec.grid.regions or spec.grid.intensity:
         notes = ["--region, --intensity and --pue apply only to sacct's jobs, and were not used."]
+    jobs = [
+        replace(j, captured=replace(j.captured, user=spec.user or j.captured.user)) for j in jobs
+    ]
+    if nameless := sum(job.reason == OURS and not job.captured.user for job in jobs):
+        notes.append(f"Exported runs that name no user, which --user would give: {nameless:,}.")
     jobs.sort(key=lambda job: job.started_at or job.submitted_at)
     correcting = spec != ImportSpec(decimal=spec.decimal)
     counts = imports.bring_in(session.store, jobs, correcting)

@@ -20,15 +20,15 @@ _NEVER = rf"{_MONEY}|perc|%|\b[mgk]w\b|temperat|(?:low|zero).carb|offset|^(?:yea
 _ELECTRICITY = r"generat|load|demand|consum|product|energy|power|wind|solar|share|[_ (\[][mgk]w\b"
 _END = r"(?<![a-z])(?:to|end|ending|until)(?![a-z])"
 _CLOCK = re.compile(r"\d\d?:\d\d(?::\d\d)?(?:\s*[ap]m|z| ?[+-] ?\d\d:?\d\d)?", re.I)
+_SPAN = re.compile(r"(?<![:\d])(\d\d?):(\d\d)-(\d\d?):(\d\d)$")
 _UNIT_LIKE = re.compile(r"[-%]?|[\[(].*|utc.*|\S*[kmg]wh?|y{4}.*|dd.*|(?-i:[A-Z]{2,3}T)", re.I)
 # In `unit_words`: a mass, an energy or a concentration that is no part of a rate that we know.
-_MASS = (
-    r"\b(?:[km]g|lbs?|[km]t|tons?|shortton|oz|ounces?|ppm)\b|[(\[] ?[gt]\b|\w +[gt] *$|\b[gt] ?/"
-)
+_MASS = r"\b(?:[km]g|lbs?|[km]t|tons?|shortton|oz|ounces?|ppm)\b"
+_MASS += r"|[(\[] ?[gt]\b|\bt\W*$|(?<=.)\bg\W*$|\b[gt] ?/"
 _ENERGY = r"\b(?:[mgt]wh|[kmg]j|(?:mm)?btu|therms?)\b|(?<!per )(?<!/)\bkwh\b"
-_ABOUT_UNITS = (
-    rf"\bunits?\W* ?[:=]|\b(?:in|units?) +(?:{_MASS}|{_ENERGY})|(?:{_MASS}).{{0,9}}(?:/|per)"
-)
+_AMOUNT = f"(?:{_MASS}|{_ENERGY})"
+_ABOUT_UNITS = rf"^\W*units?\b|\bunits?\W* ?[:=]|\bin +{_AMOUNT}|(?:{_MASS}).{{0,9}}(?:/|per)"
+_GRAMS_FOR_SHORT = re.compile(r"(intensi.*?)\bg\b\W*?(?:g\W*)?$")  # as in intensity_g
 _UNITS = "g/kWh, kg/MWh, lb/MWh, kg/kWh or t/MWh"
 _INTENSITY = Quantity(
     "an intensity",
@@ -45,9 +45,7 @@ def _has(pattern: str, title: str) -> bool:
 
 
 def _is_figure(text: str) -> bool:
-    return bool(NUMBER.fullmatch(text)) or (
-        text[:1].isdigit() and bool(numbers.intensity_units(text))
-    )
+    return bool(NUMBER.fullmatch(text) or (text[:1].isdigit() and numbers.intensity_units(text)))
 
 
 def _times_in(cells: list[str], titles: list[str]) -> list[int]:
@@ -55,24 +53,30 @@ def _times_in(cells: list[str], titles: list[str]) -> list[int]:
     return [
         at
         for at, text in enumerate(cells)
-        if stamps.is_time(text) or (at in dated and stamps.SERIAL.fullmatch(text))
+        if stamps.is_time(text.partition(" - ")[0])
+        or (at in dated and stamps.SERIAL.fullmatch(text))
     ]
 
 
 def locate(rows: list[Row]) -> Head | None:
     """The header is the last row of titles above the first row with a time and a figure."""
-    header: Row | None = None
-    for index, (line, cells) in enumerate(rows):
-        times = _times_in(cells, header[1] if header else [])
-        if times and any(at not in times and _is_figure(text) for at, text in enumerate(cells)):
-            above = [n for n, row in rows[:index] if "".join(row[times[0] :])[:1].isdigit()]
-            start, titles = header or (min(above, default=line) - 1, [])
-            return Head(start, titles, {}, times[0])
-        is_data = cells[0][:1].isdigit() or (times and header and len(cells) == len(header[1]) > 2)
-        is_units = header and (all(map(_UNIT_LIKE.fullmatch, cells)) or "---" in cells[0])
-        if not (is_data or is_units) and (sum(map(bool, cells)) > 1 or not (cells[0] or header)):
-            header = line, cells
-    return None
+    start, titles, times = 0, list[str](), list[int]()
+    for line, cells in rows:
+        times = _times_in(cells, titles)
+        figures = [text for at, text in enumerate(cells) if at not in times and _is_figure(text)]
+        if times and figures:
+            break
+        # A gap has no figure, and a mistyped row no time.
+        is_data = (times or figures) and (cells[0][:1].isdigit() or len(cells) == len(titles))
+        is_units = titles and (all(map(_UNIT_LIKE.fullmatch, cells)) or "---" in "".join(cells))
+        if not (is_data or is_units) and (sum(map(bool, cells)) > 1 or not (cells[0] or titles)):
+            start, titles = line, cells
+        elif not (is_data or titles):
+            start = line
+    else:
+        if not (times and titles and len(rows) > 100):  # else its figures may begin further down
+            return None
+    return Head(start, titles, {}, times[0])
 
 
 def _named(table: Table, wanted: str, option: str) -> int:
@@ -109,10 +113,7 @@ def time_columns(table: Table) -> list[int]:
             lambda at: stamps.has_zone("".join(row[at : at + 1])),
             lambda at: _has("utc|gmt", table.title(at)),
         )[0]
-    if any(
-        ":" in text or stamps.has_zone(text) or re.search(r"^\d{5}[.,]", text)
-        for text in table.texts(column, 50)
-    ):
+    if any(re.search(r":|^\d{5}[.,]", t) or stamps.has_zone(t) for t in table.texts(column, 50)):
         return [column]
     clocks = [at for at, text in enumerate(row) if _CLOCK.fullmatch(text)]
     clocks = _narrowed(clocks, lambda at: not _has(f"{_END}|durat", table.title(at)))
@@ -120,18 +121,24 @@ def time_columns(table: Table) -> list[int]:
     return [column, *clocks, *hours][:2]
 
 
+def _starts(texts: list[str]) -> list[str]:
+    """Of spans. 10:00-11:00 is one, and no offset, if other rows are as long from other starts."""
+    pairs = [_SPAN.search(text) for text in texts[:5]]
+    minutes = [(60 * int(p[1]) + int(p[2]), 60 * int(p[3]) + int(p[4])) for p in pairs if p]
+    are_spans = len(set(minutes)) > 1 and len({(end - at) % 1440 for at, end in minutes}) == 1
+    ending = re.compile(rf"(?<=\d:\d\d){' ?- ?' if are_spans else ' - '}[\d./: -]*\d")
+    return [ending.sub("", text) for text in texts] if ending.search(texts[0]) else texts
+
+
 def moments(table: Table, when: list[int]) -> tuple[list[float], bool]:
     """And whether each ends its slot."""
     texts, title = table.texts(when[0]), " ".join(map(table.title, when)).strip()
     if when[1:]:
-        clocks = table.texts(when[1])
-        if len({clock.partition("-")[2] for clock in clocks}) > 2 or "-" in clocks[0][6:7]:
-            clocks = [clock.partition("-")[0].strip() for clock in clocks]  # 10:00-11:00 is a span
-        clocks = [f"{clock}:00" if clock.isdecimal() else clock for clock in clocks]
+        clocks = [f"{clock}:00" if clock.isdecimal() else clock for clock in table.texts(when[1])]
         texts = [f"{day} {clock}".strip() for day, clock in zip(texts, clocks, strict=True)]
     if marks_ends := _has(_END, title) and not _has("from|start", title):
         table.notes.append(f"Each time under {title!r} was taken for the end of its slot.")
-    return table.moments(*when, texts=texts), marks_ends
+    return table.moments(*when, texts=_starts(texts)), marks_ends
 
 
 def _value_column(table: Table, when: list[int]) -> int:
@@ -148,13 +155,12 @@ def _value_column(table: Table, when: list[int]) -> int:
     def is_rate(at: int) -> bool:
         return bool(numbers.intensity_units(table.title(at)))
 
+    def may_be(at: int) -> bool:
+        about_carbon = is_rate(at) or has(_CARBON)(at)
+        return not has(_NEVER)(at) and (about_carbon or not has(_ELECTRICITY)(at))
+
     columns = _narrowed(
-        [
-            at
-            for at in sorted(figures)
-            if not has(_NEVER)(at)
-            and (is_rate(at) or has(_CARBON)(at) or not has(_ELECTRICITY)(at))
-        ],
+        list(filter(may_be, sorted(figures))),
         lambda at: is_rate(at) or has(f"{_CARBON}|[km]wh|^(?:actual|forecast|value|rating)$")(at),
         lambda at: is_rate(at) or has("intensi[td]|/ ?[km]wh|per.[km]wh|^actual$|^forecast$")(at),
         has(_LIFE_CYCLE),
@@ -187,9 +193,8 @@ def _unit(table: Table, column: int) -> float | None:
     elif beside and table.titled("units?") and all(map(numbers.intensity_units, beside)):
         return max(numbers.intensity_units(max(beside))) if len(beside) == 1 else None
     else:
-        is_amount = _has(f"{_MASS}|{_ENERGY}", numbers.unit_words(title)) and not _has(
-            _MONEY, title
-        )
+        words = _GRAMS_FOR_SHORT.sub(r"\1", numbers.unit_words(title))
+        is_amount = _has(_AMOUNT, words) and not _has(_MONEY, title)
         rates = list(filter(numbers.intensity_units, table.remarks))
         said = [title] if is_amount else sorted(beside) or rates or remarks
     found = {unit for text in said for unit in numbers.intensity_units(text) or [0]}
@@ -202,25 +207,28 @@ def _unit(table: Table, column: int) -> float | None:
     return max(found, default=None)
 
 
+def _with_forecasts(table: Table, column: int) -> list[str]:
+    """A row with no actual figure yet takes the forecast whose title is otherwise the same."""
+    texts = table.texts(column)
+    twins = [re.sub(f"{_ACTUAL}|{_FORECAST}(?:ed)?", "", each.lower()) for each in table.header]
+    for at, title in enumerate(table.header if _has(_ACTUAL, table.title(column)) else []):
+        if _has(_FORECAST, title) and twins[at] == twins[column]:
+            ahead = table.texts(at)
+            rows = [row for row, text in enumerate(texts) if text.lower() in MISSING and ahead[row]]
+            for row in rows:
+                texts[row] = ahead[row]
+            said = f"Some rows have no actual figure, so {title!r} was read there"
+            table.note([table.lines[row] for row in rows], said)
+    return texts
+
+
 def intensities(table: Table, when: list[int]) -> tuple[list[float | None], str | None]:
     """In g/kWh; and their basis, if the file names it."""
     column = _value_column(table, when)
-    title, texts, unit = table.title(column), table.texts(column), _unit(table, column)
+    title, unit = table.title(column), _unit(table, column)
     converted = f", times {unit:g} for g/kWh" if unit and unit != 1 else ""
     table.notes.insert(0, f"Intensity was read from column {title or column + 1!r}{converted}.")
-    twins = [re.sub(f"{_ACTUAL}|{_FORECAST}(?:ed)?", "", each.lower()) for each in table.header]
-    for at, other in enumerate(
-        table.header if _has(_ACTUAL, title) and not table.hints.column else []
-    ):
-        if _has(_FORECAST, other) and twins[at] == twins[column]:
-            pairs = list(zip(texts, table.texts(at), strict=True))
-            texts = [ahead if text.lower() in MISSING else text for text, ahead in pairs]
-            lines = [
-                n
-                for n, text, (actual, _) in zip(table.lines, texts, pairs, strict=True)
-                if text != actual
-            ]
-            table.note(lines, f"Some rows have no actual figure, so {other!r} was read there")
+    texts = table.texts(column) if table.hints.column else _with_forecasts(table, column)
     kinds = [table.texts(at, 1)[0] for at in table.titled("emissionfactortype")]
     kinds += [text for text in table.remarks if _has("signal.type", text)]
     bases = (name for name, sign in _BASES.items() if _has(sign, " ".join([title, *kinds])))

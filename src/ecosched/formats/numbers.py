@@ -28,7 +28,7 @@ _RATE_KWH = _KWH | {"mwh": 1e3, "gwh": 1e6, "twh": 1e9}
 _RATE_KWH |= {f"{prefix}j": 1e3**n / JOULES_PER_KWH for n, prefix in enumerate("mgt", 2)}
 _SPELLINGS = {
     r"(?:of )?(?:co ?[2\u201a?]|carbon dioxide|ghg)\W*(?:[eäé]q(?:uiv[a-z]*)?|e(?![a-z]))?": " ",
-    r"(?<=[a-z])(?:eq)?per(?=[kmg]wh)|(?<=g)eq": " ",
+    r"(?<=[a-z])(?:eq)?per(?= ?[kmg]wh)|(?<=g)eq": " ",
     r"kilo[ -]?": "k",
     r"mega[ -]?": "m",
     r"giga[ -]?": "g",

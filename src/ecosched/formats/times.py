@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from functools import cache
 
@@ -110,6 +111,19 @@ def parse_when(text: str, option: str, now: float, zone: tzinfo) -> float:
 def parse_moment(text: str, option: str) -> float:
     zone = local_zone()
     return parse_when(text, option, datetime.now(UTC).timestamp(), zone)
+
+
+def which_of_two(moments: Mapping[str, float | None]) -> Iterator[str]:
+    """A warning for each option whose time comes twice, because the clocks go back then."""
+    for option, moment in moments.items():
+        if moment and not moment % MINUTE_S:  # else it was a span, not a time on the clock
+            first = datetime.fromtimestamp(moment, local_zone())
+            if (second := first.replace(fold=1)).timestamp() > moment:
+                yield (
+                    f"The clocks go back, so {first:%H:%M} comes twice on {first:%d %b}. {option} "
+                    f"is the first, at {first:%H:%M %Z}. For the second, give "
+                    f"{second.isoformat(timespec='minutes')}."
+                )
 
 
 def parse_zone(text: str, option: str) -> str:

@@ -117,3 +117,87 @@ def test_the_tools_real_files(lab, shared_data):
     totals = lab.json("report")["totals"]
     assert totals["energy_kwh"] == pytest.approx(4.2358929e-07 + 0.00085380259)
     assert totals["co2_g"] == pytest.approx(1.39636e-04 + 0.28388509)
+
+
+FULL = (
+    "timestamp,project_name,run_id,experiment_id,duration,emissions,cpu_energy,gpu_energy,"
+    "ram_energy,energy_consumed,country_iso_code,region,os,cpu_model,gpu_count,gpu_model,"
+    "ram_total_size,tracking_mode,on_cloud,pue"
+)
+WHOLE = (
+    f"2025-03-13T11:00:00,p,{ONE},e,3600,0.04,0.09,0,0.01,0.1,DEU,,Linux,Chip,2,A,16,machine,N,1.2"
+)
+SECOND = f"2025-03-13T13:00:00,p,{TWO},,3600,0.08,0.19,0,0.01,0.2,DEU,,Linux,Chip,,,16,machine,N,1"
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        SECOND.replace("Chip,,,", "Chip,"),
+        SECOND.replace("Chip,,,", "Chip,") + ",,",
+        SECOND.replace(",,,", ",").replace(",,", ","),
+        SECOND.replace("Chip", "Chip, 8 cores, fast"),
+        SECOND.replace("Chip,,", "Chip,[0 1],").replace("N,1", "N,high"),
+        SECOND.replace(",0.19,", ",#REF!,"),
+    ],
+)
+def test_damage_in_other_columns_costs_no_run(lab, damaged):
+    said = brought_in(lab, f"{FULL}\n{WHOLE}\n{damaged}\n")
+    totals = lab.json("report")["totals"]
+    assert [totals[key] for key in ("runs", "energy_kwh", "co2_g")] == pytest.approx([2, 0.3, 120])
+    assert totals["gpu_hours"] == 2
+    assert any("line 3 of" in note for note in said["notes"])
+
+
+def test_a_row_whose_figures_have_moved_is_left_out_aloud(lab):
+    said = brought_in(lab, f"{FULL}\n{WHOLE}\n{SECOND.replace(',0.08,', ',')}\n")
+    assert said["added"] == 1
+    assert any(note.startswith("Left out") and "line 3 of" in note for note in said["notes"])
+
+
+def test_a_stated_zone_and_unit_are_obeyed(lab):
+    header = HEADER.replace("timestamp", "timestamp (UTC+2)").replace("emissions", "emissions (g)")
+    brought_in(lab, f"{header}\n{ENDED}")
+    assert runs(lab) == [("vision", "FR", "2025-03-13T08:00:00", [7200, 2, 0.5])]
+
+
+TASKS = f"""task_name,{HEADER}
+load,2025-03-13T10:30:00,vision,{ONE},1800,0.1,0.1,0.4,FRA
+train,2025-03-13T12:00:00,vision,{ONE},5400,0.4,1.4,1.6,FRA
+"""
+
+
+@pytest.mark.parametrize("calls", [["a b"], ["b a"], ["a", "b"], ["b", "a"], ["a", "b a", "a"]])
+def test_a_run_and_its_tasks_count_once(lab, calls):
+    (lab.root / "a").write_text(TASKS)
+    (lab.root / "b").write_text(f"{HEADER}\n{ENDED}\n")
+    for files in calls:
+        lab("import", *files.split())
+    assert runs(lab) == [("vision", "FR", "2025-03-13T10:00:00", [7200, 2, 500])]
+
+
+def test_tasks_alone_are_runs(lab):
+    assert brought_in(lab, TASKS)["added"] == 2
+
+
+def test_epochs_in_two_files_or_beside_their_total_count_once(lab):
+    header, first, second = ECO2AI.splitlines()
+    (lab.root / "a").write_text(f"{header}\n{first}\n")
+    (lab.root / "b").write_text(f"{header}\n{second}\n{first}\n")
+    total = "7,p,gelu,N/A,2025-03-13 10:00:00,90,0.75,0.3,A100 2 device(s),DE/Bavaria"
+    (lab.root / "c").write_text(f"{header}\n{total}\n")
+    for files in "a b", "a b c":
+        lab("import", *files.split(), "--user=ada")
+        assert runs(lab) == [("gelu", "DE", "2025-03-13T10:00:00", [90, 0.75, 300])]
+
+
+def test_a_copy_without_ids_adds_nothing(lab):
+    brought_in(lab, CODECARBON)
+    without = f"{HEADER}\n{ENDED}\n".replace("run_id,", "").replace(f"{ONE},", "")
+    assert brought_in(lab, without)["known"] == 1
+
+
+def test_an_unclosed_quote_imports_nothing(lab):
+    (lab.root / "a").write_text(CODECARBON.replace("FRA", '"FRA', 1))
+    assert "line 2: a quote opens here" in lab("import", "a", status=2)
+    assert runs(lab) == []

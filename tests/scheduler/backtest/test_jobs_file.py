@@ -10,6 +10,7 @@ from ecosched.errors import InputError
 from ecosched.formats.tables.hints import FileHints
 from ecosched.scheduler.backtest.jobs_file import read_jobs_file
 from ecosched.scheduler.backtest.workloads import Arrival
+from ecosched.scheduler.jobs.spec import JobSpec
 
 HISTORY = Series([moment("2030-01-01T00:00Z"), moment("2031-01-01T00:00Z")], [100])
 JOBS = [
@@ -101,3 +102,39 @@ def test_doubt_names_the_option_that_settles_it(read, row, option, hints):
 def test_a_bad_file_is_refused_with_its_cause(read, old, new, cause):
     with pytest.raises(InputError, match=cause):
         read(CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# durations in minutes\nsubmit,duration,deadline\n2030-03-12 09:00,240,24h",
+        "submit,duration,duration_unit,deadline\n2030-03-12 09:00,4,hours,1-00:00:00",
+        "submit (UTC+1),duration (hh:mm:ss),deadline\n2030-03-12 10:00,4:00:00,2030-03-13 10:00",
+        "submit_utc,duration_s,deadline_jst\n2030-03-12 09:00,14400,2030-03-13 18:00",
+        "submit,duration_s,deadline,tz\n2030-03-12 10:00,14400,2030-03-13 10:00,Europe/Oslo",
+        '{"jobs": [{"submit": "2030-03-12T09:00Z", "duration_s": 14400, "deadline": "24h"}]}',
+    ],
+)
+def test_units_and_zones_are_obeyed_wherever_they_are_stated(read, text):
+    assert read(text).jobs == [Arrival(JOBS[0].submit, 14400, JOBS[0].deadline)]
+
+
+@pytest.mark.parametrize(
+    ("duration", "seconds", "power", "watts"),
+    [
+        ("4:00:00", 14400, "2kW", 2000),
+        ("1-02:00:00", 93600, "0.5 MW", 5e5),
+        ("1-02:30", 95400, "300", 300),
+        ("1 day 2:00:00", 93600, "300 watts", 300),
+    ],
+)
+def test_a_quantity_means_the_same_in_a_file_and_an_option(read, duration, seconds, power, watts):
+    [job] = read(f"{HEADER}2030-03-12 09:00,{duration},,{power},1").jobs
+    spec = JobSpec.of("submit", ["x"], {"duration": duration, "power": power})
+    assert (job.duration_s, job.power_w) == (spec.duration_s, spec.power_w) == (seconds, watts)
+
+
+@pytest.mark.parametrize("title", ["duration (fortnights)", "duration_s,power_mw"])
+def test_a_unit_that_is_not_certain_stops_the_reading(read, title):
+    with pytest.raises(InputError, match="is not a unit"):
+        read(f"submit,deadline,{title}\n2030-03-12 09:00,24h,1" + ",1" * title.count(","))

@@ -19,11 +19,10 @@ def parse_timezone(text: str, name: str) -> str:
 def _zone(text: str, name: str) -> tzinfo:
     from ecosched.formats.tables import zones
 
-    if (wanted := text.strip().lower()) == "local":
-        return local_zone()
+    if (wanted := text.strip().lower()) in ("utc", "local"):
+        return UTC if wanted == "utc" else local_zone()
     with suppress(zones.UnclearZone):
-        if zone := UTC if wanted == "utc" else zones.named(wanted) or zones.stated(wanted):
-            return zone
+        return zones.named(wanted) or zones.in_cell(wanted)
     raise InputError(
         f"{name}: {text!r} is not a time zone.",
         "Give a name such as Europe/Berlin, an offset such as +01:00, or local.",

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -53,13 +54,9 @@ class Layout:
 
     def __call__(self, rows: list[Row]) -> Head | None:
         for line, titles in rows:
-            forms = [spellings(title) for title in titles[:1000]]
+            forms = [(at, form) for at, each in enumerate(titles[:500]) for form in spellings(each)]
             found = {
-                name: [
-                    at
-                    for at, each in enumerate(forms)
-                    if any(re.fullmatch(pattern, form) for form in each)
-                ]
+                name: sorted({at for at, form in forms if re.fullmatch(pattern, form)})
                 for name, pattern in self.titles.items()
             }
             absent = [name for name in self.needed if not found[name]]
@@ -68,9 +65,7 @@ class Layout:
             if absent:
                 raise InputError(f"line {line} has no column {absent[0]}.", self.remedy)
             if twice := [name for name, positions in found.items() if positions[1:]]:
-                raise InputError(
-                    f"line {line} has two columns for {twice[0]}.", "Keep one of them."
-                )
+                raise InputError(f"line {line} has two columns for {twice[0]}.", "Keep only one.")
             columns = {name: positions[0] for name, positions in found.items() if positions}
             return Head(line, titles, columns, columns[self.needed[0]], self.kind, self.fit)
         return None
@@ -81,8 +76,8 @@ def _is_comment(cells: list[str]) -> bool:
 
 
 def _role(cells: list[str], head: Head) -> Literal["data", "remark", "words"]:
-    """A remark is a comment, rule or total. Other words may be units, a header or a footer."""
-    if _RULE.fullmatch("".join(cells)):
+    """A remark is a comment, rule, total or repeated header. Other words may be units."""
+    if cells == head.titles or _RULE.fullmatch("".join(cells)):
         return "remark"
     if head.key is None:
         is_prose = cells[0][1:2] == " " or len(cells) < len(head.titles)
@@ -129,8 +124,6 @@ def _fill(
     for row in above:
         set_aside(*row)
     for line, cells in rows:
-        if cells == head.titles:
-            continue
         if (role := _role(cells, head)) == "data":
             # Words that fill a row among the data are a damaged row, and reading it will say so.
             for at, each in [*wide, (line, cells)]:
@@ -142,9 +135,7 @@ def _fill(
                 table.lines += [at] * bool(each)
                 table.packed += ["\0".join(each)] * bool(each)
             wide = []
-        elif (
-            role == "words" and len(wide) < _MOST_REMARKS and (following := locate([(line, cells)]))
-        ):
+        elif role == "words" and (following := locate([(line, cells)])):
             break
         elif role == "words" and cells[1:] and not (table.lines or table.units):
             table.units = cells
@@ -159,16 +150,16 @@ def _fill(
     return following
 
 
-def _tables(sheet: Sheet, locate: Locate, blank: Callable[[Head], Table]) -> Iterator[Table]:
+def _tables(sheet: Sheet, locate: Locate, blank: Table) -> Iterator[Table]:
     rows = (row for row in sheet.rows if any(row[1]))
     first = list(islice(rows, _FIRST_ROWS))
-    head = locate([row for row in first if row[1][0] == "#" or not _is_comment(row[1])])
-    start = head.line if head else 0
-    above = [row for row in first if head and row[0] <= start and row[1] is not head.titles]
-    rest = chain((row for row in first if row[0] > start), rows)
+    if not (head := locate([row for row in first if row[1][0] == "#" or not _is_comment(row[1])])):
+        return
+    above = [row for row in first if row[0] <= head.line and row[1] is not head.titles]
+    rest = chain([row for row in first if row[0] > head.line], rows)
     while head:
-        table = blank(head)
-        table.typed, table.remarks = bool(sheet.name), [*sheet.about[:_MOST_REMARKS]]
+        table = deepcopy(blank)
+        table.header, table.columns, table.kind = head.titles, head.columns, head.kind
         head, above = _fill(table, head, rest, locate, above), []
         yield table
 
@@ -177,20 +168,16 @@ def find_tables(
     path: Path, locate: Locate, hints: FileHints | None = None, options: str | None = None
 ) -> list[Table]:
     """Those of the first sheet that has any. Files that were joined have several."""
-
-    def blank(head: Head) -> Table:
-        return Table(path.name, head.titles, head.columns, hints or FileHints(), options, head.kind)
-
     for sheet in (sheets := sheets_of(path)):
+        blank = Table(path.name, hints or FileHints(), options, bool(sheet.name))
+        blank.remarks += sheet.about[:_MOST_REMARKS]
+        if unread := ", ".join(each.name for each in sheets[:10] if each.name != sheet.name):
+            blank.notes.append(f"Of {path.name}, the {sheet.name} was read, and not: {unread}.")
         try:
-            tables = list(_tables(sheet, locate, blank))
+            if tables := list(_tables(sheet, locate, blank)):
+                return tables
         except InputError as error:
             raise InputError(f"{path.name}, {error.cause}", error.remedy) from None
-        if tables and (others := [each.name for each in sheets if each.name != sheet.name]):
-            unread = ", ".join(others[:10])
-            tables[0].notes.append(f"Of {path.name}, the {sheet.name} was read, and not: {unread}.")
-        if tables:
-            return tables
     return []
 
 
@@ -198,9 +185,7 @@ def only(tables: list[Table], absent: str, remedy: str) -> Table:
     if not tables:
         raise InputError(absent, remedy)
     if tables[1:]:
-        raise InputError(
-            f"{tables[0].where} has several different headers.", "Keep one table in it."
-        )
+        raise InputError(f"{tables[0].where} has several headers.", "Keep one table in it.")
     return tables[0]
 
 
@@ -220,10 +205,7 @@ def read_records(path: Path, names: Collection[str]) -> tuple[list[dict[str, str
         return title if title in names else folded.get(re.sub(r"[\W_]", "", title).lower(), title)
 
     def locate(rows: list[Row]) -> Head | None:
-        counts = [
-            sum(name_of(cell) in names and len(cell.split()) < 4 for cell in cells)
-            for _, cells in rows
-        ]
+        counts = [sum(name_of(cell) in names for cell in cells) for _, cells in rows]
         return Head(*rows[counts.index(max(counts))], {}, None) if any(counts) else None
 
     remedy = "Its first row names the parameters, and each row after it gives their values."

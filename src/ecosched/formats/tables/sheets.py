@@ -7,7 +7,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from itertools import chain, islice
 from pathlib import Path
@@ -20,7 +20,7 @@ SIZE_LIMIT_BYTES = 250_000_000
 WORKBOOK_LIMIT_BYTES = 100_000_000  # its library holds a whole sheet, as JSON's holds every record
 JSON_LIMIT_BYTES = 25_000_000
 LINE_LIMIT = 3_000_000
-LONGEST_LINE = 1_000_000
+LONGEST_LINE = 100_000
 CELL_LIMIT = 10_000_000  # in a workbook or JSON, empty ones included
 _PADDING = " \t\r\n\u00a0\u202f\ufeff\u200b\x1a"
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n|\Z)")
@@ -35,7 +35,7 @@ Row = tuple[int, list[str]]
 class Sheet(NamedTuple):
     rows: Iterator[Row]
     name: str = ""  # in a workbook or JSON, whose numbers have a decimal point
-    about: tuple[str, ...] = ()  # what JSON says beside its records
+    about: tuple[str, ...] = ()  # what the file says outside these rows
 
 
 def _refuse_past(limit: int, amount: int, path: Path, what: str = "") -> None:
@@ -49,11 +49,15 @@ def _refuse_past(limit: int, amount: int, path: Path, what: str = "") -> None:
 
 def _bytes(path: Path) -> bytes:
     _refuse_past(SIZE_LIMIT_BYTES, path.stat().st_size, path)
-    kept = io.BytesIO()
+    kept, lines = io.BytesIO(), 0
     with path.open("rb") as file:
         source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         while chunk := source.read(1 << 20):
             _refuse_past(SIZE_LIMIT_BYTES, kept.tell() + kept.write(chunk), path)
+            breaks = max(chunk.count(b"\n"), chunk.count(b"\r"))
+            _refuse_past(LINE_LIMIT, lines := lines + breaks, path, "lines")
+            if not breaks and kept.tell() > JSON_LIMIT_BYTES:
+                _refuse_past(LONGEST_LINE, len(chunk), path, "characters in a line")
     return kept.getvalue()
 
 
@@ -63,36 +67,34 @@ def _lines(text: str) -> Iterator[str]:
 
 def _swallows_a_row(lines: list[str], width: int, delimiter: str) -> bool:
     """Two stray quotes are valid CSV, in which all that lies between them is one cell."""
-    alike = (line for line in lines if line[:1].isdigit() == lines[0][:1].isdigit())
+
+    def shape(line: str) -> tuple[bool, bool]:
+        return (first := line.lstrip('"')[:1]).isdigit(), first.isalpha()
+
+    alike = (line for line in lines if shape(line) == shape(lines[0]))
     return sum(line.count(delimiter) >= max(1, width - 1) for line in alike) > 1
 
 
 def _delimited(text: str, delimiter: str) -> Iterator[Row]:
-    taken: list[str] = []
+    taken: list[str] = []  # the lines of one row
 
     def lines() -> Iterator[str]:
-        for line in chain(_lines(text), ["\0"]):  # an open quote takes this in
+        length = 0
+        for line in _lines(text):
+            if (length := length * bool(taken) + len(line)) > LONGEST_LINE:
+                break
             taken.append(line)
             yield line
+        taken.append("\0")  # only an open quote makes a row of this
 
-    reader, first = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True), 1
-    try:
-        for cells in reader:
-            if taken == ["\0"]:
-                return
-            if taken[1:] and (taken[-1] == "\0" or _swallows_a_row(taken, len(cells), delimiter)):
-                break
-            yield first, [cell.strip(_PADDING) for cell in cells]
-            first += len(taken)
-            taken.clear()
-    except csv.Error:
-        if not taken[1:]:
-            cause = f"line {first} has a cell of over {csv.field_size_limit():,} characters."
-            raise InputError(cause, "Shorten it.") from None
-    raise InputError(
-        f"line {first}: a quote opens here and is not closed, so it hides later rows.",
-        "Close the quote, or remove it.",
-    )
+    first = 1
+    for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
+        if taken[1:] and (taken[-1] == "\0" or _swallows_a_row(taken, len(cells), delimiter)):
+            cause = f"line {first}: a quote opens here and is not closed, so it hides later rows."
+            raise InputError(cause, "Close or remove it. If the cell is right, use .xlsx or JSON.")
+        yield first, [cell.strip(_PADDING) for cell in cells]
+        first += len(taken)
+        taken.clear()
 
 
 def _fixed_width(text: str, rule: str) -> Iterator[Row]:
@@ -104,7 +106,6 @@ def _fixed_width(text: str, rule: str) -> Iterator[Row]:
 
 def _text_sheets(text: str, path: Path) -> list[Sheet]:
     """One for each likely way to split the lines. Commas lose ties: they may be decimal marks."""
-    _refuse_past(LINE_LIMIT, max(text.count("\n"), text.count("\r")), path, "lines")
     longest = max(line.end() - line.start() for line in _LINE.finditer(text))
     _refuse_past(LONGEST_LINE, longest, path, "characters in a line")
     lines = [re.sub(r'"[^"]*"', "", line) for line in islice(_lines(text), 200)]
@@ -125,6 +126,10 @@ def _as_text(value: object) -> str:
     return "" if value is None else str(value).replace("\0", "").strip(_PADDING)
 
 
+def _numbered(rows: Iterable[Iterable[object]], first: int) -> Iterator[Row]:
+    return enumerate(([*map(_as_text, cells)] for cells in rows), first)
+
+
 def _workbook_sheets(raw: bytes, path: Path) -> Iterator[Sheet]:
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -136,12 +141,15 @@ def _workbook_sheets(raw: bytes, path: Path) -> Iterator[Sheet]:
                 _refuse_past(CELL_LIMIT, width * int(end[2]), path, "cells")
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
-        for name in book.sheet_names:
-            if (sheet := book.get_sheet_by_name(name)).end:
-                rows = ([*map(_as_text, cells)] for cells in sheet.iter_rows())
-                yield Sheet(enumerate(rows, 1), f"sheet {name!r}")
+        filled = [each for each in map(book.get_sheet_by_name, book.sheet_names) if each.end]
     except CalamineError as error:
         raise InputError(f"Cannot read {path} as a workbook: {error}.", _SAVE_AGAIN) from error
+    about = []
+    for sheet in filled:  # one with hardly a figure is about the others
+        lines = [" ".join(map(_as_text, cells)) for cells in sheet.to_python(nrows=50)]
+        about += lines * (sum(bool(re.search(r"(^| )\d", line)) for line in lines) < len(lines) / 2)
+    for sheet in filled:
+        yield Sheet(_numbered(sheet.iter_rows(), 1), f"sheet {sheet.name!r}", (sheet.name, *about))
 
 
 class _Digits(str):
@@ -158,27 +166,27 @@ def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+def _records(items: list[Any], path: Path) -> Iterable[Iterable[object]]:
+    titles = list({title: None for item in items for title, _ in _flat(item)})
+    _refuse_past(CELL_LIMIT, len(titles) * len(items), path, "cells")
+    return chain([titles], (map(dict(_flat(item)).get, titles) for item in items))
+
+
 def _json_sheets(text: str, path: Path) -> Iterator[Sheet]:
-    """Each list of records, longest first; then lists side by side, as columns."""
+    """Each list of records or of rows, the longest first; then the longest lists as columns."""
     _refuse_past(JSON_LIMIT_BYTES, len(text), path)
     parts = dict(_flat(json.loads(text, parse_float=_Digits, parse_int=_Digits)))
-    lists = {name: part for name, part in parts.items() if isinstance(part, list) and part}
     about = tuple(f"{name}: {part}" for name, part in parts.items() if isinstance(part, str))
-    longest = max(map(len, lists.values()), default=0)
-    for name, items in sorted(lists.items(), key=lambda pair: -len(pair[1])):
-        if all(isinstance(item, dict) for item in items):
-            titles = list({title: None for item in items for title, _ in _flat(item)})
-            _refuse_past(CELL_LIMIT, len(titles) * len(items), path, "cells")
-            table: Any = chain([titles], (map(dict(_flat(item)).get, titles) for item in items))
-        elif all(isinstance(item, list) for item in items):
-            table = items
-        elif len(items) == longest:
-            columns = {title: cells for title, cells in lists.items() if len(cells) == longest}
-            table, longest = chain([columns], zip(*columns.values(), strict=True)), 0
-        else:
-            continue
-        rows = ([*map(_as_text, cells)] for cells in table)
-        yield Sheet(enumerate(rows), f"list {name!r}", about)
+    lists = [(name, part) for name, part in parts.items() if isinstance(part, list) and part]
+    lists.sort(key=lambda pair: -len(pair[1]))
+    for name, items in lists:
+        if all(isinstance(item, list) for item in items):
+            yield Sheet(_numbered(items, 1), f"list {name!r}", about)
+        elif any(isinstance(item, dict) for item in items):
+            yield Sheet(_numbered(_records(items, path), 0), f"list {name!r}", about)
+        elif name == lists[0][0]:
+            columns = ([title, *cells] for title, cells in lists if len(cells) == len(items))
+            yield Sheet(_numbered(zip(*columns, strict=True), 0), "table of columns", about)
 
 
 def sheets_of(path: Path) -> list[Sheet]:
@@ -191,9 +199,13 @@ def sheets_of(path: Path) -> list[Sheet]:
             return list(_workbook_sheets(raw, path))
         if raw.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04", b"%PDF", b"PAR1", b"\x89")):
             raise InputError(f"{path} is not a text file, nor a whole workbook.", _SAVE_AGAIN)
+        if not raw[:9].strip(b"\xef\xbb\xbf\xff\xfe"):
+            return []
         decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup
         text = (decoded or "").replace("\0", "")
-        return list(_json_sheets(text, path)) if _JSON.match(text) else _text_sheets(text, path)
+        if _JSON.match(text) or (path.suffix.lower() == ".json" and "{" in text):
+            return list(_json_sheets(text, path))
+        return _text_sheets(text, path)
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile, ValueError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or error
         remedy = "Give the path of a whole CSV, .xlsx, .ods or JSON file."

@@ -2,36 +2,34 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, tzinfo
 from itertools import chain, compress
 
 from ecosched.errors import InputError
 from ecosched.formats.tables import cells, stamps, zones
-from ecosched.formats.tables.cells import ANY_NUMBER, DIGITS, MISSING, NUMBER, Quantity
+from ecosched.formats.tables.cells import ANY_NUMBER, MISSING, NUMBER, Quantity
 from ecosched.formats.tables.hints import FileHints
 
 Column = int | str
 """A position, or one of the names that the table was read with."""
 
 SAMPLE_ROWS = 2000
-_ZONE_CELL = re.compile(rf"(?i)\w+/|utc|gmt|[+-]\d|(?=...)(?:{zones.ABBREVIATIONS})$")
-_WHEN_SAVED = re.compile(
-    r"(?i)(?:export|generat|creat|download|updat|retriev).{0,60}?\d:\d\d\S* ?\S*"
-)
+_ZONE_CELL = re.compile(rf"(?i)\w\w+/\w|utc|gmt|[+-]\d+:|(?=...)(?:{zones.ABBREVIATIONS})$")
+_ABOUT_TIMES = re.compile(r"(?i)\btimes(?:tamps)? (?:are|in) |time ?zone\W+\w")
 _ISO_REMEDY = "Write times as ISO 8601, such as 2030-01-31T09:00:00Z."
 
 
 @dataclass
 class Table:
     where: str  # the file, for messages
-    header: list[str]  # empty if it has none
-    columns: dict[str, int]
     hints: FileHints
     options: str | None  # how the options behind the hints begin, such as --jobs
+    typed: bool  # from a workbook or JSON
     kind: str = ""  # of the layout that matched
-    typed: bool = False  # from a workbook or JSON
+    header: list[str] = field(default_factory=list)  # empty if it has none
+    columns: dict[str, int] = field(default_factory=dict)
     units: list[str] = field(default_factory=list)  # the row under the header, if there is one
     remarks: list[str] = field(default_factory=list)  # titles, comments and footers
     lines: list[int] = field(default_factory=list)  # of each row
@@ -63,10 +61,8 @@ class Table:
         return [at for at, each in forms if any(re.fullmatch(pattern, form) for form in each)]
 
     def error(self, row: int, fault: str, remedy: str) -> InputError:
-        line = self.lines[row % len(self.lines)]
-        return InputError(
-            f"{self.where}, {'row' if self.typed else 'line'} {line}: {fault}.", remedy
-        )
+        word, line = "row" if self.typed else "line", self.lines[row % len(self.lines)]
+        return InputError(f"{self.where}, {word} {line}: {fault}.", remedy)
 
     def note(self, lines: Sequence[int], what: str) -> None:
         if lines:
@@ -88,24 +84,20 @@ class Table:
         """For numbers like 1,234, what the column's others show; failing that, the table's."""
         if self.hints.decimal:
             return "." if self.hints.decimal == "point" else ","
-        digits = {at[1] for text in set(texts) if (at := DIGITS.match(text))}
+        digits = set(map(cells.digits_of, set(texts)))
         if not (doubts := set(filter(cells.EITHER_MARK.fullmatch, digits))):
             return None
         widths = {len(each) for each in digits if each.isdecimal()}
         largest = quantity.high if max(widths, default=0) < 4 else 0  # 1234 shows no grouping
         marks = {each[-4] for each in doubts if int(each[:-4] + each[-3:]) * unit > largest}
-        marks |= set(filter(None, map(cells.mark_shown, digits)))
-        others = (
-            c for c in chain(*self.rows(SAMPLE_ROWS)) if DIGITS.fullmatch(c) and c.count(".") < 2
-        )
-        if len(marks := marks or set(filter(None, map(cells.mark_shown, others)))) == 1:
+        marks |= cells.marks_shown(digits)
+        others = (c for c in chain(*self.rows(SAMPLE_ROWS)) if c.count(".") < 2)  # not dates
+        if len(marks := marks or cells.marks_shown(others)) == 1:
             return marks.pop()
-        least = max(quantity.rare_below * (unit == 1), 12 * (3 in widths))
-        for row, text in enumerate(texts):
-            each = at[1] if (at := DIGITS.match(text)) else ""
-            if each in doubts and (
-                "," in each or (not self.typed and (marks or float(each) < least))
-            ):
+        # A point is taken for decimals, unless that would make the number oddly small.
+        least = math.inf if marks else max(quantity.rare_below * (unit == 1), 12 * (3 in widths))
+        for row, each in enumerate(map(cells.digits_of, texts)):
+            if each in doubts and ("," in each or (float(each) < least and not self.typed)):
                 fault = f"the mark in {each!r} could be for thousands or decimals"
                 remedy = self._give("decimal point or comma", "Write no mark between thousands.")
                 raise self.error(row, fault, remedy)
@@ -117,10 +109,10 @@ class Table:
         name = re.escape(cells.words_of(title).partition(" ")[0])
         remark = rf"(?i)\b{name}\w*(?: is| are| units?)?(?: in|:| =) ({cells.UNIT})\b"
         stated = cells.units_in(title) + re.findall(remark, "\n".join(self.remarks))
-        if not (stated and quantity.parse) or re.fullmatch(r"(?i)[dhms-]+:[hms:]+", stated[0]):
+        if not (name and stated and quantity.parse) or ":" in stated[0]:  # as in hh:mm:ss
             return None
         try:
-            return float(quantity.parse("1" + stated[0], ""))
+            return float(quantity.parse("1" + stated[0].replace(" ", ""), ""))
         except InputError as error:
             cause = f"{self.where}: {stated[0]!r} is not a unit for the column {title!r}."
             raise InputError(cause, f"Fix its title. {error.remedy}") from None
@@ -157,9 +149,8 @@ class Table:
         damaged = [row for row, value in enumerate(values) if value and math.isnan(value)]
         for row in damaged:
             if needed:
-                fault = f"{texts[row]!r} is not {quantity.what}" + f", under {title!r}" * bool(
-                    title
-                )
+                under = f", under {title!r}" if title else ""
+                fault = f"{texts[row]!r} is not {quantity.what}{under}"
                 raise self.error(row, fault, quantity.remedy)
             values[row] = None
         self.note([self.lines[row] for row in damaged], f"{title!r} is damaged, and was not used")
@@ -176,30 +167,20 @@ class Table:
 
     def _zone(self, cell: str, titles: Sequence[str], row: int) -> tzinfo | None:
         """That of the row itself; else the user's; else the one that the file states."""
-        remarks = [_WHEN_SAVED.sub("", each) for each in self.remarks]
+        chosen = self.hints.zone()
+        to_the_side = filter(_ABOUT_TIMES.search, chain(self.header, *self.rows(5)))
         try:
-            if cell and not (own := zones.stated(cell)):
-                raise zones.UnclearZone(cell)
-            if (
-                zone := own
-                if cell
-                else self.hints.zone() or next(filter(None, map(zones.stated, titles)), None)
-            ):
-                return zone
-            found = {zone: text for text in remarks if (zone := zones.stated(text, True))}
-            if len(found) > 1:
-                raise zones.UnclearZone(" and ".join(found.values()))
-            return next(iter(found), None)
+            if cell:
+                return zones.in_cell(cell)
+            in_titles = filter(None, map(zones.stated, titles))
+            return chosen or next(in_titles, None) or zones.in_prose([*self.remarks, *to_the_side])
         except zones.UnclearZone as said:
-            if self.hints.timezone:
-                return self.hints.zone()
+            if chosen:
+                return chosen
             fault = f"the time zone in {str(said)[:200]!r} is not certain"
             remedy = self._give("timezone, with a name such as Europe/Berlin or an offset")
-            raise (
-                self.error(row, fault, remedy)
-                if cell
-                else InputError(f"{self.where}: {fault}.", remedy)
-            ) from None
+            whole = InputError(f"{self.where}: {fault}.", remedy)
+            raise self.error(row, fault, remedy) if cell else whole from None
 
     def _stamps(
         self, texts: Sequence[str], titles: list[str], day_first: bool, usual: tzinfo
@@ -228,10 +209,9 @@ class Table:
         texts = [*chain(*map(self.texts, columns))] if texts is None else texts
         titles = [*map(self.title, columns)]
         marks = {match[2] for text in texts if (match := stamps.YEAR_LAST.match(text))}
-        orders = [self.hints.dates.partition("-")[0]] if self.hints.dates else ["day", "month"]
-        tried = {
-            o: self._stamps(texts, titles, o == "day", usual) for o in orders[: 1 + bool(marks)]
-        }
+        orders = ["day", "month"] if marks else ["day"]
+        orders = [self.hints.dates.partition("-")[0]] if self.hints.dates else orders
+        tried = {order: self._stamps(texts, titles, order == "day", usual) for order in orders}
         whole = {order: found for order, (found, _) in tried.items() if len(found) == len(texts)}
         if not whole:
             at = max(len(found) for found, _ in tried.values())
@@ -250,3 +230,15 @@ class Table:
             said.append(f"Times without an offset in {self.where} were read as {', '.join(given)}.")
         self.notes += [note for note in said if note not in self.notes]
         return stamps.moments(found)
+
+    def moments_by_row(
+        self, *columns: Column, empty: Callable[[str], object] = lambda text: False
+    ) -> list[list[float | None]]:
+        """Read together, as any may show the order of day and month. Later ones may be empty."""
+        texts, count = [*chain(*map(self.texts, columns))], len(self.lines)
+        later = enumerate(texts[count:], count)
+        absent = {at for at, text in later if text.lower() in MISSING or empty(text)}
+        filled = [texts[at % count] if at in absent else text for at, text in enumerate(texts)]
+        found = self.moments(*columns, texts=filled)
+        known = [None if at in absent else moment for at, moment in enumerate(found)]
+        return [known[row::count] for row in range(count)]

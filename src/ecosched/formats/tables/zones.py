@@ -1,8 +1,10 @@
 """The time zone that a title, a cell or a remark states."""
 
 import re
+from collections.abc import Iterable
 from datetime import UTC, timedelta, timezone, tzinfo
 from functools import cache, lru_cache
+from importlib.resources import files
 from zoneinfo import ZoneInfo, available_timezones
 
 # Most abbreviations name several zones, or are also written for their summer time. These do not.
@@ -13,8 +15,12 @@ ABBREVIATIONS = (
 )
 _ABBREVIATION = re.compile(rf"(?<![a-z])(?:{ABBREVIATIONS})(?![a-z])", re.I)
 _OFFSET = re.compile(r"((?:utc|gmt) ?[+-] ?|(?<![\w:.])[+-])(\d\d?(?:\.\d+)?):?([0-5]\d)?(?!\d)")
-_UTC = re.compile(r"(?<![a-z])(?:utc|gmt|zulu)(?![a-z]| ?[+-] ?\d| offset)|^\W*z\W*$")
-_REGIONAL = "locale?|lokal|ortszeit|eastern|central|mountain|pacific|standard|daylight|european"
+_UTC = re.compile(r"(?<![a-z])(?:utc|gmt|zulu|greenwich)(?![a-z]| ?[+-] ?\d| offset)|^\W*z\W*$")
+_USUAL_TITLE = re.compile(r"(?:\W|time|date|stamp|utc|gmt|z|start|end|from|submit|deadline)*")
+_CAPITALS = re.compile(r"\((?!ISO|UTC|GMT|UNIX|END|[YMDHSZ]+\))[A-Z]{2,5}\)")
+_WHEN_SAVED = re.compile(r"(?i)(?:export|generat|creat|download|updat).{0,60}?\d:\d\d\S* ?\S*")
+_REGIONAL = "lo[ck]al(?:e|time)?|eastern|central|mountain|pacific|standard|daylight|summer|uk|us"
+_PEOPLES = r"\b(?!mean|median)[a-z]{3,}(?:an|ish|ese|nch|tch) time"
 _ABOUT_ZONES = r"time ?zone|\btz\b|utc offset|times? (?:are|is) local|(?:orts|lokal)zeit|zeitzone"
 
 
@@ -28,38 +34,65 @@ def _names() -> dict[str, str]:
 
 
 @cache
-def _cities() -> set[str]:
-    return {name.rpartition("/")[2] for name in _names() if re.match("(?!etc)[a-z]+/", name)}
+def _places() -> str:
+    """A pattern for the countries, and for the cities that zones are named after."""
+    cities = [name.rpartition("/")[2] for name in _names() if re.match("(?!etc)[a-z]+/", name)]
+    table = (files("tzdata") / "zoneinfo/iso3166.tab").read_text("utf-8").lower()
+    names = cities + re.findall(r"^\w\w\t([\w ]*\w)", table, re.M)
+    return "|".join([_REGIONAL, *(re.escape(name.replace("_", " ")) for name in names)])
 
 
 def named(text: str) -> tzinfo | None:
     return ZoneInfo(name) if (name := _names().get(text.lower())) else None
 
 
+def _points_elsewhere(text: str, words: str, is_prose: bool) -> bool:
+    """As in "Korean time" or "Time (Berlin)". Prose may name a place for other reasons."""
+    if _USUAL_TITLE.fullmatch(words):  # spares loading the places
+        return False
+    place = rf"\b(?:{_places()})\b"
+    if is_prose:
+        place = rf"{place} time|(?:\btimes|heure) (?:are )?(?:in |de )?{place}"
+    return bool(
+        re.search(f"{_PEOPLES}|{place}", words) or (_CAPITALS.search(text) and not is_prose)
+    )
+
+
 @lru_cache(maxsize=256)
 def stated(text: str, is_prose: bool = False) -> tzinfo | None:
     """None if it states none. In prose only capitals are abbreviations, and +2 is a number."""
-    lower = text.lower().replace("\u2212", "-")
-    words = lower.replace("_", " ")
-    names = re.findall(r"(?<![a-z])[a-z]+/[a-z_/]+(?:[+-]\w+)*", lower)
-    zones = {zone for name in names if (zone := named(name))}
-    if len(zones) == 1 and ("etc/" in lower or not _UTC.search(words)):
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", text).replace("\u2212", "-")
+    words = spaced.lower()
+    names = re.findall(r"(?<![a-z])[a-z]+/[a-z_/]+(?:[+-]\w+)*", text.lower())
+    zones, says_utc = set(filter(None, map(named, names))), _UTC.search(words)
+    if len(zones) == 1 and ("etc/" in words or not says_utc):
         return zones.pop()
-    about_zones = re.search(_ABOUT_ZONES, words)
-    short = {each.lower() for each in _ABBREVIATION.findall(text) if each.isupper() or not is_prose}
+    about_zones, short = re.search(_ABOUT_ZONES, words), set(_ABBREVIATION.findall(spaced))
+    if is_prose:  # where PT is Portugal too
+        short = {each for each in short if each.isupper() and (each[2:] or "time" in words)}
     hours = {
         (float(at[2]) + int(at[3] or 0) / 60) * (-1 if "-" in at[1] else 1)
         for at in _OFFSET.finditer(words)
         if at[1][1:] or ":" in at[0] or about_zones or not is_prose
-    } or {_SURE[each] for each in short if each in _SURE}
-    rival = (
-        zones or len(short) > 1 or (len(re.findall("utc|gmt", words)) > 1 and _UTC.search(words))
-    )
-    if len(hours) == 1 and not rival and abs(max(hours)) <= 14:
+    } or {_SURE[each.lower()] for each in short if each.lower() in _SURE}
+    rivals = zones or len(short) > 1 or (says_utc and len(re.findall("utc|gmt", words)) > 1)
+    if len(hours) == 1 and not rivals and abs(max(hours)) <= 14:
         return timezone(timedelta(hours=hours.pop()))
-    pattern = r"\b[a-z]+(?= time)|(?<=heure )locale" if is_prose else r"\b(?!time|date)[a-z]{4,}"
-    places = re.findall(pattern, words)
-    elsewhere = any(re.fullmatch(_REGIONAL, each) or each in _cities() for each in places)
-    if zones or hours or short or elsewhere or (about_zones and not _UTC.search(words)):
+    vague = (about_zones and not says_utc) or _points_elsewhere(spaced, words, is_prose)
+    if zones or hours or short or vague:
         raise UnclearZone(text)
-    return UTC if _UTC.search(words) else None
+    return UTC if says_utc else None
+
+
+def in_cell(text: str) -> tzinfo:
+    if not (zone := stated(text)):
+        raise UnclearZone(text)
+    return zone
+
+
+def in_prose(lines: Iterable[str]) -> tzinfo | None:
+    """The zone of the moment at which a file was saved says nothing of its rows."""
+    found = {zone: line for line in lines if (zone := stated(_WHEN_SAVED.sub("", line), True))}
+    if len(found) > 1:
+        raise UnclearZone(" and ".join(found.values()))
+    return next(iter(found), None)

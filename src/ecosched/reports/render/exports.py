@@ -35,7 +35,7 @@ COLUMNS = """
     pilot_energy_kwh pilot_co2_g paused_s gpu_hours epochs steps peak_memory_bytes
     peak_gpu_memory_bytes pue intensity_source intensity_basis cost currency sci_g
     saved_by_waiting_co2_g saved_by_moving_co2_g moved_from
-    user sweep_id params attempts earlier_energy_kwh earlier_co2_g
+    user sweep_id params attempts earlier_energy_kwh earlier_co2_g run_id
 """
 CODECARBON_COLUMNS = """
     timestamp project_name run_id experiment_id duration emissions emissions_rate cpu_power
@@ -89,6 +89,7 @@ def _row(view: JobView, summary: Summary) -> dict[str, Any]:
         "intensity_source": grid_line(job.source, dated=False),
         "intensity_basis": job.source.basis,
         "user": user_of(job),
+        "run_id": str(run_id(job)),
         "sweep_id": job.sweep_id,
         "params": json.dumps(job.captured.params) if job.sweep_id else None,
         "attempts": job.attempt,

@@ -1,5 +1,6 @@
 """Bringing in histories. However often a run is given, and in whatever form, it counts once."""
 
+import math
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -83,35 +84,35 @@ def _replaces(new: Job, old: Job, correcting: bool) -> bool:
         return False
     if not old.actual:
         return True
-    if OURS in (new.reason, old.reason):  # a retry, or pricing with what the grid did, changes it
+    relabelled = correcting and new.captured.user != old.captured.user
+    if OURS in (new.reason, old.reason):  # a retry changes it, and so does settling
         is_older = (new.finished_at or 0) < (old.finished_at or 0) - _ROUNDING_S
-        figures = [
-            (_figures(j, True)[0], f"{(j.actual and j.actual.co2_g) or 0:.6g}", j.reason)
-            for j in (new, old)
-        ]
-        renamed = correcting and new.captured != old.captured
-        return new.reason == OURS and not is_older and (figures[0] != figures[1] or renamed)
+        alike = math.isclose(new.actual.co2_g or 0, old.actual.co2_g or 0, rel_tol=1e-6)
+        alike &= _figures(new, True) == _figures(old, True) and new.reason == old.reason
+        return new.reason == OURS and not is_older and (relabelled or not alike)
     was_measured, is_measured = ("nodes" in run.components for run in (old.actual, new.actual))
     if was_measured != is_measured:
         return is_measured
     moved = abs(new.actual.started_at - old.actual.started_at) > MINUTE_S
-    repriced = new.siting.slurm_id and new.actual != old.actual
+    repriced = bool(new.siting.slurm_id) and new.actual != old.actual
     longer_s = new.actual.duration_s - old.actual.duration_s
-    corrected = correcting and (moved or repriced or new.captured != old.captured)
-    return longer_s > _ROUNDING_S or bool(corrected and longer_s >= -_ROUNDING_S)
+    corrected = relabelled or (correcting and (moved or repriced))
+    return longer_s > _ROUNDING_S or (corrected and longer_s >= -_ROUNDING_S)
 
 
 def _take(store: Store, record: _OnRecord, job: Job, correcting: bool, counts: Imported) -> None:
     if not (old := record.like(job)):
         record.add(store.add(job, job.reason))
         counts.added += 1
-    elif _replaces(job, old, correcting):
-        if job.reason == OURS or job.siting.slurm_id:  # else a copy may have lost its names
-            old = replace(old, spec=job.spec, pue=job.pue)
-        record.add(store.apply(transitions.reimported(old, job)))
-        counts.updated += 1
-    else:
+        return
+    job = replace(job, captured=replace(job.captured, user=job.captured.user or old.captured.user))
+    if not _replaces(job, old, correcting):
         counts.known += 1
+        return
+    if job.reason == OURS or job.siting.slurm_id:  # another tool's copy may have lost the names
+        old = replace(old, spec=job.spec, pue=job.pue)
+    record.add(store.apply(transitions.reimported(old, job)))
+    counts.updated += 1
 
 
 def bring_in(store: Store, jobs: Sequence[Job], correcting: bool = False) -> Imported:

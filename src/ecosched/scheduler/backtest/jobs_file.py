@@ -47,35 +47,22 @@ def _locate(rows: list[Row]) -> Head | None:
 
 
 def _arrivals(table: Table) -> list[Arrival]:
-    submits, dues = table.texts("submit"), table.texts("deadline")
-    spans = [times.span_in(text) for text in dues]
-    dated = [
-        span is None and text.lower() not in MISSING for text, span in zip(dues, spans, strict=True)
-    ]
-    # Read together, since either column may be the one that shows the order of day and month.
-    texts = submits + [
-        dues[row] if is_dated else submits[row] for row, is_dated in enumerate(dated)
-    ]
-    moments = table.moments("submit", "deadline", texts=texts)
+    moments = table.moments_by_row("submit", "deadline", empty=times.span_in)
     durations, powers = table.numbers("duration_s", _DURATION), table.numbers("watts", _POWER)
-    jobs, counts = [], table.numbers("gpus", _GPUS)
+    jobs, counts, dues = [], table.numbers("gpus", _GPUS), table.texts("deadline")
     for row, (duration_s, power_w, gpus) in enumerate(zip(durations, powers, counts, strict=True)):
         if duration_s is None:
             raise table.error(row, f"{table.texts('duration_s')[row]!r} is not a duration", _SPAN)
         if gpus and not gpus.is_integer():
             raise table.error(row, f"'{gpus}' is not {_GPUS.what}", _GPUS.remedy)
-        submit, span_s = moments[row], spans[row] or duration_s + workloads.DEFAULT_SLACK_S
-        deadline = moments[len(submits) + row] if dated[row] else submit + span_s
-        if deadline < submit or spans[row] == 0 or span_s > 2 * times.LONGEST_S:
-            raise table.error(
-                row,
-                f"the deadline {dues[row]!r} is before the job's submission, or out of range",
-                "Give the moment by which the job must end, or a span such as 24h.",
-            )
+        submit = moments[row][0] or 0.0
+        span_s = times.span_in(dues[row]) or duration_s + workloads.DEFAULT_SLACK_S
+        if (deadline := moments[row][1] or submit + min(span_s, 2 * times.LONGEST_S)) < submit:
+            fault = f"the deadline {dues[row]!r} is before the job's submission"
+            raise table.error(row, fault, "Give the moment by which it must end, or a span: 24h.")
         power_w = workloads.DEFAULT_POWER_W if power_w is None else power_w
-        jobs.append(
-            Arrival(submit, duration_s, deadline, power_w, 1 if gpus is None else int(gpus))
-        )
+        gpus = 1 if gpus is None else gpus
+        jobs.append(Arrival(submit, duration_s, deadline, power_w, int(gpus)))
     defaults = {"deadline": "24 h of slack", "watts": "1 kW"}
     for name, default in (defaults | {"gpus": "one"} if any(counts) else defaults).items():
         if count := sum(text.lower() in MISSING for text in table.texts(name)):

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ecosched.data.sources import Source
+from ecosched.formats import times
 from ecosched.scheduler.jobs.records import (
     LOCAL,
     Allowance,
@@ -176,10 +177,16 @@ class Job:
 
     @property
     def all_warnings(self) -> list[str]:
+        typed = {"--not-before": self.not_before, "--deadline": self.spec.deadline}
+        twice = times.which_of_two(typed) if self.state == State.WAITING else []
         of_plan = self.plan.warning if self.plan and self.state != State.DONE else None
         of_site = self.siting.danger if self.siting.handover else None
         of_estimate = self.estimate.warning if self.estimate and self.state != State.DONE else None
-        return [*self.warnings, *filter(None, [self.awaited_gpus, of_estimate, of_plan, of_site])]
+        return [
+            *self.warnings,
+            *twice,
+            *filter(None, [self.awaited_gpus, of_estimate, of_plan, of_site]),
+        ]
 
     @property
     def awaits_settling(self) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ecosched.data.grid import Grid
-from ecosched.errors import InputError
 from ecosched.formats.options import refuse
 from ecosched.formats.tables.cells import Quantity
 from ecosched.formats.tables.reader import Head, Layout
@@ -16,7 +15,7 @@ from ecosched.formats.times import local_zone
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.accounting.histories import runs
 from ecosched.scheduler.jobs.job import Job, Outcome
-from ecosched.scheduler.jobs.records import Component, Usage
+from ecosched.scheduler.jobs.records import Captured, Component, Usage
 from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.tracker.meters.charges import UNKNOWN_GPU_W
 from ecosched.tracker.meters.hardware import RAM_W_PER_GB, UNKNOWN_CPU_W_PER_THREAD
@@ -26,7 +25,7 @@ _REMEDY = (
     "Make the file with: sacct --parsable2 --starttime DATE --format "
     "JobID,JobName,User,Account,Submit,Start,Elapsed,State,AllocTRES,ConsumedEnergyRaw"
 )
-MODEL = (
+_MODEL = (
     f"{UNKNOWN_CPU_W_PER_THREAD:g} W a CPU, {UNKNOWN_GPU_W:g} W a GPU and {RAM_W_PER_GB:g} W a GB, "
     "for all that was allocated"
 )
@@ -35,7 +34,7 @@ _FIELDS = """
     jobid jobidraw jobname user account cluster submit start end elapsed elapsedraw state exitcode
     alloctres reqtres allocgres alloccpus ncpus consumedenergy consumedenergyraw
 """
-_UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "PD", "R", "S")
+_UNFINISHED = {"PENDING", "RUNNING", "SUSPENDED", "Unknown", "None"}  # as a state, start or end
 _OUTCOMES = {"COMPLETED": Outcome.SUCCEEDED, "": Outcome.SUCCEEDED, "CANCELLED": Outcome.CANCELLED}
 
 
@@ -45,7 +44,7 @@ def _scaled(text: str, step: int = 1000) -> float | None:
 
 
 def _parse_joules(text: str, name: str) -> float:
-    if (joules := _scaled(text.removesuffix("J") if text != "1J" else "1")) is None:
+    if (joules := _scaled(text.removesuffix("J"))) is None:
         raise refuse(text, name, "Give joules.")
     return joules
 
@@ -87,13 +86,11 @@ class Allocation(NamedTuple):
     cpus: int
     gpus: int
     modelled_w: dict[str, float]  # by component; empty if the file gives no resources
-    measured_j: float | None
+    measured_w: float | None
 
     @property
     def power_w(self) -> float:
-        return (
-            self.measured_j / self.duration_s if self.measured_j else sum(self.modelled_w.values())
-        )
+        return self.measured_w or sum(self.modelled_w.values())
 
 
 def _first(table: Table, *names: str) -> str:
@@ -101,21 +98,15 @@ def _first(table: Table, *names: str) -> str:
 
 
 def _keep_finished_jobs(table: Table) -> None:
-    ids = table.texts(_first(table, "jobid", "jobidraw"))
-    table.keep(("." not in text for text in ids), "steps, which their jobs' rows cover")
-    states, starts, ends = map(table.texts, ("state", "start", "end"))
-    ended = (
-        state not in _UNFINISHED and "Unknown" not in (start, end) and start != "None"
-        for state, start, end in zip(states, starts, ends, strict=True)
-    )
+    ids = zip(table.texts("jobid"), table.texts("jobidraw"), strict=True)
+    table.keep(("." not in own + raw for own, raw in ids), "steps, which their jobs' rows cover")
+    rows = zip(*map(table.texts, ("state", "start", "end")), strict=True)
+    ended = (_UNFINISHED.isdisjoint(cells) for cells in rows)
     table.keep(ended, "jobs that are pending or running, or never started")
-    if "jobidraw" in table.columns:
-        steps = ("." in text for text in table.texts("jobidraw"))
-        table.keep((not step for step in steps), "steps, which their jobs' rows cover")
     for row, text in enumerate(table.texts(_first(table, "jobidraw", "jobid"))):
         if text.endswith("+") and "[" not in text:
             fault = f"the id {text!r} is cut short, so a job cannot be told from its steps"
-            raise table.error(row, fault, f"Ask for JobID%30. Or: {_REMEDY}")
+            raise table.error(row, fault, "Give sacct JobID%30, or --parsable2.")
 
 
 def _resources(text: str) -> dict[str, float]:
@@ -126,90 +117,89 @@ def _resources(text: str) -> dict[str, float]:
     return {"gpu": by_model} | found
 
 
+def _spans(table: Table) -> list[tuple[float, float, float]]:
+    """Each job's submission, start and duration, from whichever of sacct's times there are."""
+    clocks = [name for name in ("submit", "start", "end") if name in table.columns]
+    elapsed, count = _first(table, "elapsedraw", "elapsed"), len(table.lines)
+    texts = [re.sub(r"^(?=\d\d:[\d.]+$)", "0:", text) for text in table.texts(elapsed)]  # MM:SS
+    moments, spans = table.moments(*clocks, usual=local_zone()), []
+    for row, duration_s in enumerate(table.numbers(elapsed, runs.SECONDS, texts=texts)):
+        at = dict(zip(clocks, moments[row::count], strict=True))
+        if duration_s is None and at.keys() >= {"start", "end"}:
+            duration_s = at["end"] - at["start"]
+        if duration_s is None or not at:
+            raise table.error(row, "it does not say when its job ran, and for how long", _REMEDY)
+        start = at.get("start") or (at["end"] - duration_s if "end" in at else at["submit"])
+        spans.append((min(start, at.get("submit", start)), start, duration_s))
+    return spans
+
+
+def _allocation(
+    texts: dict[str, str], span: tuple[float, float, float], joules: float
+) -> Allocation:
+    has = {"cpu": _scaled(texts["cpus"], 1024) or 0, "mem": 0} | _resources(texts["tres"])
+    watts = {
+        "cpu": has["cpu"] * UNKNOWN_CPU_W_PER_THREAD,
+        "gpu": has["gpu"] * UNKNOWN_GPU_W,
+        "ram": has["mem"] / 1e9 * RAM_W_PER_GB,
+    }
+    counted = re.search(r"\benergy=(\d{1,15})(?:,|$)", texts["tres"])
+    joules = joules or (int(counted[1]) if counted else 0)
+    is_whole = texts["jobid"] and not texts["jobid"].endswith("+")
+    return Allocation(
+        texts["jobid" if is_whole else "jobidraw"],
+        texts["cluster"],
+        texts["jobname"],
+        texts["user"],
+        texts["account"],
+        texts["state"].partition(" ")[0].rstrip("+").upper(),
+        *span,
+        int(has["cpu"]),
+        int(has["gpu"]),
+        {part: each for part, each in watts.items() if each},
+        joules / span[2] if joules and span[2] else None,
+    )
+
+
 def allocations(table: Table) -> list[Allocation]:
     """One for each job, or task of an array, that has run and ended."""
-    clocks = [name for name in ("submit", "start", "end") if name in table.columns]
-    elapsed = _first(table, "elapsedraw", "elapsed")
-    if not (clocks and (elapsed in table.columns or clocks[-2:] == ["start", "end"])):
-        raise InputError(f"{table.where} does not say when its jobs ran, and how long.", _REMEDY)
     _keep_finished_jobs(table)
-    moments, count = table.moments(*clocks, usual=local_zone()), len(table.lines)
-    when = {name: moments[n * count : (n + 1) * count] for n, name in enumerate(clocks)}
-    spans = [
-        f"0:{text}" if re.fullmatch(r"\d\d:[\d.]+", text) else text for text in table.texts(elapsed)
-    ]
-    seconds = table.numbers(elapsed, runs.SECONDS, texts=spans)
-    joules = table.numbers(
-        _first(table, "consumedenergyraw", "consumedenergy"), _JOULES, needed=False
-    )
-    cpus = table.texts(_first(table, "alloccpus", "ncpus"))
-    tres = table.texts(_first(table, "alloctres", "allocgres", "reqtres"))
-    cut = [line for line, text in zip(table.lines, tres, strict=True) if text.endswith("+")]
+    texts = {name: table.texts(name) for name in _FIELDS.split()}
+    texts["cpus"] = texts[_first(table, "alloccpus", "ncpus")]
+    texts["tres"] = texts[_first(table, "alloctres", "allocgres", "reqtres")]
+    energy = _first(table, "consumedenergyraw", "consumedenergy")
+    figures = zip(_spans(table), table.numbers(energy, _JOULES, needed=False), strict=True)
+    found: dict[object, Allocation] = {}
+    is_new = []
+    for row, (span, joules) in enumerate(figures):
+        run = _allocation({name: cells[row] for name, cells in texts.items()}, span, joules or 0)
+        key = run.cluster, run.job_id, run.start
+        is_new.append(run.duration_s > 0 and found.setdefault(key, run) is run)
+    cut = [line for line, text in zip(table.lines, texts["tres"], strict=True) if text[-1:] == "+"]
     table.note(cut, "sacct cut the resources short, so GPUs may be missed; ask for AllocTRES%100")
-    names = (_first(table, "jobid", "jobidraw"), "cluster", "jobname", "user", "account", "state")
-    found, raw_ids = [], table.texts("jobidraw")
-    for row, (job_id, cluster, name, user, account, state) in enumerate(
-        zip(*map(table.texts, names), strict=True)
-    ):
-        duration_s = seconds[row]
-        if duration_s is None and not {"start", "end"} <= when.keys():
-            raise table.error(row, "it has no elapsed time", _REMEDY)
-        duration_s = when["end"][row] - when["start"][row] if duration_s is None else duration_s
-        known = next(name for name in ("start", "end", "submit") if name in when)
-        start = when[known][row] - duration_s * (known == "end")
-        submit = min(start, when["submit"][row]) if "submit" in when else start
-        has = {"cpu": _scaled(cpus[row], 1024) or 0, "mem": 0} | _resources(tres[row])
-        watts = {
-            "cpu": has["cpu"] * UNKNOWN_CPU_W_PER_THREAD,
-            "gpu": has["gpu"] * UNKNOWN_GPU_W,
-            "ram": has["mem"] / 1e9 * RAM_W_PER_GB,
-        }
-        counted = re.search(r"\benergy=(\d{1,15})(?:,|$)", tres[row])
-        found.append(
-            Allocation(
-                raw_ids[row] if job_id.endswith("+") else job_id,
-                cluster,
-                name,
-                user,
-                account,
-                state.partition(" ")[0].rstrip("+").upper(),
-                submit,
-                start,
-                duration_s,
-                int(has["cpu"]),
-                int(has["gpu"]),
-                {part: each for part, each in watts.items() if each},
-                joules[row] or (float(counted[1]) if counted else None) or None,
-            )
-        )
-    table.keep((each.duration_s > 0 for each in found), "jobs that ran for no time")
-    found = [each for each in found if each.duration_s > 0]
-    firsts = {(each.cluster, each.job_id, each.start): each for each in reversed(found)}
-    is_first = [firsts[each.cluster, each.job_id, each.start] is each for each in found]
-    table.keep(is_first, "jobs that are listed twice")
-    found = [each for each, first in zip(found, is_first, strict=True) if first]
-    if measured := sum(bool(each.measured_j) for each in found):
+    table.keep(is_new, "jobs that ran for no time, or are listed twice")
+    if measured := sum(bool(run.measured_w) for run in found.values()):
         table.notes.append(f"Jobs whose energy is from {_COUNTERS}: {measured:,}.")
-    if modelled := sum(bool(each.modelled_w and not each.measured_j) for each in found):
-        table.notes.append(f"Jobs whose energy is modelled, at {MODEL}: {modelled:,}.")
-    if found and not {"alloctres", "allocgres", "reqtres"} & table.columns.keys():
-        table.notes.append(f"{table.where} has no AllocTRES, so no GPU is counted.")
-    return found
+    if modelled := sum(bool(run.modelled_w and not run.measured_w) for run in found.values()):
+        table.notes.append(f"Jobs whose energy is modelled, at {_MODEL}: {modelled:,}.")
+    if found and not any(texts["tres"]):
+        table.notes.append(f"{table.where} gives no AllocTRES, so no GPU is counted.")
+    return list(found.values())
 
 
 def jobs(table: Table, grid: Grid, pue: float) -> Iterator[Job]:
     """Priced with `grid`, where that covers them."""
-    source, rows, unpriced = grid.source, grid.history.known if grid.history else grid.rows, []
+    source, unpriced = grid.source, []
     for row, run in enumerate(allocations(table)):
         if not run.power_w:
             raise table.error(row, "it gives neither the job's energy nor its resources", _REMEDY)
         kwh_per_w, end = run.duration_s * pue / JOULES_PER_KWH, run.start + run.duration_s
         parts = {
-            name: Component(w * kwh_per_w, "modelled", MODEL) for name, w in run.modelled_w.items()
+            name: Component(w * kwh_per_w, "modelled", _MODEL) for name, w in run.modelled_w.items()
         }
-        if run.measured_j:
+        if run.measured_w:
             parts = {"nodes": Component(run.power_w * kwh_per_w, "measured", _COUNTERS)}
-        kwh, series = run.power_w * kwh_per_w, rows or grid.series(run.start, end)
+        kwh, series = run.power_w * kwh_per_w, grid.series(run.start, end)
         co2_g = kwh * series.mean(run.start, end) if series.covers(run.start, end) else None
         unpriced += [table.lines[row]] * (co2_g is None)
         usage = Usage(run.start, run.duration_s, 0.0, kwh, parts, co2_g, None, gpus_used=run.gpus)
@@ -222,6 +212,7 @@ def jobs(table: Table, grid: Grid, pue: float) -> Iterator[Job]:
         yield replace(
             job,
             fingerprint=fingerprint,
+            captured=Captured(user=run.user or None),
             outcome=_OUTCOMES.get(run.state, Outcome.FAILED),
             submitted_at=run.submit,
             queued_at=run.submit,
