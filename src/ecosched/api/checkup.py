@@ -23,7 +23,7 @@ from ecosched.tracker.meters import hardware, nvidia
 from ecosched.tracker.meters.survey import survey
 from ecosched.tracker.readings import TaskClock
 from ecosched.tracker.records import PilotSpec
-from ecosched.tracker.workspace import isolation
+from ecosched.tracker.workspace import isolation, landlock
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs")
 _LITTLE_SPACE_BYTES = 1e9
@@ -107,7 +107,7 @@ def _pilot_isolation(home: Home, settings: config.Config | None, advice: list[st
     except (EcoschedError, OSError) as error:
         advice.append(f"Pilot isolation could not be tried: {_one_line(error)}")
         return None
-    if chosen == "copy" and sys.platform == "linux":
+    if chosen == "copy" and sys.platform == "linux" and not landlock.works():
         advice.append(
             "Pilots run in a copy of the job's folder, which misses writes to hard-coded paths. "
             "An overlay covers those; it needs Linux 5.11 and unprivileged user namespaces."

@@ -202,9 +202,11 @@ class Submission:
             )
         elif pilot.isolation == "overlay":
             how = "what it writes to your files is discarded; download caches are kept."
+        elif pilot.confined:
+            how = "it runs on a copy of your files, and may write nowhere else but download caches."
         else:
             how = (
-                "without user namespaces it runs on a copy (up to "
+                "without user namespaces or Landlock it runs on a copy (up to "
                 f"{units.size(pilot.copy_limit_bytes)}) of the working directory and the paths in "
                 "the arguments. Your other files, such as a hard-coded checkpoint path, are NOT "
                 "protected."

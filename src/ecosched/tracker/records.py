@@ -20,6 +20,7 @@ class PilotSpec:
     state_folder: str
     copy_limit_bytes: float
     limit_s: float | None = None
+    confined: bool = False  # in a copy, Landlock forbids it to write anywhere else
 
 
 @dataclass(frozen=True)

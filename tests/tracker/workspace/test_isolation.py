@@ -3,17 +3,17 @@
 import os
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from support.user import epochs_script, fingerprint, skip_outside_ci
+from support.trees import become, tree
+from support.user import epochs_script, eventually, fingerprint, skip_outside_ci
 
-# A real user namespace in which we are not root, and one that may not nest another.
-AS_ORDINARY_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
-NAMESPACES_FORBIDDEN = [
-    *("unshare", "--user", "--map-root-user", "sh", "-c"),
-    'for n in user mnt; do echo 0 > /proc/sys/user/max_${n}_namespaces || exit; done; exec "$@"',
-    "sh",
-]
+from ecosched.tracker.launch import Launch
+from ecosched.tracker.records import PilotSpec
+from ecosched.tracker.workspace import landlock, mirror, writes
+from ecosched.tracker.workspace.isolation import Isolation
 
 FUSSY = """
     from pathlib import Path
@@ -29,16 +29,6 @@ FUSSY = """
     os.rename("previous", "previous.bak")
     assert Path("../elsewhere/data").read_text() == "data"
 """
-
-
-def become(user, who):
-    wrapper = {"self": [], "ordinary": AS_ORDINARY_USER, "forbidden": NAMESPACES_FORBIDDEN}[who]
-    probe = wrapper or ["unshare", "--user", "--map-root-user", "--mount"]
-    try:
-        subprocess.run([*probe, "true"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        skip_outside_ci("this machine allows no user namespaces")
-    user.program = [*wrapper, *user.program]
 
 
 def everything(user):
@@ -66,7 +56,7 @@ def test_the_real_run_starts_as_if_no_pilot_had_happened(user, who):
 
     result = user("submit", "--not-before=1h", user.project / "train.py", *arguments)
     assert everything(user) == before
-    assert ("NOT protected" in " ".join(result.stderr.split())) == (who == "forbidden")
+    assert ("runs on a copy" in " ".join(result.stderr.split())) == (who == "forbidden")
     assert list(user.state.glob("jobs/*/ecosched-pilot-*")) == []
 
     user("start", 1)
@@ -137,24 +127,164 @@ def test_a_copy_covers_paths_inside_shell_code(user):
     assert list(user.project.iterdir()) == []
 
 
-def test_a_copy_reports_a_write_that_it_could_not_cover(user):
-    user.configure('pilot_isolation = "copy"')
+def need_landlock():
+    if not landlock.works():
+        skip_outside_ci("this kernel has no Landlock that covers truncation")
+
+
+def in_a_copy(user, script, confined, limit_bytes=1e6, cwd=None):
+    """A pilot's process without the queue. Returns its status, output and warnings."""
+    if confined:
+        need_landlock()
+    launch = Launch(["sh", "-ec", script], str(cwd or user.project), user.env)
+    scratch = str(user.root / f"scratch-{os.urandom(4).hex()}")
+    view = Isolation(
+        launch, PilotSpec("copy", scratch, str(user.state), limit_bytes, None, confined)
+    )
+    try:
+        view.open([])
+        where = {"cwd": view.launch.directory, "env": view.launch.environment}
+        done = subprocess.run(view.launch.argv, **where, preexec_fn=view.enter, capture_output=True)
+    finally:
+        warnings = view.close()
+    return done.returncode, (done.stdout + done.stderr).decode(), warnings
+
+
+@pytest.fixture(params=["with seccomp", "without"])
+def guarded(request, monkeypatch):
+    if request.param == "without":
+        monkeypatch.setattr(writes, "_MACHINE", None)
+    return request.param != "without"
+
+
+def test_landlock_refuses_a_hard_coded_path(user, guarded):
+    log = user.write("log", "mine")
+    user.write("job.py", f"import os\nos.truncate('{log}', 0)")
+    status, output, warnings = in_a_copy(user, "python job.py", confined=True)
+    assert (status, log.read_text(), "Permission denied" in output) == (1, "mine", True)
+    assert [f"not allowed to change {log}," in warning for warning in warnings] == [True] * guarded
+
+
+def test_without_landlock_a_write_that_the_copy_missed_is_reported(user):
     log = user.write("log", "")
     user.write("train.py", f"open('{log}', 'a').write('x')")
-    assert f"{log} changed during the pilot" in user.json("estimate", "train.py")["warnings"][0]
+    assert f"{log} changed during the pilot" in in_a_copy(user, "python train.py", False)[2][0]
+
+
+def test_without_landlock_too_much_is_refused_but_environments_do_not_count(user):
+    user.write("venv/pyvenv.cfg", "")
+    user.write("venv/big", "x" * 2_000_000)
+    assert in_a_copy(user, "test -s ./venv/big", confined=False)[0] == 0
+    user.write("data", "x" * 2_000_000)
+    with pytest.raises(mirror.TooLarge, match="1 MB"):
+        in_a_copy(user, "true", confined=False)
+
+
+def test_with_landlock_hundreds_of_gigabytes_are_linked_and_cannot_be_changed(user, guarded):
+    for name in ("data/a", "data/b", "model"):
+        os.truncate(user.write(name, "x"), 200 * 10**9)
+    for number in range(30):
+        user.write(f"images/{number}", "x" * 1000)
+    before = [(path.stat(), path) for path in sorted(user.project.rglob("*"))]
+    script = "head -c1 data/a; cat images/* | wc -c; echo x > new; echo x > model; rm -r data"
+    script += "; for f in images/*; do touch $f; chmod 600 $f; done" * guarded
+    status, output, _ = in_a_copy(user, script, confined=True, limit_bytes=5000)
+    assert (output.split()[0], status == 0) == ("x30000", guarded)
+    for was, path in before:
+        assert (path.stat().st_ctime_ns, path.stat().st_size) == (was.st_ctime_ns, was.st_size)
+
+
+@pytest.mark.parametrize("confined", [True, False])
+@pytest.mark.parametrize("where", ["project/sub", "worktree/sub"])
+@pytest.mark.parametrize("limit_bytes", [1e7, 2000])
+def test_a_copy_in_a_subfolder_changes_nothing_above_it(user, confined, where, limit_bytes):
+    user.write("sub/job", "")
+    user.write("results/best.txt", "mine")
+    git = "git -c user.name=a -c user.email=a@example.org"
+    setup = f"git init -q; git add .; {git} commit -qm first; git worktree add -q ../worktree"
+    subprocess.run(["sh", "-ec", setup], cwd=user.project, check=True)
+    before = tree(user.root)
+    script = f"echo x > ../results/best.txt; echo x > new; git add -A; {git} commit -qm pilot"
+    status, output, _ = in_a_copy(user, script, confined, limit_bytes, user.root / where)
+    assert {n: entry for n, entry in tree(user.root).items() if n != "home/.cache"} == before
+    assert status == 0 or (limit_bytes < 1e7 and not confined), output
+
+
+HOLDS = """
+    from multiprocessing import shared_memory
+    import multiprocessing
+    multiprocessing.Manager().shutdown()  # needs a socket among the temporary files
+    name, cache = sys.argv[1], os.path.expanduser("~/.cache")
+    open(f"/dev/shm/{name}", "x").close()
+    assert open(f"/dev/shm/{name}-data").read() == "data"
+    os.makedirs(f"{cache}/torch_extensions/op")
+    open(f"{cache}/torch_extensions/op/lock", "x").close()
+    os.mkdir(f"{cache}/build.lock")
+    open(f"{cache}/whole", "w").write("downloaded")
+    half = open(f"{cache}/half", "w")
+    while pilot and not os.path.exists(f"{cache}/anothers.lock"):
+        time.sleep(0.05)
+"""
 
 
 @pytest.mark.slow
-def test_too_much_to_copy_is_refused_but_environments_do_not_count(user):
-    user.configure('pilot_isolation = "copy"\npilot_copy_limit_mb = 1')
-    user.write("venv/pyvenv.cfg", "")
-    user.write("venv/big", "x" * 2_000_000)
-    user("estimate", "test", "-s", "./venv/big")
-    user.write("data", "x" * 2_000_000)
-    message = user.error("submit", "true")
-    assert "1 MB" in message
-    assert "--duration" in message
-    assert user.all_jobs() == []
+@pytest.mark.parametrize("who", ["ordinary", "forbidden"])
+def test_a_stopped_pilot_leaves_no_memory_or_lock_and_takes_nobody_elses(user, who):
+    become(user, who)
+    name, cache = f"ecosched-test-{os.urandom(4).hex()}", user.home / ".cache"
+    data, anothers = Path(f"/dev/shm/{name}-data"), Path(f"/dev/shm/{name}-anothers")
+    user.write("train.py", epochs_script(before=HOLDS))
+    try:
+        data.write_text("data")
+        submit = user.start("submit", "--not-before=1h", "train.py", name)
+        eventually(lambda: (cache / "half").exists() or submit.poll() is not None)
+        anothers.touch()
+        (cache / "anothers.lock").touch()
+        assert submit.wait() == 0, submit.stderr.read()
+        assert sorted(os.listdir(cache)) == ["anothers.lock", "whole"]
+        assert sorted(Path("/dev/shm").glob(f"{name}*")) == [anothers, data]
+        user("start", 1)
+        user("wait", 1)
+    finally:
+        for path in Path("/dev/shm").glob(f"{name}*"):
+            path.unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isolation", ["auto", "copy"])
+@pytest.mark.parametrize(
+    "writing",
+    [
+        "head -c 100000000 /dev/zero > a",
+        "for n in $(seq 100); do head -c 1000000 /dev/zero > $n; done",
+    ],
+)
+def test_a_pilot_is_stopped_before_it_fills_a_disk(user, isolation, writing):
+    become(user, "self")
+    user.state.mkdir()
+    # Another program keeps a little of the disk in use, over and over.
+    script = f"""
+        mount -t tmpfs -o size=40m small {user.state}
+        echo 'pilot_isolation = "{isolation}"' > {user.state}/config.toml
+        (until [ -e ../stop ]; do head -c 2000000 /dev/zero > {user.state}/x || echo DIED; done) &
+        ecosched submit sh -c '{writing}; sleep 100'; touch ../stop; wait
+    """
+    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script]
+    done = subprocess.run(command, cwd=user.project, env=user.env, capture_output=True, text=True)
+    assert "The pilot was stopped before it could fill the disk" in " ".join(done.stderr.split())
+    assert "DIED" not in done.stdout
+
+
+@pytest.mark.slow
+def test_a_pilot_that_its_overlay_breaks_is_tried_in_a_copy(user):
+    become(user, "ordinary")
+    need_landlock()
+    os.truncate(user.write("data/big", ""), 200_000_000)  # too much to be made renamable
+    job = user.json(
+        "submit", "--not-before=1h", sys.executable, "-c", "import os; os.rename('data', 'b')"
+    )
+    assert (job["state"], os.listdir(user.project)) == ("waiting", ["data"])
+    assert "cross-device" in (user.run_folder("pilot@*") / "output.log").read_text()
 
 
 @pytest.mark.parametrize("isolation", ["auto", "copy"])

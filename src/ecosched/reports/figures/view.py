@@ -63,6 +63,7 @@ class JobView:
     prospect: Prospect | None = None  # while it runs
     home: Home | None = None
     waits_for: Sequence[int] = ()  # unfinished jobs
+    edits: Sequence[str] = ()  # those of its warnings that a list shows too
 
     @classmethod
     def of(
@@ -80,16 +81,15 @@ class JobView:
             ahead = prospect(job, folder.run())
             warnings += _outgrown(job, ahead)
         elif job.state == State.WAITING and backends:
-            from ecosched.scheduler.admission import history
-
-            warnings += history.edit_warnings(job.captured.digests)
             here = backends.local.gpus if job.gpus and job.site == LOCAL else None
             if here is not None and job.gpus > len(present(job, {g.uuid for g in here})):
                 warnings.append("The GPUs it was submitted with are absent; it waits for them.")
         if actual and job.deadline and (job.finished_at or 0) > job.deadline:
             late = units.duration((job.finished_at or 0) - job.deadline)
             warnings.append(f"It ended {late} after its deadline.")
-        return cls(job, actual, warnings, ahead, home)
+        waits = job.state in (State.PILOTING, State.WAITING)
+        edits = JobFolder(home, job).edit_warnings(listing=not backends) if waits else []
+        return cls(job, actual, warnings + edits, ahead, home, edits=edits)
 
     @property
     def folder(self) -> JobFolder | None:

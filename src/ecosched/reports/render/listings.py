@@ -159,6 +159,12 @@ def queue(views: Sequence[JobView], now: float, open_sweeps: bool = False) -> st
     text = table(["ID", "Name", "State", "Start", "Duration", "CO2"], rows, may_wrap=1)
     if folded := [group[0].job.sweep_id for group in groups.values() if group[1:]]:
         text += f"\n`ecosched queue --sweep {folded[-1]}` lists a sweep's points."
+    edited: dict[str, list[str]] = {}
+    for first, *_ in groups.values():
+        for warning in first.edits:
+            edited.setdefault(warning, []).append(str(first.job.id))
+    for warning, ids in edited.items():
+        text += "\n" + paragraph(f"Job{'s' * (len(ids) > 1)} {', '.join(ids)}: {warning}")
     return text
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.store import Store
 from ecosched.tracker.launch import Launch
+from ecosched.tracker.workspace import edits
 from ecosched.tracker.workspace.mirror import is_environment
 from ecosched.tracker.workspace.paths import argument_paths, is_within
 
@@ -103,17 +104,8 @@ def still_valid(alike: list[Job], launch: Launch, state_folder: str) -> list[Job
     return [job for job, at in zip(alike, taken, strict=True) if changed_at < (at or 0)]
 
 
-_LARGEST_BYTES = 2_000_000
 _MOST_MODULES = 200
 _WATCHED = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin", ".py", ".sh")
-
-
-def _digest(path: str) -> str | None:
-    try:
-        with open(path, "rb") as file:
-            return hashlib.sha256(file.read(_LARGEST_BYTES)).hexdigest()[:16]
-    except OSError:
-        return None
 
 
 def digests(launch: Launch) -> dict[str, str]:
@@ -122,14 +114,6 @@ def digests(launch: Launch) -> dict[str, str]:
     if launch.script:
         beside = glob.glob(os.path.join(glob.escape(os.path.dirname(launch.script)), "*.py"))
         paths += [launch.script, *sorted(beside)[:_MOST_MODULES]]
-    return {path: digest for path in paths if os.path.isfile(path) and (digest := _digest(path))}
-
-
-def edit_warnings(at_submission: dict[str, str]) -> list[str]:
-    edited = [os.path.basename(p) for p, digest in at_submission.items() if _digest(p) != digest]
-    if not edited:
-        return []
-    return [
-        f"Edited after submission: {', '.join(edited[:5])}{' and more' if edited[5:] else ''}. "
-        "A job runs its files as they are when it starts, unless submitted with --snapshot."
-    ]
+    return {
+        path: digest for path in paths if os.path.isfile(path) and (digest := edits.digest(path))
+    }

@@ -177,6 +177,10 @@ class Admission:
             job = replace(job, warnings=(*job.warnings, *warnings))
         elif job.kind != Kind.ESTIMATE and runs_here:
             captured = replace(captured, digests=history.digests(launch))
+            if job.kind == Kind.QUEUED:
+                from ecosched.tracker.workspace import edits
+
+                edits.record(launch, state, folder.code_file)
         if job.state == State.PILOTING:
             from ecosched.tracker.workspace import isolation
 
@@ -186,6 +190,7 @@ class Admission:
                 state_folder=state,
                 copy_limit_bytes=self._settings.pilot_copy_limit_mb * 1e6,
                 limit_s=job.spec.pilot_time_s,
+                confined=True,
             )
             # A site chooses again, by what works there.
             captured = replace(

@@ -56,6 +56,8 @@ def prepare(
         replace(launch, has_stdin=job.spec.stdin).save(folder.launch_file)
         carrying.share_stdin(source.launch_file, folder.launch_file)
         source.copy_rows_to(folder)
+        if source.code_file.exists():
+            folder.code_file.write_bytes(source.code_file.read_bytes())
 
     try:
         with ThreadPoolExecutor(_WRITERS) as pool:

@@ -10,6 +10,7 @@ from ecosched.scheduler.admission import estimates
 from ecosched.scheduler.jobs import transitions
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Outcome, State
+from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.scheduler.jobs.transitions import Change, Ran
 from ecosched.tracker.progress.counters import without_escapes
 from ecosched.tracker.records import RunResult
@@ -17,6 +18,7 @@ from ecosched.tracker.run import checkpoint
 from ecosched.tracker.run.folder import RunDir, last_lines
 
 NOT_AGAIN = "It was not started again; check its logs, then use `ecosched retry`."
+_ERROR_LINES = 20
 
 
 def _verdict(job: Job, result: RunResult) -> tuple[Outcome, str]:
@@ -35,7 +37,7 @@ def _verdict(job: Job, result: RunResult) -> tuple[Outcome, str]:
         case "lost":
             cause = detail or "its supervisor or the machine went down"
             return Outcome.LOST, f"How the {what} ended is unknown: {cause}. {NOT_AGAIN}"
-    if result.exit_code == 0:
+    if result.exit_code == 0 and not (detail and what == "pilot"):
         return Outcome.SUCCEEDED, "Finished."
     return Outcome.FAILED, f"The {what} {detail or f'exited with status {result.exit_code}'}."
 
@@ -90,4 +92,9 @@ def conclusion(job: Job, folder: JobFolder, most_cpus: float) -> Change:
             return transitions.piloted(job, ran, estimate, cpus, gpus, memory_gb)
     elif outcome == Outcome.SUCCEEDED:
         outcome, reason = Outcome.FAILED, f"The pilot left no readings in {run.path}."
+    elif job.site == LOCAL and job.captured.pilot and result.exit_code and not result.detail:
+        from ecosched.tracker.workspace.isolation import second_try
+
+        if pilot := second_try(job.captured.pilot, last_lines(run.output, _ERROR_LINES)):
+            return transitions.pilot_tried_again(job, ran._replace(warnings=[]), pilot)
     return transitions.ended(job, outcome, reason, result.finished_at, ran, exit_code)

@@ -19,7 +19,7 @@ from dataclasses import replace
 
 from ecosched.errors import InputError
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.admission import history, schedules, sweeps
+from ecosched.scheduler.admission import schedules, sweeps
 from ecosched.scheduler.backends.backend import Seen
 from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.daemon import endings, notifier
@@ -261,7 +261,7 @@ class Queue:
                 if (job := sweeps.with_allowance(store, job, backend.capacity)).outcome:
                     return local.sharing.let_go(store.folder(action.job).next_run())
                 run = local.prepare(job, share)
-                edited = history.edit_warnings(job.captured.digests)
+                edited = store.folder(job).edit_warnings()
                 store.apply(transitions.started(job, run.path.name, time.time(), share, edited))
                 backend.supervise(run)
         backend.stay_in_touch(eager=True)

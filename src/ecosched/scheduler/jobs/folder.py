@@ -51,9 +51,22 @@ class JobFolder:
     def stdin_file(self) -> Path:
         return stdin_beside(self.launch_file)
 
+    @property
+    def code_file(self) -> Path:
+        return self.path / "code.json"
+
+    def edit_warnings(self, listing: bool = False) -> list[str]:
+        if self._job.spec.snapshot:
+            return []
+        from ecosched.tracker.workspace import edits
+
+        captured = self._job.captured
+        return edits.warnings(self.code_file, captured.directory, captured.digests, listing)
+
     def forget_launch(self) -> None:
         self.launch_file.unlink(missing_ok=True)
         self.stdin_file.unlink(missing_ok=True)
+        self.code_file.unlink(missing_ok=True)
 
     @property
     def intensity_file(self) -> Path:

@@ -24,6 +24,7 @@ from ecosched.scheduler.jobs.records import (
     Usage,
 )
 from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.tracker.records import PilotSpec
 
 PILOTING, WAITING, RUNNING, PAUSED, DONE = State
 _STARTED = (RUNNING, PAUSED)
@@ -126,6 +127,12 @@ def piloted(
             return _leave([PILOTING], job, after, f"Pilot finished on {job.site}.")
     after = replace(after, state=WAITING, estimate=estimate)
     return _leave([PILOTING], job, after, "Pilot finished.")
+
+
+def pilot_tried_again(job: Job, ran: Ran, pilot: PilotSpec) -> Change:
+    after = replace(_released(job, ran), captured=replace(job.captured, pilot=pilot), run_name=None)
+    event = "The pilot failed, perhaps owing to its overlay, so it is tried in a copy."
+    return _leave([PILOTING], job, replace(after, reason=event), event)
 
 
 def _asker(job: Job) -> str:

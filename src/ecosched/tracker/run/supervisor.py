@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ecosched.errors import EcoschedError
 from ecosched.formats import units
@@ -35,6 +36,9 @@ from ecosched.tracker.run.hold import Hold
 from ecosched.tracker.run.pausing import Pauser
 from ecosched.tracker.run.recorder import Recorder
 from ecosched.tracker.run.watch import PilotWatch, RunWatch
+
+if TYPE_CHECKING:
+    from ecosched.tracker.workspace.isolation import Isolation
 
 _PILOT_GRACE_S = 2.0
 _SAMPLE_S = 1.0
@@ -63,7 +67,7 @@ class Spending:
 
 def _start_job(
     run: RunDir, spec: RunSpec, cleanup: ExitStack, notes: list[str], passed: list[int]
-) -> tuple[subprocess.Popen[bytes], PilotWatch | None, Launch]:
+) -> "tuple[subprocess.Popen[bytes], PilotWatch | None, Isolation | None, Launch]":
     launch = Launch.load(Path(spec.launch_file))
     if not launch:
         raise EcoschedError("its saved environment is gone")
@@ -131,7 +135,7 @@ def _start_job(
     )
     for descriptor in passed:  # a pipe's other end must feel it when the job closes this one
         os.close(descriptor)
-    return job, watch, replace(launch, environment=environment)
+    return job, watch, isolation, replace(launch, environment=environment)
 
 
 class Supervisor:
@@ -146,6 +150,7 @@ class Supervisor:
         self._spending = Spending(self._spec.budgets)
         self._progress: RunWatch | None = None
         self._pilot: PilotWatch | None = None
+        self._isolation: Isolation | None = None
         self._job: subprocess.Popen[bytes] | None = None
         self._adopted: Identity | None = None
         self._stopping: Ending | None = None
@@ -186,7 +191,7 @@ class Supervisor:
                 started = _start_job(self._run, self._spec, cleanup, self._notes, self._passed)
             except (OSError, subprocess.SubprocessError, EcoschedError) as error:
                 return RunResult("not_started", time.time(), detail=self._explain(error))
-            self._job, self._pilot, launch = started
+            self._job, self._pilot, self._isolation, launch = started
             self._hold.name_process(self._job.pid)
             finished_at = self._watch(Sample(time.time(), 0, 0, 0, 0, 0))
             gpu_use = gpu_view.use_of(launch, self._run.meter_state())
@@ -230,7 +235,9 @@ class Supervisor:
             first = last._replace(time=now, elapsed_s=last.elapsed_s + gap_s, paused_s=paused_s)
             finished_at = self._watch(first)
         if self._spec.pilot:
-            atomic.remove_tree(self._spec.pilot.scratch)
+            from ecosched.tracker.workspace import isolation
+
+            isolation.discard(self._spec.pilot)
         return RunResult(self._stopping or "lost", finished_at)
 
     def _watch(self, first: Sample) -> float:
@@ -272,6 +279,9 @@ class Supervisor:
 
     def _consider(self, sample: Sample, over: bool) -> None:
         self._spending.add(sample)
+        if self._isolation and not self._detail and (trouble := self._isolation.trouble()):
+            self._detail = trouble
+            self._stop("exited", signal.SIGKILL, 0)
         living, enough = self._recorder.pids, False
         try:
             if self._progress:
@@ -334,6 +344,8 @@ class Supervisor:
             ending = "exited"
         if self._stopping != "over_budget":
             self._stopping = ending
+        if self._isolation:
+            self._isolation.note_unfinished(self._tree.alive())
         self._tree.signal(signal_number)
         self._tree.signal(signal.SIGCONT)  # a stopped process ignores all else
         self._kill_at_s = min(self._kill_at_s, time.monotonic() + grace_s)

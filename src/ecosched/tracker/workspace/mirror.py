@@ -1,25 +1,30 @@
 """A copy of chosen paths, laid out under one folder as they are under `/`.
 
-Everything beside them is a link to the original, so `../data` still reads. Links are made
-last, after every folder and file, so building a mirror never writes through one.
+Where Landlock stops writes through links, all beside them and all that does not fit is a link
+to the original, so `../data` still reads. Links are made last, after every folder and file,
+so building a mirror never writes through one.
 """
 
 import fcntl
 import os
+import re
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ecosched.errors import InputError
 from ecosched.formats import units
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.records import PilotSpec
-from ecosched.tracker.workspace import paths
+from ecosched.tracker.workspace import kinds, paths
 
 MOST_ENTRIES = 100_000
 MOST_SIBLINGS = 2000
+_LEAN_BYTES, _LEAN_FILE_BYTES, _LEAN_ENTRIES = 100_000_000, 10_000_000, 10_000
 _FICLONE = 0x40049409
 _WORTH_CLONING_BYTES = 100_000
 _MOST_CODE_BYTES = 5_000_000
@@ -49,10 +54,10 @@ def copy_file(source: str, copy: str) -> None:
     shutil.copy2(source, copy)
 
 
-def code_text(launches: Sequence[Launch], files: Iterable[str]) -> str:
-    """The commands and the start of their code, in which to look for names."""
-    parts, left = [word for launch in launches for word in launch.argv], _MOST_CODE_BYTES
-    for path in [*{launch.script for launch in launches if launch.script}, *files]:
+def code_text(launch: Launch, files: Iterable[str]) -> str:
+    """The command and the start of its code, in which to look for names."""
+    parts, left = list(launch.argv), _MOST_CODE_BYTES
+    for path in filter(None, [launch.script, *files]):
         with suppress(OSError), open(path, "rb") as file:
             parts.append(os.fsdecode(content := file.read(left)))
             if (left := left - len(content)) <= 0:
@@ -73,18 +78,24 @@ class Survey:
         return [path for path, before in self.files.items() if signature(path) != before]
 
 
+def must_be_copied(path: str) -> bool:
+    """git would follow a link among its own files, and write beside the original."""
+    is_gits = "/.git/" in path + "/" and not re.search(r"/\.git/(.*/)?(objects|lfs)/", path)
+    return is_gits and os.path.isfile(path)
+
+
 def is_environment(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, n)) for n in ("pyvenv.cfg", "conda-meta"))
 
 
 def survey(
-    roots: list[str], share: Callable[[str, os.stat_result], bool], limit_bytes: float
+    roots: list[str], share: Callable[[str, os.stat_result], bool], limit_bytes: float, lean: bool
 ) -> Survey | None:
-    """What a mirror of `roots` would hold; None as soon as that is too much."""
-    found, pending, seen = Survey(roots), list(roots), set()
+    """What a mirror of `roots` would hold. With too much, None, or if `lean` the nearest part."""
+    found, pending, seen = Survey(roots), deque(roots), set()
     while pending:
-        path = pending.pop()
-        if path in seen:
+        path = pending.popleft()
+        if path in seen or kinds.is_ours(path):
             continue
         seen.add(path)
         try:
@@ -93,7 +104,11 @@ def survey(
             if os.path.isdir(parent := paths.nearest_existing(path)):
                 found.folders.add(parent)
             continue
-        if paths.is_kernel_path(path) or share(path, status):
+        fits = status.st_size <= min(_LEAN_FILE_BYTES, limit_bytes - found.size_bytes)
+        fits = (fits or not stat.S_ISREG(status.st_mode)) and len(seen) < _LEAN_ENTRIES
+        is_needed = path in roots and stat.S_ISDIR(status.st_mode)
+        fits = fits or must_be_copied(path)
+        if paths.is_kernel_path(path) or share(path, status) or (lean and not (fits or is_needed)):
             found.shared.add(path)
         elif stat.S_ISLNK(status.st_mode):
             target = os.path.realpath(path)
@@ -101,14 +116,18 @@ def survey(
                 found.inner_links[path] = target
                 pending.append(target)
         elif stat.S_ISDIR(status.st_mode):
-            found.folders.add(path)
-            pending += paths.children(path)
+            inside = paths.children(path)
+            if lean and not is_needed and len(seen) + len(pending) + len(inside) > _LEAN_ENTRIES:
+                found.shared.add(path)
+            else:
+                found.folders.add(path)
+                pending += inside
         elif stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
             found.files[path] = [status.st_size, status.st_mtime_ns]
             found.size_bytes += status.st_size
         elif not stat.S_ISREG(status.st_mode):
             found.shared.add(path)
-        if found.size_bytes > limit_bytes or len(seen) > MOST_ENTRIES:
+        if not lean and (found.size_bytes > limit_bytes or len(seen) + len(pending) > MOST_ENTRIES):
             return None
     return found
 
@@ -127,20 +146,58 @@ def survey_for_pilot(launch: Launch, spec: PilotSpec) -> Survey:
         return stat.S_ISREG(status.st_mode) and beyond_reach
 
     # Scripts write beside themselves, so their folder is covered too if it fits.
-    attempts = [[*roots, os.path.dirname(launch.script)], roots] if launch.script else [roots]
-    for attempt in attempts:
-        if found := survey(attempt, share, spec.copy_limit_bytes):
+    beside = [os.path.dirname(launch.script)] if launch.script else []
+    near = (p for folder in (roots[0], *beside) for p in paths.children(folder)[:MOST_SIBLINGS])
+    text = code_text(launch, filter(kinds.is_code, near))
+    repository = _repository(roots[0]) if not spec.confined or re.search(r"\bgit\b", text) else []
+    if spec.confined:
+        everything = [*roots, *beside, *repository]
+        whole = survey(everything, share, spec.copy_limit_bytes, lean=False)
+        lean_bytes = min(spec.copy_limit_bytes, _LEAN_BYTES)
+        found = whole or survey(everything, share, lean_bytes, lean=True)
+        assert found
+        return found
+    needed, likely = _named_above([roots[0], *beside], text)
+    for wanted in ([*beside, *likely, *repository], [*beside, *repository], beside, []):
+        if found := survey([*roots, *needed, *wanted], share, spec.copy_limit_bytes, lean=False):
             return found
     raise TooLarge(
-        "Without user namespaces a pilot runs on a copy of the working directory and the paths "
-        f"in the arguments, and they exceed {units.size(spec.copy_limit_bytes)} "
+        "Without user namespaces or Landlock a pilot runs on a copy of the working directory and "
+        f"the paths that the job names, and they exceed {units.size(spec.copy_limit_bytes)} "
         f"or {MOST_ENTRIES:,} files.",
         "Skip the pilot with --duration (such as --duration 2h), or raise the size with "
         "`ecosched config set pilot_copy_limit_mb N`.",
     )
 
 
-def build(found: Survey, root: str) -> None:
+def _named_above(folders: list[str], text: str) -> tuple[list[str], list[str]]:
+    """What the code spells as `../name`, and what it may reach as `parent / "name"`."""
+    spelt = set(re.findall(r"(?:\.\./)+[\w.-]*\w", text))
+    goes_up = re.search(r"""\.parent|dirname|["']\.\.["']""", text)
+    quoted = {f"../{name}" for name in re.findall(r"""["'](\w[\w.-]*)["'/]""", text) if goes_up}
+    needed, likely = (
+        sorted({os.path.normpath(os.path.join(f, name)) for f in folders for name in names})
+        for names in (spelt, quoted)
+    )
+    return needed, list(filter(os.path.lexists, likely))
+
+
+def _git_folder(pointer: str) -> str | None:
+    """Where the `.git` file of a worktree or a submodule leads."""
+    with suppress(OSError):
+        if found := re.match(r"gitdir: (.*)", os.fsdecode(Path(pointer).read_bytes())):
+            return os.path.realpath(os.path.join(os.path.dirname(pointer), found[1]))
+    return None
+
+
+def _repository(directory: str) -> list[str]:
+    if not (top := paths.repository_top(directory)):
+        return []
+    elsewhere = _git_folder(os.path.join(top, ".git"))
+    return [top, re.sub(r"/worktrees/[^/]+$", "", elsewhere)] if elsewhere else [top]
+
+
+def build(found: Survey, root: str, link_beside: bool) -> None:
     folders = set(found.folders)
     for path in (*found.folders, *found.files, *found.inner_links, *found.shared):
         while path != "/" and (path := os.path.dirname(path)) not in folders:
@@ -150,11 +207,13 @@ def build(found: Survey, root: str) -> None:
     for path in found.files:
         try:
             copy_file(path, root + path)
+            if os.path.basename(path) == ".git" and (elsewhere := _git_folder(path)):
+                Path(root + path).write_bytes(os.fsencode(f"gitdir: {root}{elsewhere}\n"))
         except FileNotFoundError:  # deleted since the survey
             continue
     links = {path: root + target for path, target in found.inner_links.items()}
     links |= {path: path for path in found.shared}
-    for folder in folders:
+    for folder in folders if link_beside else ():
         if not paths.within_any(folder, found.roots) or folder in found.shared:
             links = {p: p for p in paths.children(folder)[:MOST_SIBLINGS]} | links
     for path, target in links.items():

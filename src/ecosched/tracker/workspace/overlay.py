@@ -15,13 +15,13 @@ import shutil
 import stat
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ecosched.tracker.workspace import paths
 
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_CLONE_NEWNS, _CLONE_NEWIPC, _CLONE_NEWUSER = 0x20000, 0x8000000, 0x10000000
 _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_MOVE = 0x1, 0x20, 0x1000, 0x2000
 _MS_REC, _MS_PRIVATE = 0x4000, 0x40000
 _LOCKED_FLAGS = 0x2 | 0x4 | 0x8  # nosuid, nodev, noexec: a remount must repeat them
@@ -29,36 +29,10 @@ _LOCKED_FLAGS = 0x2 | 0x4 | 0x8  # nosuid, nodev, noexec: a remount must repeat 
 _PASSED_THROUGH = ("/proc", "/sys", "/dev", "/run")
 _REMOVABLE_DISKS = "/run/media"
 _SYSTEM_FOLDERS = (*_PASSED_THROUGH, "/usr", "/etc", "/boot", "/snap", "/nix", "/var/lib")
-_CACHE_VARIABLES = (
-    *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRANSFORMERS_CACHE", "TORCH_HOME"),
-    *("KERAS_HOME", "TFDS_DATA_DIR", "NLTK_DATA", "SCIKIT_LEARN_DATA"),
-)
-_CACHES_IN_HOME = (".keras", "tensorflow_datasets", "nltk_data", "scikit_learn_data")
+_IN_MEMORY = ("/dev/shm", "/run/lock")  # overlaid all the same
 _COPY_BUDGET_BYTES = 100_000_000
 _COPY_BUDGET_ENTRIES = 5000
 _SEARCH_S = 1.0
-
-
-def download_caches(
-    environment: dict[str, str], protected: list[str]
-) -> tuple[list[str], list[str]]:
-    """The caches to leave writable, so nothing downloads twice, and those made just now."""
-    home = os.path.realpath(environment.get("HOME") or os.path.expanduser("~"))
-    named = [environment.get("XDG_CACHE_HOME") or f"{home}/.cache"]
-    named += [environment[name] for name in _CACHE_VARIABLES if name in environment]
-    caches, made = [], []
-    for text in (*named, *(f"{home}/{name}" for name in _CACHES_IN_HOME)):
-        path = os.path.realpath(text)
-        too_wide = paths.is_within(home, path) or path in ("/tmp", "/var/tmp")
-        if too_wide or not os.path.isabs(text) or paths.within_any(path, protected):
-            continue
-        if text in named:
-            with suppress(OSError):
-                os.mkdir(path)
-                made.append(path)
-        if os.path.isdir(path):
-            caches.append(path)
-    return caches, made
 
 
 def _check(result: int, what: str) -> None:
@@ -66,12 +40,15 @@ def _check(result: int, what: str) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), what)
 
 
-def _mount_points() -> list[str]:
-    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
-    points = (
-        re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), x.split()[4]) for x in lines
-    )
-    return sorted({point for point in map(os.fsdecode, points) if os.path.lexists(point)})
+def _mounts() -> Iterator[tuple[str, str]]:
+    """Each one's place and kind."""
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        point = re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split()[4])
+        yield os.fsdecode(point), os.fsdecode(line.partition(b" - ")[2].split()[0])
+
+
+def automounts() -> list[str]:
+    return [point for point, kind in _mounts() if kind == "autofs"]
 
 
 def _bound_sockets() -> set[str]:
@@ -89,28 +66,33 @@ def _is_foreign(path: str) -> bool:
 
 class View:
     def __init__(
-        self, protected: list[str], caches: list[str], scratch: str, state: str, seed: bool = True
+        self, protected: list[str], caches: list[str], scratch: str, state: str, spare_bytes: float
     ) -> None:
+        """It fills `scratch` with no more than `spare_bytes` of copies."""
         self._protected = protected
         self._caches = caches
         self._scratch = scratch
         self._ours = (scratch, state)
-        self._seed = seed
+        self._seed = spare_bytes > 0
         self._root = os.path.join(scratch, "root")
         self._libc = ctypes.CDLL(None, use_errno=True)
         self._layers = 0
-        self._bytes_left: float = _COPY_BUDGET_BYTES
+        self._bytes_left: float = min(_COPY_BUDGET_BYTES, spare_bytes)
         self._entries_left = _COPY_BUDGET_ENTRIES
         self._premade: list[str] = []
         self._precopied: list[str] = []
 
     def enter(self, shared: Sequence[str] = ()) -> None:
         self._unshare()
-        self._mounts = _mount_points()
+        self._libc.unshare(_CLONE_NEWIPC)  # System V memory would outlive the pilot too
+        self._mounts = sorted({point for point, _ in _mounts() if os.path.lexists(point)})
         self._mount("none", "/", _MS_REC | _MS_PRIVATE)
         os.mkdir(self._root)
         self._mount(self._root, self._root, _MS_BIND)
         self._cover("/")
+        for folder in filter(os.path.isdir, _IN_MEMORY):
+            if os.path.realpath(folder) == folder and os.access(folder, os.W_OK):
+                self._cover_in_memory(folder)
         for cache in self._caches:
             self._mount(cache, self._root + cache, _MS_BIND | _MS_REC)
         for path in sorted(self._needing_cover_again()):
@@ -119,7 +101,7 @@ class View:
             self._mount(folder, self._root + folder, _MS_BIND)
         for socket in _bound_sockets():
             with suppress(OSError):
-                if not paths.within_any(socket, _PASSED_THROUGH) and Path(socket).is_socket():
+                if not paths.is_within(socket, "/run") and Path(socket).is_socket():
                     self._mount(socket, self._root + socket, _MS_BIND)
         os.chdir(self._root)
         self._mount(".", "/", _MS_MOVE)
@@ -128,7 +110,7 @@ class View:
 
     def _needing_cover_again(self) -> set[str]:
         """Protected paths that lie in something passed through."""
-        exposed = (*_PASSED_THROUGH, *self._caches)
+        exposed = ("/run", *self._caches)
         wanted = [
             *self._protected,
             *(m for m in self._mounts if paths.is_within(m, _REMOVABLE_DISKS)),
@@ -218,10 +200,18 @@ class View:
         else:
             self._bind_read_only(path)
 
-    def _overlay(self, path: str, below: list[str]) -> bool:
+    def _cover_in_memory(self, folder: str) -> None:
+        """Data loaders pass every batch through there, and on a disk would seem slow."""
+        layer, size_bytes = self._new_layer(), shutil.disk_usage(folder).total
+        self._mount("tmpfs", layer, 0, "tmpfs", f"size={size_bytes}")
+        below = [m for m in self._mounts if m != folder and paths.is_within(m, folder)]
+        if below or not self._overlay(folder, below, layer):
+            self._cover(folder, always=True)
+
+    def _overlay(self, path: str, below: list[str], layer: str | None = None) -> bool:
         if below and not self._privileged:
             return False
-        layer = self._new_layer()
+        layer = layer or self._new_layer()
         upper, work = f"{layer}/upper", f"{layer}/work"
         os.mkdir(work)
         os.mkdir(upper)

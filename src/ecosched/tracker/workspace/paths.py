@@ -1,8 +1,12 @@
 """The paths that a command line names, and small facts about paths."""
 
+import glob
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from ecosched.tracker.launch import Launch
 
@@ -113,3 +117,20 @@ def repository_top(folder: str) -> str | None:
 def listed(names: Iterable[str], most: int = 5) -> str:
     names = sorted(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def editable_paths(launch: Launch) -> list[str]:
+    """Where `pip install -e` points the job's Python."""
+    search = os.pathsep.join(os.get_exec_path(launch.environment))
+    programs = filter(None, [launch.argv[0], shutil.which("python3", path=search)])
+    prefixes = {os.path.dirname(os.path.dirname(program)) for program in programs}
+    found = []
+    for prefix in sorted({*prefixes, launch.environment.get("HOME", "") + "/.local"}):
+        packages = os.path.join(glob.escape(prefix), "lib/python*/site-packages/")
+        for name in glob.glob(packages + "*.pth") + glob.glob(packages + "__editable__*.py"):
+            with suppress(OSError):
+                text = os.fsdecode(Path(name).read_bytes())
+                found += re.findall(r"(?m)^/.*", text)
+                mapping = "".join(re.findall(r"(?m)^MAPPING.*", text))
+                found += [pair[1] for pair in re.findall(r"'(\w+)': '(/[^']*)/\1'", mapping)]
+    return list(dict.fromkeys(map(os.path.realpath, found)))

@@ -80,12 +80,11 @@ def freeze(
     roots = [os.path.realpath(launches[0].directory)]
     scripts = {launch.script for launch in launches if launch.script}
     roots += sorted({os.path.dirname(s) for s in scripts if not paths.is_within(s, roots[0])})
-    named = {p for launch in launches for p in paths.argument_paths(launch) if os.path.isfile(p)}
-    always = scripts | {
-        paths.real_path(text, launch.directory, launch)
-        for launch in launches
-        for text in kinds.settings_among(launch.argv)
-    }
+    named = sorted(
+        {p for each in launches for p in paths.argument_paths(each) if os.path.isfile(p)}
+    )
+    settings = {text for launch in launches for text in kinds.settings_among(launch.argv)}
+    always = scripts | {paths.real_path(text, roots[0], launches[0]) for text in settings}
     state_folder = os.path.realpath(state_folder)
     taken, too_big = Snapshot(roots, time.time(), only_code, list(after)), []
     pending, seen, size_bytes = [*roots, *named], set(), 0
@@ -120,7 +119,7 @@ def freeze(
             )
     taken.live.extend(too_big)
     _store(taken, folder)
-    taken.nearby.extend(_nearby(taken, launches))
+    taken.nearby.extend(_nearby(taken, launches[0]))
     atomic.write_json(_manifest(folder), asdict(taken))
     names = paths.listed([os.path.relpath(path, roots[0]) for path in too_big])
     return [f"Too big for the snapshot, so read live: {names}."] if too_big else []
@@ -136,9 +135,9 @@ def _store(taken: Snapshot, folder: str) -> None:
             del taken.files[path]
 
 
-def _nearby(taken: Snapshot, launches: Sequence[Launch]) -> list[str]:
+def _nearby(taken: Snapshot, launch: Launch) -> list[str]:
     """What a link would not stand in for: files in the folder above, and git's working tree."""
-    text = mirror.code_text(launches, filter(kinds.is_code, taken.files))
+    text = mirror.code_text(launch, filter(kinds.is_code, taken.files))
     above = os.path.dirname(taken.roots[0])
     names = {os.path.join(above, name) for name in re.findall(r"\.\./([\w.-]+)", text)}
     found = sorted(filter(os.path.isfile, names))

@@ -10,7 +10,6 @@
 """
 
 import errno
-import glob
 import hashlib
 import json
 import os
@@ -26,8 +25,8 @@ from ecosched.errors import EcoschedError
 from ecosched.system import atomic, locks
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.records import Predecessor, RunSpec
-from ecosched.tracker.workspace import carrying, kinds, mirror, old_snapshot, paths, snapshot
-from ecosched.tracker.workspace.carrying import PORTAL, Record
+from ecosched.tracker.workspace import kinds, merging, mirror, old_snapshot, paths, snapshot
+from ecosched.tracker.workspace.merging import PORTAL, Record
 from ecosched.tracker.workspace.snapshot import Journal, Outlook, Snapshot
 
 PILOTS_COPY = "frozen"  # in its run folder
@@ -80,7 +79,8 @@ class _Layout:
         for path, target in taken.links.items():
             if not is_present(path) and self._add_folder(os.path.dirname(path)):
                 self._add_link(path, target)
-        pending, seen = [*self._tops, *taken.files, *taken.live], set()
+        named = (p for p in (*taken.files, *taken.live) if not paths.within_any(p, self._tops))
+        pending, seen = [*named, *self._tops], set()
         while pending:
             if (path := pending.pop()) not in seen and not kinds.is_ours(path):
                 seen.add(path)
@@ -98,10 +98,10 @@ class _Layout:
                     os.chown(self._root + folder, -1, os.stat(folder).st_gid)
                 with suppress(OSError):
                     shutil.copystat(folder, self._root + folder)
-            self.records[folder] = Record(carrying.mark(self._root + folder), ["folder"])
+            self.records[folder] = Record(merging.mark(self._root + folder), ["folder"])
         for path, record in self.records.items():
             if record.checksum is not None:  # linking its twin has moved its time
-                self.records[path] = record._replace(copy=carrying.mark(self._root + path))
+                self.records[path] = record._replace(copy=merging.mark(self._root + path))
 
     def _add_folder(self, path: str) -> bool:
         """False if something else has its name."""
@@ -122,27 +122,24 @@ class _Layout:
             mirror.copy_file(self._folder + path, copy)
             with suppress(OSError):
                 os.chown(copy, (status := os.lstat(path)).st_uid, status.st_gid)
-        self.records[path] = carrying.of_copy(copy, signature)
+        self.records[path] = merging.of_copy(copy, signature)
 
     def _add_link(self, path: str, target: str) -> None:
         inward = os.path.isabs(target) and paths.within_any(os.path.normpath(target), self._tops)
         os.symlink(self._root * inward + target, self._root + path)
-        self.records[path] = Record(carrying.mark(self._root + path), ["link", target])
+        self.records[path] = Record(merging.mark(self._root + path), ["link", target])
 
     def _add_portal(self, path: str) -> None:
         os.symlink(PORTAL + path, self._root + path)
-        self.records[path] = carrying.of_portal(path)
+        self.records[path] = merging.of_portal(path)
 
     def _add_present(self, path: str, hard_links: bool) -> list[str]:
         """Returns what is inside it."""
-        found = carrying.mark(path)
+        found = merging.mark(path)
         if path in self.records:
             both_folders = self.records[path].copy == found[:1] == ["folder"]
             return paths.children(path) if both_folders else []
-        is_inside = paths.within_any(os.path.dirname(path), self._tops)
-        if not (found and self._outlook.is_present(path)) or (
-            is_inside and os.path.dirname(path) not in self.records
-        ):
+        if not (found and self._outlook.is_present(path)):
             return []
         if not self._add_folder(os.path.dirname(path)):
             return []
@@ -166,7 +163,7 @@ class _Layout:
             os.link(path, self._root + path)
         except OSError:
             return False
-        self.records[path] = carrying.of_hard_link(self._root + path)
+        self.records[path] = merging.of_hard_link(self._root + path)
         return True
 
 
@@ -212,7 +209,7 @@ class WorkingCopy:
     def launch_in(self, root: str, launch: Launch) -> Launch:
         covered = [*self._taken.roots, *self._taken.nearby]
         covered += [path for path in self._taken.files if not paths.within_any(path, covered)]
-        if installed := [p for p in _editable_paths(launch) if paths.within_any(p, covered)]:
+        if installed := [p for p in paths.editable_paths(launch) if paths.within_any(p, covered)]:
             search = filter(None, [launch.environment.get("PYTHONPATH"), *installed])
             environment = launch.environment | {"PYTHONPATH": os.pathsep.join(search)}
             launch = replace(launch, environment=environment)
@@ -224,7 +221,7 @@ class WorkingCopy:
             atomic.make_private_dir(run)
             ledger, warnings = self._ledger(), []
             if ledger and not ledger.users:
-                warnings = self._carry(ledger, run)  # what a run that was lost has left
+                warnings = self._merge(ledger, run)  # what a run that was lost has left
                 ledger = self._ledger()
             if ledger:
                 _follow_project(ledger)
@@ -245,9 +242,9 @@ class WorkingCopy:
             ledger = self._ledger()
             if not ledger or (unless_in_use and set(ledger.users) - {_name_of(run)}):
                 return []
-            return self._carry(ledger, run)
+            return self._merge(ledger, run)
 
-    def _carry(self, ledger: _Ledger, run: Path) -> list[str]:
+    def _merge(self, ledger: _Ledger, run: Path) -> list[str]:
         place = os.path.dirname(ledger.root)
         ledger.users = [name for name in ledger.users if name != _name_of(run)]
         if not all(map(os.path.lexists, (f"{place}/.gitignore", f"{ledger.root}/dev"))):
@@ -256,15 +253,15 @@ class WorkingCopy:
                 os.rename(place, f"{place}-{int(time.time())}")
             return [f"Its working copy, {place}, was deleted, so its results could not be saved."]
         kept = str(run / "kept")
-        carrier = carrying.Carrier(ledger.root, ledger.records, kept, lambda: self._save(ledger))
-        warnings = carrier.carry()
-        self._note(carrier.changed, ledger.writers)
-        ledger.written = sorted({*ledger.written, *carrier.changed})
-        if ledger.users or not carrier.is_complete:
+        merger = merging.Merger(ledger.root, ledger.records, kept, lambda: self._save(ledger))
+        warnings = merger.merge()
+        self._note(merger.changed, ledger.writers)
+        ledger.written = sorted({*ledger.written, *merger.changed})
+        if ledger.users or not merger.is_complete:
             _follow_project(ledger)
             self._save(ledger)
         else:
-            carrier.correct_paths(ledger.written)
+            merger.correct_paths(ledger.written)
             self._ledger_file.unlink()
             atomic.remove_tree(place)
         return warnings
@@ -314,30 +311,13 @@ def _follow_project(ledger: _Ledger) -> None:
     for path, record in list(ledger.records.items()):
         is_hard_link = record.original[:1] == ["file"] and record.original == record.copy[:2]
         copy = ledger.root + path
-        if is_hard_link and carrying.mark(path)[:2] != record.original:
+        if is_hard_link and merging.mark(path)[:2] != record.original:
             with suppress(OSError):
-                if carrying.matches(carrying.mark(copy), record.copy):
+                if merging.matches(merging.mark(copy), record.copy):
                     os.unlink(copy)
                     del ledger.records[path]
                     os.link(path, copy, follow_symlinks=False)
-                    ledger.records[path] = carrying.of_hard_link(copy)
-
-
-def _editable_paths(launch: Launch) -> list[str]:
-    """Where `pip install -e` points the job's Python, which would import the unfrozen code."""
-    search = os.pathsep.join(os.get_exec_path(launch.environment))
-    programs = filter(None, [launch.argv[0], shutil.which("python3", path=search)])
-    prefixes = {os.path.dirname(os.path.dirname(program)) for program in programs}
-    found = []
-    for prefix in sorted({*prefixes, launch.environment.get("HOME", "") + "/.local"}):
-        packages = os.path.join(glob.escape(prefix), "lib/python*/site-packages/")
-        for name in glob.glob(packages + "*.pth") + glob.glob(packages + "__editable__*.py"):
-            with suppress(OSError):
-                text = os.fsdecode(Path(name).read_bytes())
-                found += re.findall(r"(?m)^/.*", text)
-                mapping = "".join(re.findall(r"(?m)^MAPPING.*", text))
-                found += [pair[1] for pair in re.findall(r"'(\w+)': '(/[^']*)/\1'", mapping)]
-    return list(dict.fromkeys(map(os.path.realpath, found)))
+                    ledger.records[path] = merging.of_hard_link(copy)
 
 
 def begin(launch: Launch, spec: RunSpec, run: Path, cleanup: ExitStack, notes: list[str]) -> Launch:

@@ -134,6 +134,7 @@ def _pilot_spec(run: SiteRun, order: Order, job: launch.Launch, wanted: PilotSpe
         state_folder=str(run.path.parent),
         # What srun starts would be outside an overlay.
         isolation="copy" if order.uses_srun else wanted.isolation,
+        confined=wanted.confined and not order.uses_srun,
     )
     return isolation.choose(job, wanted)
 

@@ -4,7 +4,7 @@
   us to change it. Whatever differs from its record is the job's doing.
 - Nothing that someone else changed meanwhile is overwritten or deleted. Added lines are added
   to it, and otherwise the job's version is set aside.
-- The copy holds every file until its changes are in place, so carrying can be cut short and
+- The copy holds every file until its changes are in place, so a merge can be cut short and
   repeated. It can also run while other jobs work in the copy.
 - A *portal* is a link that stands for an original. The job may have moved it to where we cannot
   see, so what is behind one is renamed but never deleted.
@@ -44,7 +44,9 @@ def mark(path: str) -> Mark:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
             return ["link", os.readlink(path)]
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise
         return []
     if stat.S_ISDIR(status.st_mode):
         return ["folder", stat.S_IMODE(status.st_mode)]
@@ -97,7 +99,7 @@ def _link_or_copy(source: str, target: str) -> None:
         mirror.copy_file(source, target)
 
 
-class Carrier:
+class Merger:
     """One pass. It brings `records` up to date, and calls `save` where a repeat would do harm."""
 
     def __init__(
@@ -111,7 +113,7 @@ class Carrier:
         self.changed: list[str] = []
         self.is_complete = True  # nothing is left that only the copy has
 
-    def carry(self) -> list[str]:
+    def merge(self) -> list[str]:
         """Returns warnings."""
         records, found = self._records, dict(self._scan(""))
         changed = sorted(path for path in found if self._is_changed(path, found[path]))
@@ -119,7 +121,10 @@ class Carrier:
         gone = [path for path in records if path not in found or path in altered]
         self._lift_renamed(changed, found)
         for path in sorted(gone, reverse=True):
-            if _kind(now := mark(self._root + path)) != _kind(records[path].copy):
+            # Looked at again, since another job may just have put it back.
+            is_reachable = found.get(os.path.dirname(path), [])[:1] == ["folder"]
+            now = mark(self._root + path) if is_reachable else found.get(path, [])
+            if _kind(now) != _kind(records[path].copy):
                 self._remove(path, replaced=bool(now))
         for path in changed:
             self._place(path, found[path])
@@ -261,8 +266,8 @@ class Carrier:
             is_lines = start.endswith(b"\n") if start else path.endswith(_LOGS)
             if not untouched and not (is_lines and b"\0" not in start):
                 return False
-            if untouched and after - before > LARGEST_FILE_BYTES:
-                return False  # linking it is quicker
+            if untouched and (after - before > LARGEST_FILE_BYTES or os.stat(path).st_nlink > 1):
+                return False  # linking it is quicker, or its twin has gone another way
             added = file.read(after - before)
         with open(path, "ab") as file:
             file.write(self._as_outside(added))

@@ -1,0 +1,87 @@
+"""Whether the code or settings of a job with no snapshot have changed since it was submitted."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from ecosched.system import atomic
+from ecosched.tracker.launch import Launch
+from ecosched.tracker.workspace import kinds, mirror, paths
+
+_MOST_ENTRIES = 50_000
+_LARGEST_FOLDER_ENTRIES = 5000  # one with more holds data
+_LARGEST_BYTES = 2_000_000
+_SKIPPED = ("__pycache__", "node_modules", "site-packages")
+
+
+def digest(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.sha256(file.read(_LARGEST_BYTES)).hexdigest()[:16]
+    except OSError:
+        return None
+
+
+def _stamp(path: str) -> list[int]:
+    """While it is the same, the file need not be read."""
+    with suppress(OSError):
+        return [(status := os.stat(path)).st_ino, status.st_size, status.st_ctime_ns]
+    return []
+
+
+def _files(tops: list[str], state_folder: str) -> Iterator[str]:
+    """Breadth first, so that data cannot hide the code beside it."""
+    pending, seen, left = list(tops), set(), _MOST_ENTRIES
+    for folder in pending:
+        if (real := os.path.realpath(folder)) in seen or real == state_folder or left < 0:
+            continue
+        seen.add(real)
+        with suppress(OSError), os.scandir(folder) as listing:
+            for count, entry in enumerate(listing):
+                if count > _LARGEST_FOLDER_ENTRIES and folder not in tops:
+                    break
+                left -= 1
+                if entry.is_file():
+                    yield entry.path
+                elif not (entry.name.startswith(".") or entry.name in _SKIPPED):
+                    pending += [] if mirror.is_environment(entry.path) else [entry.path]
+
+
+def record(launch: Launch, state_folder: str, file: Path) -> None:
+    tops = [os.path.realpath(launch.directory), os.path.dirname(launch.script or "")]
+    search = filter(None, launch.environment.get("PYTHONPATH", "").split(os.pathsep))
+    tops += [paths.real_path(entry, launch.directory, launch) for entry in search]
+    tops = [top for top in (*tops, *paths.editable_paths(launch)) if "site-packages" not in top]
+    named = [path for path in paths.argument_paths(launch) if os.path.isfile(path)]
+    found = (*named, *_files(list(filter(None, tops)), os.path.realpath(state_folder)))
+    watched = {path for path in found if kinds.is_code(path) or kinds.is_settings(path)}
+    watched |= {*filter(None, [launch.script]), *(p for p in named if p.endswith(".json"))}
+    stamps = {path: [_stamp(path), digest(path)] for path in sorted(watched)}
+    atomic.write_json(file, stamps, durable=False)
+
+
+@lru_cache(maxsize=64)
+def _edited(stored: bytes, second: int) -> list[str]:
+    """By content, since the jobs in a long queue mostly have the same."""
+    files = json.loads(stored).items()
+    return [path for path, (stamp, was) in files if _stamp(path) != stamp and digest(path) != was]
+
+
+def warnings(file: Path, directory: str, digests: Mapping[str, str], listing: bool) -> list[str]:
+    """`digests` are all that version 0.1 kept. For a `listing`, the answer may be a second old."""
+    try:
+        edited = _edited(file.read_bytes(), int(time.time()) if listing else time.time_ns())
+    except (OSError, ValueError):
+        edited = [path for path, was in digests.items() if digest(path) != was]
+    if not edited:
+        return []
+    names = paths.listed(os.path.relpath(path, os.path.realpath(directory)) for path in edited)
+    return [
+        f"Edited after submission: {names}. A job runs its files as they are when it starts, "
+        "unless submitted with --snapshot."
+    ]
