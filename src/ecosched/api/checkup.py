@@ -74,6 +74,8 @@ def _cpu() -> dict[str, Any]:
 def _visible_gpus(advice: list[str]) -> list[str]:
     gpus, setting = nvidia.list_gpus(), os.environ.get(gpu_view.VARIABLE)
     visible = gpu_view.visible(gpus, os.environ)
+    if nvidia.has_old_binding():
+        advice.append(nvidia.OLD_BINDING)
     if len(visible) < len(gpus):
         advice.append(
             f"CUDA_VISIBLE_DEVICES={setting!r} leaves jobs from this shell {len(visible)} of "

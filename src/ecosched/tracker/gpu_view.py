@@ -13,9 +13,11 @@ from ecosched.tracker.launch import Launch
 from ecosched.tracker.meters import nvidia
 from ecosched.tracker.meters.nvidia import Gpu
 from ecosched.tracker.processes import uncounted_output
-from ecosched.tracker.records import GpuUse, MeterState
+from ecosched.tracker.records import GpuUse
+from ecosched.tracker.run.folder import RunDir
 
 VARIABLE, _ORDER, _BY_BUS = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
+_SET_IN_PYTHON = "chose-gpus"  # the hook makes this file
 _ASK_CUDA_TIMEOUT_S = 30
 # In a process of its own: CUDA reads its variables once, and does not survive a fork.
 _ASK_CUDA = f"""
@@ -90,16 +92,24 @@ def showing(uuids: Sequence[str], environment: Mapping[str, str]) -> dict[str, s
     return {VARIABLE: setting} | ({} if by_default else {_ORDER: _BY_BUS})
 
 
+def places(launch: Launch) -> tuple[int, ...]:
+    """The devices that its text names outright. Only a run can tell which it uses."""
+    code = re.sub(r"(?m)^\s*#.*", "", launch.text())
+    named = re.findall(r"""["']cuda(?::(\d+))?["']|\.cuda\(\)""", code)
+    given = re.findall(r"\bcuda:(\d+)", " ".join(launch.argv))
+    return tuple(sorted({int(place or 0) for place in given or named}))
+
+
 def _overrides(launch: Launch) -> bool:
-    """By its text, since a variable that a process sets for itself cannot be seen from outside."""
+    """By its text, for what neither the hook nor a process's environment shows."""
     text, is_python = launch.text(), (launch.script or "").endswith(".py")
     shell = " ".join(launch.argv) if is_python else text  # a docstring may show such a command
     return bool(re.search(_OVERRIDES_IN_PYTHON, text) or re.search(_OVERRIDES_IN_SHELL, shell))
 
 
-def use_of(launch: Launch, meters: MeterState) -> GpuUse | None:
+def use_of(launch: Launch, run: RunDir) -> GpuUse | None:
     """`launch` has the environment that the run really got. None if it used no GPU."""
-    if not (used := meters.gpu_ids):
+    if not (used := (meters := run.meter_state()).gpu_ids):
         return None
     gpus = nvidia.list_gpus()
 
@@ -108,6 +118,7 @@ def use_of(launch: Launch, meters: MeterState) -> GpuUse | None:
 
     seen = shown(launch.environment)
     inside = ({*shown(launch.environment | {VARIABLE: text})} for text in meters.cuda_settings)
-    pinned = not {*used} <= {*seen} or any(own != {*seen} for own in inside) or _overrides(launch)
+    pinned = not {*used} <= {*seen} or any(own != {*seen} for own in inside)
+    pinned = pinned or (run.hook_folder / _SET_IN_PYTHON).exists() or _overrides(launch)
     in_order = [uuid for uuid in dict.fromkeys([*seen, *used]) if uuid in used]
     return GpuUse(seen, in_order, (meters.peak_gpu_memory_bytes or 0) // len(used) or None, pinned)

@@ -3,13 +3,13 @@
 import os
 import random
 import shutil
+import sys
 
 import pytest
 from support.gpus import USE_GPU, gpu_watts
 from support.user import eventually
 
 from ecosched.data.sources import Source
-from ecosched.scheduler.backends.gpus import is_filled
 from ecosched.scheduler.daemon.reconcile import Verb, reconcile
 from ecosched.scheduler.jobs.job import Job, State
 from ecosched.scheduler.jobs.records import Captured
@@ -21,7 +21,7 @@ from ecosched.tracker.records import GpuUse
 ALL = tuple("abcd")
 
 
-def start(seen="", used="", filled="", pinned=False, state=State.WAITING, **spec):
+def start(seen="", used="", filled="", pinned=False, state=State.WAITING, places=(), **spec):
     """What the job holds and sees, or why it waits."""
     use = GpuUse(list(seen), list(used), None, pinned) if seen else None
     job = Job(
@@ -30,7 +30,7 @@ def start(seen="", used="", filled="", pinned=False, state=State.WAITING, **spec
         state=state,
         planned_start=1,
         gpus=spec.get("gpus") or len(used or ALL),
-        captured=Captured(visible_gpus=ALL, gpu_use=use),
+        captured=Captured(visible_gpus=ALL, gpu_use=use, gpu_places=places),
     )
     machine, barred = Capacity(8, 4, gpu_ids=ALL), {uuid: f"{uuid} is filled" for uuid in filled}
     (action,) = reconcile([job], {}, lambda site: machine, 100, barred=lambda job: barred)
@@ -45,7 +45,7 @@ def start(seen="", used="", filled="", pinned=False, state=State.WAITING, **spec
         ({"seen": "abcd", "used": "b"}, "b", "abcd"),
         ({"seen": "cd", "used": "d"}, "d", "cd"),
         ({"seen": "abcd", "used": "a", "filled": "a"}, "b", "bcd"),
-        ({"seen": "abcd", "used": "b", "filled": "a"}, "b", "abcd"),
+        ({"seen": "abcd", "used": "b", "filled": "a"}, "b", "cbd"),
         ({"seen": "abcd", "used": "b", "filled": "d"}, "b", "abc"),
         ({"seen": "abcd", "used": "b", "filled": "abc"}, "d", "ad"),
         ({"seen": "ab", "used": "b", "filled": "a", "gpus": 2}, "cb", "cb"),
@@ -54,6 +54,9 @@ def start(seen="", used="", filled="", pinned=False, state=State.WAITING, **spec
         ({"filled": "a", "gpus": 1}, "b", "b"),
         ({"filled": "a", "state": State.PILOTING}, "bcd", "bcd"),
         ({"filled": "a", "duration_s": 60}, "bcd", "bcd"),
+        ({"filled": "abc", "duration_s": 60, "places": (3,)}, "d", "abcd"),
+        ({"filled": "a", "duration_s": 60, "ignore_others": True}, "abcd", "abcd"),
+        ({"seen": "xy", "used": "y"}, "a", "ba"),  # piloted on a site
         ({"filled": "abc", "gpus": 1, "ignore_others": True}, "d", "d"),
         ({"filled": "abcd", "gpus": 1, "ignore_others": True}, "a", "a"),
     ],
@@ -65,6 +68,7 @@ def test_what_a_run_holds_and_sees(given, holds, sees):
 def test_it_waits_rather_than_go_without():
     assert "waits for 2 GPUs: a is filled; b is" in start(filled="abc", gpus=2)
     assert "names itself" in start(seen="abcd", used="c", filled="c", pinned=True)
+    assert "waits for" in start(filled="bcd", state=State.PILOTING, places=(1,))
     assert "--gpus 0" in start(filled="abcd", state=State.PILOTING)
 
 
@@ -98,7 +102,7 @@ def test_each_place_that_the_pilot_used_holds_a_free_gpu():
 )
 def test_what_counts_as_filled(pids, held_gb, load, needs_gb, filled):
     rivals = Rivals(pids, held_gb * 1e9, (24 - held_gb) * 1e9, load)
-    assert is_filled(Gpu("a", None, "", 24e9), rivals, needs_gb * 1e9) == filled
+    assert rivals.fill(Gpu("a", None, "", 24e9), needs_gb * 1e9) == filled
 
 
 def fill(driver, *indices):
@@ -106,10 +110,10 @@ def fill(driver, *indices):
         (driver / f"pids-{index}").write_text(f"{os.getpid()} 22000\n" * (index in indices))
 
 
-def piloted(user, body, *options, **more):
+def piloted(user, body, *options, arguments=(), **more):
     """A job that waits, after its pilot, until it is started."""
     user.write("train.py", f"{USE_GPU}\n{body}\nimport time; time.sleep(1.3)")
-    return user.json("submit", "--not-before=1h", *options, "train.py", **more)
+    return user.json("submit", "--not-before=1h", *options, "train.py", *arguments, **more)
 
 
 def started(user, job, *options):
@@ -129,13 +133,14 @@ def test_a_script_on_cuda_1_keeps_its_place_and_so_does_the_next_like_it(user, d
     fill(driver, 0, 1)
     (driver / "drawing-2").write_text(f"{os.getpid()} 9000")
     again, said = started(user, again)
-    assert said == "sees 0,2,3 uses 2"
+    assert said == "sees 3,2 uses 2"
     assert gpu_watts(again["actual"]) == pytest.approx(100, rel=0.05)
 
 
 @pytest.mark.slow
 def test_a_script_that_names_its_gpu_waits_for_that_one_and_says_so(user, driver):
-    job = piloted(user, "os.environ['CUDA_VISIBLE_DEVICES'] = '1'; use_gpu()")
+    user.write("settings.py", "import os; os.environ.update(CUDA_VISIBLE_DEVICES='1')")
+    job = piloted(user, "import settings; use_gpu()")
     fill(driver, 1)
     said = " ".join(user("start", 1).stdout.split())
     assert f"GPU 1 is filled by process {os.getpid()}" in said
@@ -153,8 +158,13 @@ def test_a_pilot_keeps_off_filled_gpus_and_the_user_can_override_a_wait(user, dr
     assert "saw 1 fewer of the GPUs" in user.error("submit", "two.py", status=1)
     fill(driver, 0, 1)
     assert "Its pilot waits for a GPU" in " ".join(user("submit", "two.py").stdout.split())
-    job = user.json("submit", "--now", "--duration=1m", "--ignore-others", "two.py")
-    user.finish(job)
+    job = user.json("submit", "--now", "--duration=1m", "two.py")
+    assert (job["state"], "next free GPU" in user("queue").stdout) == ("waiting", True)
+    assert started(user, job, "--ignore-others")[1] == "sees None uses 1"
+
+    user("cancel", job["id"] - 1)
+    fill(driver, 0)
+    job, _ = started(user, piloted(user, "use_gpu(int('cuda:1'[-1]))"))
     assert user("logs", job["id"]).stdout == "sees None uses 1\n"
 
 
@@ -200,3 +210,27 @@ def test_two_jobs_whose_pilots_used_one_gpu_run_side_by_side(user, driver):
         user("start", job["id"])
         eventually(lambda job=job: user("logs", job["id"]).stdout)
     assert [user("logs", n).stdout for n in (1, 2)] == ["sees None uses 0\n", "sees 1 uses 1\n"]
+
+
+@pytest.mark.slow
+def test_a_sweeps_points_keep_the_place_and_get_the_kept_input(user, driver):
+    (driver / "count").write_text("3")
+    body = "use_gpu(1); print(input())"
+    with open(user.write("given", "kept\n")) as given:
+        jobs = piloted(
+            user, body, "--sweep=seed=1..4", "--stdin", arguments=["{seed}"], stdin=given
+        )["jobs"]
+    fill(driver, 1)
+    assert started(user, jobs[-1])[1] == "sees 2,0 uses 0\nkept"
+
+
+@pytest.mark.slow
+def test_a_site_gives_a_script_on_cuda_1_two_gpus_by_number(user, driver):
+    (driver / "count").write_text("3")
+    exports = " ".join(f"{name}={user.env[name]}" for name in ("LD_LIBRARY_PATH", "NVML_STAND_IN"))
+    python = user.write("../python", f'#!/bin/sh\n{exports} exec {sys.executable} "$@"')
+    python.chmod(0o755)
+    user("site", "add", "shed", "--region=FR", "--python", python)
+    job = piloted(user, "use_gpu(1)", "--site=shed")
+    fill(driver, 0)
+    assert started(user, job)[1] == "sees 1,2 uses 2"

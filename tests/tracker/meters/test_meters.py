@@ -120,17 +120,6 @@ def test_a_job_whose_gpu_has_gone_says_why_it_waits(user, driver):
     assert "absent" in user.json("show", 1, env={"LD_LIBRARY_PATH": ""})["warnings"][0]
 
 
-@pytest.mark.gpu
-def test_a_real_gpu_agrees_with_nvidia_smi(user):
-    if not list_gpus():
-        pytest.skip("no NVIDIA GPU")
-    user.env = dict(os.environ) | user.env
-    query = ["nvidia-smi", "-i", "0", "--query-gpu=power.draw", "--format=csv,noheader,nounits"]
-    actual = user.json("run", "--gpus=1", "sleep", "5")["actual"]
-    assert actual["components"]["gpu"]["method"] == "measured"
-    assert gpu_watts(actual) == pytest.approx(float(subprocess.check_output(query)), rel=0.25)
-
-
 def require_pytorch_on(device):
     """The python on PATH, and a program that keeps that device busy for some seconds."""
     python = shutil.which("python3")

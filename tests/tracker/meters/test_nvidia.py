@@ -281,3 +281,5 @@ def test_an_old_pynvml_answers_in_bytes(driver, monkeypatch):
     driver.start(0, reserved=True)
     (charge,) = driver.after(1)
     assert charge.detail == "NVIDIA GeForce RTX 3090, NVML energy counter"
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetComputeRunningProcesses_v3")
+    assert "pip uninstall pynvml" in driver.meter.notes()[0]

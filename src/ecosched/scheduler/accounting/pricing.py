@@ -10,7 +10,7 @@ from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.accounting.samples import thinned
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job
-from ecosched.scheduler.jobs.records import Component, Estimate, Usage, Work
+from ecosched.scheduler.jobs.records import LOCAL, Component, Estimate, Usage, Work
 from ecosched.tracker.progress.reader import Progress
 from ecosched.tracker.records import MeterState, Sample
 from ecosched.tracker.run.folder import RunDir, parts_of, time_worked_s
@@ -91,6 +91,7 @@ def price_run(
     paused_j = sum(
         _paused_j(thinned(part, most_samples)) for part, _, last in recorded if last.paused_s
     )
+    use = result.gpu_use if (result := run.result()) else None
     usage = Usage(
         started_at,
         sum(last.active_s for last in lasts),
@@ -107,7 +108,8 @@ def price_run(
         peak_gpu_memory_bytes=_peak(state.peak_gpu_memory_bytes for state in meters),
         work=_work_of(recorded[-1][0]),
         run_now_there_co2_g=there_g,
-        gpu_use=result.gpu_use if (result := run.result()) else None,
+        # A site's GPUs cannot be waited for here.
+        gpu_use=use and replace(use, pinned=use.pinned and job.site == LOCAL),
     )
     return usage, series
 

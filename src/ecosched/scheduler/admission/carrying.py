@@ -12,6 +12,7 @@ from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.system import atomic
 from ecosched.system.home import Home
+from ecosched.tracker import gpu_view
 from ecosched.tracker.launch import Launch, stdin_beside
 
 _DESCRIPTOR = re.compile(r"(?:^|[=:,@])(/(?:dev|proc/self)/fd/(?![012]\b)\d+)$")
@@ -55,6 +56,8 @@ def arrange(home: Home, spec: JobSpec, launch: Launch | None) -> list[str]:
     if not launch or LOCAL not in (spec.sites or [LOCAL]):
         return []
     found = starters.leave_one_if_needed(home, launch)
+    if spec.gpus and (last := max(gpu_view.places(launch), default=0)) >= spec.gpus:
+        found.append(f"The job names cuda:{last}, which it does not see with --gpus {spec.gpus}.")
     variables = launch.environment.keys()
     if {"SSH_AUTH_SOCK", "SSH_CONNECTION"} <= variables and _NEEDS_AGENT.search(launch.text()):
         found.append(

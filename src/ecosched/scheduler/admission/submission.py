@@ -112,6 +112,8 @@ class Admission:
         if not spec.command or kind == Kind.TRACKED:
             return Draft(job, None, grids, regions)
         launch = around.launch(spec.command) if LOCAL in sites else around.unresolved(spec.command)
+        if len(captured.visible_gpus) > 1:
+            job = replace(job, captured=replace(job.captured, gpu_places=gpu_view.places(launch)))
         return Draft(self._recalled(job, launch), launch, grids, regions)
 
     def pue(self, spec: JobSpec, grid: Grid) -> float:
@@ -147,7 +149,7 @@ class Admission:
             job,
             state=State.WAITING,
             estimate=estimates.from_history(job, earlier),
-            captured=replace(job.captured, gpu_use=None if spec.sites else used[0].gpu_use),
+            captured=replace(job.captured, gpu_use=used[0].gpu_use),
             cpus=spec.cpus or int(min(estimates.cpus_of_history(earlier), most_cpus)),
             gpus=max(usage.gpus_used for usage in used) if spec.gpus is None else spec.gpus,
             memory_gb=spec.memory_gb or max(u.peak_memory_bytes or 0 for u in used) / 1e9,

@@ -5,22 +5,12 @@ pilot saw, and a GPU that stands in for a taken one takes that one's place.
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from ecosched.scheduler.jobs.job import Job, State
-from ecosched.tracker.meters.nvidia import SLICE_PREFIX, Gpu, Rivals
+from ecosched.scheduler.jobs.records import Share
+from ecosched.tracker.meters.nvidia import SLICE_PREFIX
 from ecosched.tracker.records import GpuUse
-
-_BUSY_LOAD = 0.75
-# Of a GPU's memory. The second where the job is known to fit, or a desktop's part is not known.
-_FILLED_SHARE, _SURELY_FILLED_SHARE = 0.25, 0.5
-
-
-def is_filled(gpu: Gpu, rivals: Rivals, needed_bytes: int | None) -> bool:
-    share = _SURELY_FILLED_SHARE if needed_bytes or rivals.pids is None else _FILLED_SHARE
-    is_cramped = gpu.memory_bytes and rivals.free_bytes < (needed_bytes or 0)
-    if rivals.pids and (rivals.load > _BUSY_LOAD or is_cramped):
-        return True
-    return bool(gpu.memory_bytes and rivals.held_bytes > share * gpu.memory_bytes)
 
 
 def present(job: Job, listed: Collection[str]) -> list[str]:
@@ -32,7 +22,18 @@ def takes_what_is_left(job: Job) -> bool:
     """Nothing says how many it needs, so it does not wait for those that others have."""
     if job.spec.gpus is not None or job.captured.gpu_use:
         return False
-    return job.state == State.PILOTING or (bool(job.spec.duration_s) and not job.pilot)
+    is_unpiloted = job.state == State.WAITING and job.spec.duration_s and not job.pilot
+    return job.state == State.PILOTING or bool(is_unpiloted)
+
+
+def with_its_numbering(job: Job, share: Share) -> Share | None:
+    """A script that says `cuda:1` cannot run on one GPU, but can if it sees both and has that."""
+    visible = job.captured.visible_gpus
+    places = [place for place in job.captured.gpu_places if place < len(visible)]
+    if not takes_what_is_left(job) or max(places, default=-1) < len(share.gpus):
+        return share
+    has_them = all(visible[place] in share.gpus for place in places)
+    return replace(share, shown_gpus=list(visible)) if has_them else None
 
 
 def _earlier(job: Job) -> GpuUse:
@@ -43,14 +44,14 @@ def _earlier(job: Job) -> GpuUse:
 def held_before(job: Job) -> list[str]:
     """The GPUs to give it again, the most needed first."""
     use = _earlier(job)
-    return list(dict.fromkeys([*use.used, *(use.seen if job.spec.gpus else ())]))
+    return list(dict.fromkeys([*use.used, *(use.seen if job.gpus > len(use.used) else ())]))
 
 
 def arrange(job: Job, held: Sequence[str], free: Collection[str]) -> tuple[list[str], list[str]]:
     """What it holds, and what it sees if that differs, each in the job's order."""
     use, visible = _earlier(job), job.captured.visible_gpus
     in_order = [uuid for uuid in dict.fromkeys([*use.seen, *visible, *held]) if uuid in held]
-    if not held or not use.seen or len(use.seen) > len(visible):
+    if not held or not use.seen:
         return in_order, []
     if use.pinned:
         return in_order, use.seen if {*use.seen} <= {*visible} else list(visible)
@@ -61,14 +62,19 @@ def arrange(job: Job, held: Sequence[str], free: Collection[str]) -> tuple[list[
         if uuid in use.seen and (uuid in held or stand_ins)
     }
     # The other places only keep the numbering. Past the last one needed, taken GPUs stay hidden.
-    last = max(places, default=-1)
+    last = max(places, default=0)
     spare = sorted((u for u in visible if u not in held), key=lambda u: u not in free)
-    for place, uuid in enumerate(use.seen):
-        if place not in places and uuid in spare and uuid in free:
-            places[place] = spare.pop(spare.index(uuid))
+
+    def keep(span: range) -> None:
+        for place in span:
+            if place not in places and (uuid := use.seen[place]) in spare and uuid in free:
+                places[place] = spare.pop(spare.index(uuid))
+
+    keep(range(last))
     for place in range(last):
-        if place not in places and spare:
-            places[place] = spare.pop(0)
+        if place not in places and (stand_ins or spare):
+            places[place] = (stand_ins or spare).pop(0)
+    keep(range(last, len(use.seen)))
     seen = [places[place] for place in sorted(places)] + stand_ins
     ordered = [uuid for uuid in seen if uuid in held]
     return ordered, [] if seen == ordered else seen

@@ -8,7 +8,6 @@ from dataclasses import replace
 from ecosched import config
 from ecosched.errors import InputError
 from ecosched.formats import hours, times, units
-from ecosched.scheduler.backends import gpus as gpu_choice
 from ecosched.scheduler.backends import starters
 from ecosched.scheduler.backends.backend import Backend, Seen, run_spec
 from ecosched.scheduler.backends.sharing import Sharing
@@ -64,7 +63,7 @@ class LocalBackend(Backend):
                 barred[gpu.uuid] = f"{name} is held by {holders[gpu.uuid]}"
             elif is_new and 0 < (gpu.memory_bytes or 0) < (needed_bytes or 0):
                 barred[gpu.uuid] = f"{name} has less memory than it needs"
-            elif gpu_choice.is_filled(gpu, rivals, needed_bytes):
+            elif rivals.fill(gpu, needed_bytes):
                 who = f"process {rivals.pids[0]}" if rivals.pids else "other programs"
                 barred[gpu.uuid] = f"{name} is filled by {who}"
         return barred

@@ -162,7 +162,7 @@ class RemoteBackend(Backend):
             {name: launch.environment[name] for name in names if name in launch.environment},
             site.setup,
             spec.cpus if piloting else job.cpus,
-            spec.gpus if piloting else job.gpus,
+            spec.gpus if piloting else job.gpus_to_see,
             spec.gpus is not None,
             site.cpus,
             site.gpus,

@@ -63,7 +63,7 @@ class SlurmBackend(RemoteBackend):
         if not uses_srun:  # what it used in its pilot, which may have been elsewhere
             given = (*site.slurm_options, *spec.slurm_options)
             names_gpus = any(option.startswith(_GPU_OPTIONS) for option in given)
-            defaults["--gres"] = f"gpu:{job.gpus}" if job.gpus and not names_gpus else None
+            defaults["--gres"] = f"gpu:{job.gpus_to_see}" if job.gpus and not names_gpus else None
             defaults["--cpus-per-task"] = str(job.cpus) if job.cpus > 1 else None
         typed = {
             "--nodes": spec.nodes,

@@ -92,6 +92,9 @@ class _Free:
             return share if share.cpus <= self.cpus else None
         if min(cpus, self._capacity.cpus) > self.cpus:
             return None
+        is_flexible = gpu_choice.takes_what_is_left(job)
+        if is_flexible and job.state == State.WAITING:  # an earlier attempt may have had fewer
+            gpus = len(job.captured.visible_gpus)
         share = self._share(job, cpus, gpus)
         has_memory = share.memory_gb <= max(self._memory_gb, 0) + _MEMORY_ROUNDING_GB
         if len(share.gpus) < gpus or not has_memory:
@@ -107,12 +110,13 @@ class _Free:
             return None
         barred = self._barred(job) if gpus else {}
         if not (barred := {uuid: why for uuid, why in barred.items() if uuid not in self._taken}):
-            return share
+            return gpu_choice.with_its_numbering(job, share)
         around = self._share(job, cpus, gpus, barred)
-        if len(around.gpus) >= (1 if gpu_choice.takes_what_is_left(job) else gpus):
-            return around
-        if job.spec.ignore_others:
-            return share
+        is_enough = len(around.gpus) >= (1 if is_flexible else gpus)
+        if job.spec.ignore_others and (is_flexible or not is_enough):
+            return gpu_choice.with_its_numbering(job, share)
+        if is_enough and (numbered := gpu_choice.with_its_numbering(job, around)):
+            return numbered
         self.awaited[job.key] = gpu_choice.waiting_for(job, list(barred.values()))
         return None
 

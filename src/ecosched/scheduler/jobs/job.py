@@ -23,6 +23,7 @@ from ecosched.scheduler.jobs.records import (
     Usage,
 )
 from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.tracker.records import GpuUse
 
 
 class Kind(StrEnum):
@@ -128,6 +129,12 @@ class Job:
         if not (use and use.pinned) or self.state == State.PILOTING:
             return visible
         return tuple(dict.fromkeys([*use.used, *(visible if self.gpus > len(use.used) else ())]))
+
+    @property
+    def gpus_to_see(self) -> int:
+        """Where it sees only those that it holds: a script on `cuda:1` needs two."""
+        use = self.captured.gpu_use or GpuUse([], [])
+        return max([self.gpus, *(use.seen.index(u) + 1 for u in use.used if u in use.seen)])
 
     @property
     def awaited_gpus(self) -> str | None:

@@ -29,6 +29,7 @@ class Captured:
     time_zone: str | None = None  # the submitter's, where it has a name
     visible_gpus: tuple[str, ...] = ()
     w_per_gpu: float = 0.0
+    gpu_places: tuple[int, ...] = ()  # each N of the `cuda:N` in its command and script
     gpu_use: GpuUse | None = None  # by its pilot, or the last run like it
     digests: dict[str, str] = field(default_factory=dict)  # of the job's files
     directives: tuple[str, ...] = ()  # a batch script's #SBATCH lines

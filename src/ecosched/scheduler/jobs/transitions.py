@@ -11,7 +11,6 @@ from typing import NamedTuple
 from ecosched.errors import EcoschedError
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.records import (
-    LOCAL,
     Allowance,
     Estimate,
     Handover,
@@ -103,6 +102,8 @@ def started(
     after = replace(_warned(after, warnings), state=RUNNING, started_at=job.started_at or at)
     if job.state == WAITING and siting.handover and siting.handover.told is not None:
         after = replace(after, planned_start=siting.handover.told)  # a late move changes nothing
+    if share:  # a restart must have as many
+        after = replace(after, gpus=len(share.gpus))
     verb = "Restarted" if job.state == PAUSED else "Started"
     return _leave((WAITING, PAUSED), job, after, f"{verb}{where}.{late}")
 
@@ -113,7 +114,7 @@ def piloted(
     """Under --pilot-each, it goes on to the next site that has not had a pilot."""
     after = replace(_released(job, ran), cpus=cpus, gpus=gpus, memory_gb=memory_gb)
     after = replace(after, reason=job.reason if job.held else "")
-    if job.site == LOCAL and ran.usage:
+    if ran.usage:
         after = replace(after, captured=replace(after.captured, gpu_use=ran.usage.gpu_use))
     if job.siting.offers:
         own = estimate if job.spec.pilot_each else None
@@ -187,7 +188,7 @@ def stranded(job: Job, culprit: int, reason: str, at: float) -> Change:
 def start_asked(job: Job, ignore_others: bool = False) -> Change:
     spec = replace(job.spec, ignore_others=job.spec.ignore_others or ignore_others)
     after = replace(job, spec=spec, hurry=Hurry.FIRST, held=False, plan=None)
-    return _leave((PILOTING, WAITING), job, after, "Asked to start now.")
+    return _leave((PILOTING, WAITING, PAUSED), job, after, "Asked to start now.")
 
 
 def hold_asked(job: Job) -> Change:

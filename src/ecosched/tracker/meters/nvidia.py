@@ -12,8 +12,15 @@ from ecosched.tracker.meters import hardware
 from ecosched.tracker.meters.charges import UNKNOWN_GPU_W as UNKNOWN_GPU_W
 
 SLICE_PREFIX = "MIG-"
+OLD_BINDING = (
+    "An old pynvml is installed, which may miss a job's use of a GPU. Where ecosched is installed, "
+    "run: pip uninstall pynvml && pip install --force-reinstall nvidia-ml-py"
+)
 _MOST_SLICES = 7
 _JETSON_W = 15.0  # a judgement: whole modules draw 7 to 60 W
+_BUSY_LOAD = 0.75
+# Of a GPU's memory. The second where the job is known to fit, or a desktop's part is not known.
+_FILLED_SHARE, _SURELY_FILLED_SHARE = 0.25, 0.5
 _DESKTOP_BYTES = 2e9  # a program that both draws and computes is a real rival above this
 
 
@@ -40,6 +47,13 @@ class Rivals(NamedTuple):
     held_bytes: int
     free_bytes: int
     load: float
+
+    def fill(self, gpu: Gpu, needed_bytes: int | None) -> bool:
+        share = _SURELY_FILLED_SHARE if needed_bytes or self.pids is None else _FILLED_SHARE
+        is_cramped = gpu.memory_bytes and self.free_bytes < (needed_bytes or 0)
+        if self.pids and (self.load > _BUSY_LOAD or is_cramped):
+            return True
+        return bool(gpu.memory_bytes and self.held_bytes > share * gpu.memory_bytes)
 
 
 def ask(function: str, *arguments: Any) -> Any:
@@ -104,6 +118,12 @@ def driver_trouble() -> str | None:
     except Exception as error:
         return None if type(error).__name__ == "NVMLError_LibraryNotFound" else str(error)
     return None
+
+
+def has_old_binding() -> bool:
+    """The abandoned `pynvml` package installs itself over nvidia-ml-py."""
+    binding = sys.modules.get("pynvml")
+    return bool(binding) and not hasattr(binding, "nvmlDeviceGetComputeRunningProcesses_v3")
 
 
 def processes_on(gpu: Gpu, kind: str = "Compute") -> dict[int, int] | None:

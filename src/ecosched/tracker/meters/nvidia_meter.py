@@ -217,6 +217,7 @@ class GpuMeter:
     def notes(self) -> list[str]:
         strayed = (users.gpu.uuid for users in self._users if users.seen and not users.given)
         return [
+            *[nvidia.OLD_BINDING] * bool(self._users and nvidia.has_old_binding()),
             *(f"{uuid} could not be opened, so its energy is missing." for uuid in self.missing),
             *(f"It chose {uuid} for itself, which was not reserved for it." for uuid in strayed),
         ]

@@ -40,7 +40,9 @@ def _share(run: SiteRun, order: Order) -> list[str] | None:
     """Its GPUs, once enough of the site is free. The locks last as long as this process."""
     folder = atomic.make_private_dir(run.root / "slots")
     cpus = [f"cpu-{n}" for n in range(order.site_cpus or hardware.usable_cpus())]
-    gpus = [] if order.gpus == 0 else [gpu.uuid for gpu in nvidia.list_gpus()][: order.site_gpus]
+    listed = [] if order.gpus == 0 else nvidia.list_gpus()[: order.site_gpus]
+    filled = {gpu.uuid for gpu in listed if nvidia.rivals_on(gpu).fill(gpu, None)}
+    gpus = sorted((gpu.uuid for gpu in listed), key=filled.__contains__)
     if len(gpus) < (order.gpus or 0):
         raise EcoschedError(f"it needs {order.gpus} GPUs, and the site shows {len(gpus)}")
     held: list[int] = []

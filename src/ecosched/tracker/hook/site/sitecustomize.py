@@ -57,6 +57,21 @@ class _Watcher:
         return spec
 
 
+def _watch_gpu_choice(folder: str) -> None:
+    """A job that sets its own GPUs cannot be given others, and nothing outside it can tell."""
+    putenv = os.putenv
+
+    def watched(name: "Any", value: "Any") -> None:
+        putenv(name, value)
+        if name == b"CUDA_VISIBLE_DEVICES" and value:
+            try:
+                os.close(os.open(os.path.join(folder, "chose-gpus"), os.O_CREAT, 0o600))
+            except OSError:
+                return
+
+    os.putenv = watched
+
+
 def _hand_over() -> None:
     """Run the sitecustomize that this one hides, if there is one."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _SITE]
@@ -73,4 +88,5 @@ def _hand_over() -> None:
 if __name__ == "sitecustomize":
     if os.environ.get("ECOSCHED_HOOK"):
         sys.meta_path.insert(0, _Watcher())
+        _watch_gpu_choice(os.environ["ECOSCHED_HOOK"])
     _hand_over()
