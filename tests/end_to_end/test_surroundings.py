@@ -9,6 +9,7 @@ import sys
 import pytest
 from support.user import SYSTEMCTL, eventually, stand_in
 
+from ecosched.errors import InputError
 from ecosched.tracker.meters import hardware
 
 # Not in Python, which changes some of these as it starts.
@@ -168,3 +169,9 @@ def test_limits_of_containers_and_cgroups_are_the_capacity(tmp_path, own, files)
         )
         path.write_text(f"{text}\n")
     assert (hardware.usable_memory_bytes(tmp_path), hardware.usable_cpus(tmp_path)) == (10**9, 1)
+
+
+def test_jobs_are_planned_within_that_memory(client, monkeypatch):
+    monkeypatch.setattr(hardware, "usable_memory_bytes", lambda: 10**9)
+    with pytest.raises(InputError, match="--memory is more than the 1"):
+        client.estimate("true", duration="1h", memory="2GB")

@@ -159,7 +159,7 @@ def test_a_pilot_keeps_off_filled_gpus_and_the_user_can_override_a_wait(user, dr
     fill(driver, 0, 1)
     assert "Its pilot waits for a GPU" in " ".join(user("submit", "two.py").stdout.split())
     job = user.json("submit", "--now", "--duration=1m", "two.py")
-    assert (job["state"], "next free GPU" in user("queue").stdout) == ("waiting", True)
+    assert (job["state"], "after others" in user("queue").stdout) == ("waiting", True)
     assert started(user, job, "--ignore-others")[1] == "sees None uses 1"
 
     user("cancel", job["id"] - 1)

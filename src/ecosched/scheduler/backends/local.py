@@ -108,7 +108,7 @@ class LocalBackend(Backend):
         cpus, memory_gb = hardware.usable_cpus(), hardware.memory_bytes() / 1e9
         ours = (
             min(cpus, settings.max_cpus or cpus),
-            min(memory_gb, settings.max_memory_gb or memory_gb),
+            min(hardware.usable_memory_bytes() / 1e9, settings.max_memory_gb or memory_gb),
         )
         return Capacity(
             ours[0],
