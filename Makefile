@@ -53,7 +53,7 @@ tables: $(READY)
 benchmark: $(READY) $(TORCH_READY)
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	.venv-torch/bin/pip install --quiet pykeen==1.11.1
-	for name in estimates power_models intensity_files forecast planning backtest; do \
+	for name in estimates power_models intensity_files forecast planning backtest weather deals; do \
 	  $(BIN)/python benchmarks/$$name.py $(DATA) || exit; done
 	for name in attribution overhead responsiveness scale reports faults; do \
 	  $(BIN)/python benchmarks/$$name.py || exit; done

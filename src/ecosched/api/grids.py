@@ -123,11 +123,6 @@ def weather_status(session: Session, turn_on: bool | None, spec: GridSpec) -> We
     return WeatherStatus(True, weather.zone_of(grid.source), standing, open_meteo.TERMS)
 
 
-def weather_suggestion(session: Session, source: Source) -> list[str]:
-    access = choice.access_for(session.settings(), source.offline)
-    return [*filter(None, [weather.suggestion(source, session.home.grid, access)])]
-
-
 def _restart_cost(text: str, name: str) -> float:
     return 0.0 if re.fullmatch(r"0+[smh]?", text.strip()) else parse_duration(text, name)
 
@@ -143,6 +138,9 @@ class BacktestSpec:
     mode: Mode = option(
         "--forecast", one_of("perfect", "typical", "adaptive"), "MODE",
         "What the planner knows: perfect, typical or, by default, adaptive.", "adaptive")
+    weather: str | None = option(
+        "--weather", parse_text, "FILE",
+        "Weather forecasts as issued: issued,lead_h,wind_10m_ms,temperature_2m_c,sun_prev_3h_wm2.")
     gpus: int | None = option("--gpus", whole(1, 10**9), "N", "Default: no limit.")
     pausable: bool = switch("--pausable", "Let jobs rest through the peaks.")
     paused_pct: float | None = option(
@@ -166,6 +164,8 @@ class BacktestSpec:
     def __post_init__(self) -> None:
         if self.jobs is not None and self.past_jobs:
             raise InputError("--jobs and --past-jobs each name a workload.", "Give one of them.")
+        if self.weather is not None and self.mode != "adaptive":
+            raise InputError("--weather serves our own forecaster.", "Leave out --forecast.")
         for flag, cost in (("--paused-power", self.paused_pct), ("--restart-cost", self.restart_s)):
             if cost is not None and not self.pausable:
                 raise InputError(f"{flag} applies to jobs that pause.", "Add --pausable.")
@@ -176,6 +176,7 @@ def backtest(session: Session, spec: BacktestSpec) -> tuple[Comparison, str | No
     from ecosched.data.files import read_intensity_file
     from ecosched.data.own_figures import constant
     from ecosched.scheduler.backtest.jobs_file import read_jobs_file
+    from ecosched.scheduler.backtest.weather_file import read_weather_file
 
     path = Path(spec.history or "").expanduser()
     if not spec.history or (not path.exists() and constant(spec.history) is not None):
@@ -194,10 +195,14 @@ def backtest(session: Session, spec: BacktestSpec) -> tuple[Comparison, str | No
         workload = workloads.past(session.store.jobs(finished_too=True), file.series)
     else:
         workload = workloads.built_in(file.series)
+    runs = None
+    if spec.weather is not None:
+        runs, remarks = read_weather_file(Path(spec.weather).expanduser(), file.series, region)
+        notes += remarks
     if len(workload.jobs) > _SLOW_FROM_JOBS:
         session.tell(Notice(f"Replaying {len(workload.jobs):,} jobs; this may take a minute."))
     min_saving_pct = settings.min_saving if spec.min_saving_pct is None else spec.min_saving_pct
     paused_share = (spec.paused_pct or 0) / 100
     rules = Rules(spec.gpus, min_saving_pct, spec.pausable, paused_share, restart_s=spec.restart_s)
-    result = compare(file.series, workload, spec.mode, rules, region, file.basis)
+    result = compare(file.series, workload, spec.mode, rules, region, file.basis, weather=runs)
     return result, file.basis, notes + file.notes

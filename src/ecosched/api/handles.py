@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from ecosched.api.figures import Actual, Predicted
 from ecosched.api.session import Session
@@ -18,11 +18,14 @@ from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Job as Record
 from ecosched.scheduler.jobs.job import Kind, Outcome, State
 from ecosched.scheduler.jobs.records import LOCAL
-from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.spec import PAUSE_OPTIONS, JobSpec
 from ecosched.tracker.run.folder import next_part
 
+if TYPE_CHECKING:
+    from ecosched.scheduler.planning.deals import Alternative
+
 RETRY_OPTIONS = ("deadline", "now", "epochs", "duration", "max_co2", "max_energy")
-MOVE_OPTIONS = ("site", "not_before", "deadline", "priority")
+MOVE_OPTIONS = ("site", "not_before", "deadline", "priority", *PAUSE_OPTIONS)
 START_OPTIONS = ("ignore_others",)
 _OPTIONS = {"start": START_OPTIONS, "retry": RETRY_OPTIONS, "move": MOVE_OPTIONS}
 _PAUSE_PATIENCE_S = 10.0
@@ -159,7 +162,17 @@ class Job:
         """The document that `ecosched show --json` prints."""
         record = self._fresh()
         events = None if record.kind == Kind.ESTIMATE else self._session().store.events(record)
-        return documents.as_parsed(documents.job_document(self.view(look_ahead=True), events))
+        document = documents.job_document(self.view(look_ahead=True), events)
+        if record.kind == Kind.ESTIMATE:
+            from ecosched.reports.sections import alternatives
+
+            document |= alternatives.document(self.alternatives)
+        return documents.as_parsed(document)
+
+    @property
+    def alternatives(self) -> "list[Alternative]":
+        """Easier terms on which it would save clearly more."""
+        return Jobs([self]).alternatives
 
     def _stored(self) -> tuple[Session, int]:
         if (job_id := self.id) is None:
@@ -285,6 +298,17 @@ class Job:
 
 class Jobs(list[Job]):
     """A list whose jobs can be controlled in one step. Those that a verb does not fit are left."""
+
+    @property
+    def alternatives(self) -> "list[Alternative]":
+        """Easier terms on which they would save clearly more, together."""
+        from ecosched.scheduler.admission.alternatives import find
+
+        if not self:
+            return []
+        session, records = self[0]._session(), [job.record for job in self]
+        around = session.store, session.backends, session.settings()
+        return find(*around, records, self[0].grid, time.time())
 
     def control(self, verb: str, **options: object) -> dict[int, InputError]:
         """start, hold, release, pause, resume, cancel, retry or move. Returns refusals by id."""

@@ -191,7 +191,7 @@ def move(job_ids: Ids, as_json: bool, **given: Any) -> None:
     \b
     Examples:
       ecosched move 3 --site stockholm --not-before 22:00
-      ecosched move --sweep 5 --deadline 3d
+      ecosched move --sweep 5 --deadline 3d --pausable
     """
     _control("move", job_ids, as_json, given)
 

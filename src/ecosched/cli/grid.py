@@ -12,6 +12,7 @@ from ecosched.cli.console import print_json, session
 from ecosched.data import regions as known
 from ecosched.data.choice import hourly_hint
 from ecosched.data.sources import BASIS_WORDS, GridSpec
+from ecosched.data.weather import suggestion
 from ecosched.formats.options import built
 from ecosched.formats.times import iso
 from ecosched.reports.render import backtest as replay
@@ -36,7 +37,7 @@ def grid(as_json: bool, **given: Any) -> None:
     chart = grids.chart(here, built(ChartSpec, given))
     if not as_json:
         click.echo(hours_text(*chart))
-        return console.warn([], grids.weather_suggestion(here, chart.source))
+        return console.warn([], suggestion(chart.source, here.home.grid, here.settings()))
     start, end = chart.best_window
     best = {"start": iso(start), "end": iso(end), "g_per_kwh": chart.series.mean(start, end)}
     print_json(grid_document(chart.source, chart.series) | {"best_window": best})

@@ -15,8 +15,8 @@ from ecosched.cli.console import client, print_job, print_json, warn
 from ecosched.errors import EcoschedError
 from ecosched.reports.figures.view import JobView
 from ecosched.reports.render import documents, listings
-from ecosched.reports.render.terminal import as_text
-from ecosched.reports.sections import sweeps
+from ecosched.reports.render.terminal import as_text, field
+from ecosched.reports.sections import alternatives, sweeps
 from ecosched.scheduler.jobs.job import Kind, Outcome, State
 from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.scheduler.jobs.spec import JobSpec
@@ -43,9 +43,19 @@ def _print_plan(job: Job, as_json: bool, more_follows: bool = False) -> None:
         from ecosched.reports.render import text
 
         click.echo(text.plan(view, job.grid, time.time()))
+        _print_better_deals(Jobs([job]))
     elif not more_follows:
-        print_json(documents.job_document(view))
+        print_json(documents.job_document(view) | alternatives.document(job.alternatives))
     warn(view.warnings, view.notes if as_json else [])
+
+
+def _print_better_deals(jobs: Jobs) -> None:
+    from ecosched.data import weather
+
+    if lines := alternatives.lines([job.record for job in jobs], jobs.alternatives):
+        click.echo(field("Better", "\n".join(lines)))
+    session = client().session()
+    warn([], weather.suggestion(jobs[0].record.source, session.home.grid, session.settings()))
 
 
 def _report(job: Job) -> str:
@@ -130,6 +140,7 @@ def _follow_many(jobs: Jobs, wait: bool, as_json: bool, parsable: bool, detach: 
         click.echo("\n".join(str(job.id) for job in jobs))
     elif not as_json:
         click.echo(as_text(sweeps.title(records), sweeps.plan(records, _POINTS_LISTED)))
+        _print_better_deals(jobs)
     failed = (job for job in records if job.outcome and not job.actual)
     warnings = [w for job in records for w in job.all_warnings]
     warnings += [f"Job {job.id} will not run. {job.reason}" for job in failed][:_POINTS_LISTED]
@@ -144,7 +155,7 @@ def _follow_many(jobs: Jobs, wait: bool, as_json: bool, parsable: bool, detach: 
             job.wait_for_site()
         _take_leave(jobs[-1], as_json or parsable, detach)
     if as_json:
-        console.print_jobs(jobs)
+        console.print_jobs(jobs, **alternatives.document([] if wait else jobs.alternatives))
     if wait:
         sys.exit(0 if all(job.record.outcome == Outcome.SUCCEEDED for job in jobs) else 1)
 

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from ecosched.config import Config
 from ecosched.data import cache, regions
 from ecosched.data.grid import Grid
 from ecosched.data.services import SERVICES, open_meteo
@@ -62,15 +63,15 @@ def standing(grid: Grid, folder: Path, access: Access) -> str:
     return f"Our own forecast uses weather data by Open-Meteo.com (CC BY 4.0).{older}"
 
 
-def suggestion(source: Source, folder: Path, access: Access) -> str | None:
+def suggestion(source: Source, folder: Path, config: Config) -> list[str]:
     """Once for each state folder."""
-    if access.config.weather or access.offline or source.kind != "live":
-        return None
+    if config.weather or source.offline or source.kind != "live":
+        return []
     with suppress(OSError):
         if zone_of(source) in _HELPS:
             mark_suggested(folder, again=False)
-            return _SUGGESTION
-    return None
+            return [_SUGGESTION]
+    return []
 
 
 def mark_suggested(folder: Path, again: bool = True) -> None:

@@ -22,8 +22,9 @@ def g_per_kwh(at):
 
 
 def test_an_hour_is_labelled_by_its_end_and_storage_is_left_out():
-    [slot] = eia.intensities({7200: {"COL": 100, "WND": 300, "BAT": 900, "SUN": -4}})
+    [slot] = eia.intensities({7200: {"COL": 100, "WND": 300, "BAT": 900, "SUN": -4}}, "ERCO")
     assert slot == (3600, 7200, (820 * 100 + 11 * 300) / 400, "observed")
+    assert eia.intensities({7200: USUAL}, "PJM")[0].start == 7200  # it alone labels the start
 
 
 @pytest.mark.parametrize("count", [1, 30])
@@ -39,12 +40,12 @@ def test_an_hour_is_labelled_by_its_end_and_storage_is_left_out():
 )
 def test_impossible_hours_are_rejected(odd, is_possible, count):
     mix = {HOUR * n: odd if n < count else USUAL for n in range(48)}
-    assert len(eia.intensities(mix)) == (48 if is_possible else 48 - count)
+    assert len(eia.intensities(mix, "ERCO")) == (48 if is_possible else 48 - count)
 
 
 def test_a_wild_total_is_rejected():
     mix = {HOUR * n: USUAL | {"WND": 2**31} if n == 5 else USUAL for n in range(48)}
-    assert 5 * HOUR not in [slot.end for slot in eia.intensities(mix)]
+    assert 5 * HOUR not in [slot.end for slot in eia.intensities(mix, "ERCO")]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from ecosched.formats.units import DAY_S, HOUR_S
 from ecosched.scheduler.backtest import workloads
 from ecosched.scheduler.backtest.foresight import foresee
 from ecosched.scheduler.backtest.replay import Rules, compare, replay
+from ecosched.scheduler.backtest.weather_file import read_weather_file
 from ecosched.scheduler.backtest.workloads import Arrival, Workload
 
 START = datetime(2030, 3, 4, tzinfo=UTC).timestamp()
@@ -101,6 +102,80 @@ def test_changing_the_future_changes_no_earlier_decision(mode, rules, days_befor
     unchanged = before(one, cut + HOUR_S) == before(two, cut + HOUR_S)
     assert unchanged == (mode != "perfect")
     assert (one == two) == (mode == "typical")
+
+
+def windy(days_before, days_after, changed_from=math.inf):
+    """A grid that follows the wind, and a daily forecast of it for four days."""
+    draw, wind_ms = random.Random(5), [7.0]
+    for _ in range(24 * (days_before + days_after + 5)):
+        wind_ms.append(min(max(7 + 0.97 * (wind_ms[-1] - 7) + draw.gauss(0, 0.7), 0), 14))
+    start, rows = START - days_before * DAY_S, []
+    for day in range(days_before + days_after):
+        for lead_h in range(0, 97, 3):
+            issued, speed = start + day * DAY_S, wind_ms[24 * day + lead_h]
+            rows.append((issued, lead_h, 14 - speed if issued >= changed_from else speed))
+    return hourly([600 - 35 * speed for speed in wind_ms[: -5 * 24 - 1]], start), rows
+
+
+def weather_file(path, rows, header="issued,lead_h,wind_10m_ms", prefixes=("",)):
+    lines = (
+        f"{prefix}{datetime.fromtimestamp(issued, UTC).isoformat()},{lead_h},{speed:.2f}"
+        for prefix in prefixes
+        for issued, lead_h, speed in rows
+    )
+    path.write_text("\n".join([header, *lines]))
+    return path
+
+
+def test_a_weather_run_changes_no_decision_until_six_hours_after_its_issue(tmp_path):
+    issued, jobs = START + 2 * DAY_S, crowd(40, 3)
+    seen = []
+    for changed_from in (math.inf, issued):
+        history, rows = windy(20, 6, changed_from)
+        runs, _ = read_weather_file(weather_file(tmp_path / "w.csv", rows), history, None)
+        foresight = foresee("adaptive", history, START, None, weather=runs)
+        ran = replay(jobs, foresight, Rules(pausable=True))
+        usable = issued + 6 * HOUR_S
+        before = [[(a, min(b, usable)) for a, b in spans if a < usable] for spans in ran]
+        forecasts = [
+            replace(foresight, _latest=None).at(at, at + DAY_S) for at in (usable - 1, usable)
+        ]
+        seen.append((before, forecasts[0], forecasts[1], ran))
+    assert [one == two for one, two in zip(*seen, strict=True)] == [True, True, False, False]
+
+
+def test_weather_from_the_shell(user):
+    history, rows = windy(14, 14)
+    words = [
+        "--intensity",
+        user.intensity_file(zip(history.edges, history.g_per_kwh, strict=False)),
+    ]
+    path = weather_file(user.root / "w.csv", rows, "zone,issued,lead_h,wind_10m_ms", ("DE,", "SE,"))
+    assert "Give --region with one of DE, SE" in user.error("backtest", *words, "--weather", path)
+    without, with_it = (
+        user.json("backtest", *words, "--region", "Germany", *more)["share_of_perfect_pct"]
+        for more in ([], ["--weather", path])
+    )
+    assert with_it > max(without + 15, 80)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("issued,lead_h,rain\n2030-03-04T00:00Z,0,1", "has no wind, temperature or sunlight"),
+        ("issued,lead_h,wind_10m_ms\n", "has no wind"),
+        ("issued,lead_h,wind_10m_ms\n2030-03-04T00:00Z,-3,1", "line 2: '-3' is not a lead time"),
+        ("issued,lead_h,wind_10m_ms\n2030-03-04T00:00Z,,1", "line 2: lead_h is empty"),
+        ("issued,lead_h,wind_10m_ms\n2030-03-04T00:00Z,3,-9999", "is not a wind speed"),
+        ("issued,lead_h,wind\n2030-03-04T00:00Z,3,1\n2030-03-04T00:00Z,3,2", "other figures"),
+        ("issued,lead_h,wind_10m_ms\n2020-03-04T00:00Z,3,1", "The history runs from"),
+        ("time,wind_10m_ms\n2030-03-04T00:00Z,3", "no header that names issued"),
+    ],
+)
+def test_a_weather_file_that_cannot_serve_is_refused(tmp_path, text, words):
+    (path := tmp_path / "w.csv").write_text(text)
+    with pytest.raises(InputError, match=words):
+        read_weather_file(path, hourly([1] * 48), None)
 
 
 def test_a_job_is_unknown_until_it_is_submitted():

@@ -118,8 +118,8 @@ def _forecast(
         ceiling = _MOST_ABOVE_PEAK * max(np.nanmax(history), averages.max())
         usual = np.minimum(usual, ceiling)
     every_hour = np.concatenate([np.arange(oldest, origin), hours])
-    if weather and (moved := effect(weather, history - usual[:HISTORY_H], every_hour)):
-        usual = usual + moved.g_per_kwh
+    if weather and (moved := effect(weather, history - usual[:HISTORY_H], every_hour)) is not None:
+        usual = usual + moved
 
     if coefficients is None:
         coefficients = model.bundled_coefficients()

@@ -5,7 +5,6 @@ This module imports numpy, so import it late.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,8 @@ QUANTITIES = ("wind_ms", "temperature_c", "sun_wm2")
 _LEAST_HOURS = 5 * 24
 _CALM_MS = 0.5  # the logarithm bends the response, as a turbine's output levels off
 _RIDGE = 0.1
-_FOLDS = 4
-_FULL_TRUST = 0.1  # from explaining this share of the departures on days left out of the fit
+_FOLDS, _CHANGE_H = 4, 12
+_FULL_TRUST = 0.1  # from explaining this share of the changes on days left out of the fit
 _SKILL_LASTS_H = 8 * 24  # a weather forecast this far ahead counts for 1/e
 _FADE_H = 24  # past its last hour
 
@@ -36,13 +35,8 @@ class Weather:
         return np.where(known[:, None], self.values.take(rows, axis=0, mode="clip"), np.nan)
 
 
-class Effect(NamedTuple):
-    g_per_kwh: Floats  # to add to the averages
-    explained: float  # the share of the recent departures, on days left out of the fit
-
-
-def effect(weather: Weather, departures: Floats, hours: Hours) -> Effect | None:
-    """None wherever the weather has not been explaining this grid.
+def effect(weather: Weather, departures: Floats, hours: Hours) -> Floats | None:
+    """What to add to the averages; None wherever the weather has not been explaining this grid.
 
     `hours` are the history's, for which `departures` holds a value or NaN, and then any others.
     """
@@ -64,7 +58,8 @@ def effect(weather: Weather, departures: Floats, hours: Hours) -> Effect | None:
         return None
     ahead_h = np.maximum(hours - weather.issued_hour, 0)
     fade = np.exp(-((ahead_h / _SKILL_LASTS_H) ** 2) - np.maximum(hours - last[0], 0) / _FADE_H)
-    return Effect(trust * fade * (inputs @ weights), explained)
+    moved: Floats = trust * fade * (inputs @ weights)
+    return moved
 
 
 def _inputs(weather: Weather, hours: Hours) -> Floats:
@@ -93,6 +88,8 @@ def _fit(inputs: Floats, departures: Floats) -> tuple[Floats, float]:
     ridge = _RIDGE * len(departures) * np.eye(inputs.shape[1])
     whole = squares.sum(axis=0) + ridge, products.sum(axis=0)
     missed = y - x @ np.linalg.solve(whole[0] - squares, whole[1] - products)
-    # A stretch's own level is left out: recent observations set that, with or without weather.
-    explained = 1 - missed.var(axis=1).sum() / max(y.var(axis=1).sum(), 1e-12)
-    return np.linalg.solve(*whole)[:, 0], float(explained) if y.any() else 0.0
+    # It is the changes from one part of a day to another that decide when a job runs.
+    unexplained, changes = (z[:, _CHANGE_H:] - z[:, :-_CHANGE_H] for z in (missed, y))
+    spread = (changes**2).sum()
+    explained = 1 - (unexplained**2).sum() / spread if spread > 1e-9 else 0.0
+    return np.linalg.solve(*whole)[:, 0], float(explained)

@@ -46,11 +46,22 @@ def parse(body: Any, authority: str) -> Mix:
     return mix
 
 
-def intensities(mix: Mix) -> list[Slot]:
+def _hour_ending(label: float, authority: str) -> float:
+    """Some authorities mislabel their hours, as Singularity's Open Grid Emissions records."""
+    day = spelled(label, "%Y-%m-%d")
+    if authority == "PJM" or (authority == "CISO" and day < "2022-06-16"):
+        return label + HOUR_S
+    is_late = authority == "CISO" and "2023-11-01" <= day < "2024-12-01"
+    return label - HOUR_S * is_late
+
+
+def intensities(mix: Mix, authority: str) -> list[Slot]:
     """Without the hours that cannot be true: a large fuel missing or at zero, or a wild total."""
     hours = {
-        end: {fuel: max(mw, 0) for fuel, mw in fuels.items() if fuel in _G_PER_KWH}
-        for end, fuels in sorted(mix.items())
+        _hour_ending(label, authority): {
+            fuel: max(mw, 0) for fuel, mw in fuels.items() if fuel in _G_PER_KWH
+        }
+        for label, fuels in sorted(mix.items())
     }
     totals = {end: total for end, fuels in hours.items() if (total := sum(fuels.values())) > 0}
     required: dict[float, set[str]] = defaultdict(set)  # by the time of day
@@ -114,4 +125,4 @@ class Eia(Service):
                 path = "/region_data_by_fuel_type/series_data"
                 mix |= parse(self.client.get(path, _LIMIT, query), self.area)
         finally:
-            self.harvest.add(self.area, intensities(mix))
+            self.harvest.add(self.area, intensities(mix, self.area))

@@ -15,6 +15,7 @@ from ecosched.data.series import Series
 from ecosched.errors import InputError
 from ecosched.formats.units import HOUR_S, JOULES_PER_KWH
 from ecosched.scheduler.backtest.foresight import Foresight, Mode, foresee, perfect
+from ecosched.scheduler.backtest.weather_runs import WeatherRuns
 from ecosched.scheduler.backtest.workloads import Arrival, Workload
 from ecosched.scheduler.planning.board import Board
 from ecosched.scheduler.planning.model import (
@@ -196,6 +197,7 @@ def compare(
     region: Region | None = None,
     basis: str | None = None,
     coefficients: Floats | None = None,
+    weather: WeatherRuns | None = None,
 ) -> Comparison:
     jobs = workload.jobs
     if rules.gpus is not None and (most := max(job.gpus for job in jobs)) > rules.gpus:
@@ -210,7 +212,7 @@ def compare(
         return score(jobs, segments, history, rules.paused_share)
 
     first_submit = min(job.submit for job in jobs)
-    foresight = foresee(mode, history, first_submit, region, basis, coefficients)
+    foresight = foresee(mode, history, first_submit, region, basis, coefficients, weather)
     planned = run(foresight, rules)
     best = planned if mode == "perfect" else run(perfect(history), rules)
     run_now = score(jobs, [[(job.submit, job.submit + job.duration_s)] for job in jobs], history)
@@ -219,6 +221,8 @@ def compare(
         first_free = run(perfect(history), Rules(rules.gpus, hurry=Hurry.FIRST))
 
     notes = workload.notes + foresight.notes
+    if weather and (unserved := sum(not weather.reaches(job.submit) for job in jobs)):
+        notes.append(f"Jobs submitted when the weather file has no forecast: {unserved:,}.")
     if cut := sum(job.deadline > history.end for job in jobs):
         notes.append(f"Jobs due after the history ends were planned to finish within it: {cut}.")
     ends = (ran[-1][1] for each in (planned, best, first_free) if each for ran in each.segments)

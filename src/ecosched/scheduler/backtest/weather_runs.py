@@ -40,6 +40,12 @@ class WeatherRuns:
             self._latest = count, Weather(first, values, runs[-1].issued_hour)
         return self._latest[1]
 
+    def reaches(self, now: float) -> bool:
+        """Whether the newest usable run still looks ahead."""
+        count = bisect_right(self.issued, now - USABLE_AFTER_S)
+        newest = self._runs[count - 1]
+        return bool(count) and newest.first_hour + len(newest.values) > now / HOUR_S
+
     def next_change(self, now: float) -> float:
         index = bisect_right(self.issued, now - USABLE_AFTER_S)
         return self.issued[index] + USABLE_AFTER_S if index < len(self.issued) else math.inf

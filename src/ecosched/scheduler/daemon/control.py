@@ -12,7 +12,7 @@ from ecosched.scheduler.admission.submission import check_window
 from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.jobs import dependencies, transitions
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
-from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.spec import PAUSE_OPTIONS, JobSpec
 
 _STARTED = (State.RUNNING, State.PAUSED)
 
@@ -153,19 +153,25 @@ def _movable(queue: Queue, job_id: int) -> Job:
 def move(queue: Queue, job_id: int, given: Mapping[str, object]) -> None:
     store, asked = queue.store, JobSpec().changed(given)
     sites = tuple(dict.fromkeys(asked.sites))
+    pausing = {key: given[key] for key in PAUSE_OPTIONS if given.get(key)}
     if given.get("priority") is not None:
         with queue.exclusive():
             job = _movable(queue, job_id)
             queue.place(store.apply(transitions.priority_changed(job, asked.priority)))
-    elif not (sites or asked.not_before or asked.deadline):
-        raise InputError("There is nowhere to move it.", "Give --site, --not-before or --deadline.")
+    elif not (sites or asked.not_before or asked.deadline or pausing):
+        remedy = "Give --site, --not-before, --deadline or --pausable."
+        raise InputError("There is nowhere to move it.", remedy)
     offered = offers.widened(queue.home, queue.backends, _movable(queue, job_id), sites)
     with queue.exclusive(), store.transaction():
         job = _movable(queue, job_id)
+        if pausing:
+            (spec := job.spec.changed(pausing)).check_pausing(pausing)
+            for site in sites or {job.site, *(offer.site for offer in job.siting.open_offers)}:
+                queue.backends.get(site).check_pause(spec)
+            job = store.apply(transitions.made_pausable(job, spec))
         if asked.not_before or asked.deadline:
-            spec = replace(job.spec, not_before=job.not_before, now=False).changed(
-                {**given, "site": None}
-            )
+            window = {key: given.get(key) for key in ("not_before", "deadline")}
+            spec = replace(job.spec, not_before=job.not_before, now=False).changed(window)
             check_window(spec.not_before, spec.deadline, time.time())
             job = store.apply(transitions.window_moved(job, spec, "Asked to move."))
         if sites and (job.siting.offers or offered[1:]):

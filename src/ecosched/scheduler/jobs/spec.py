@@ -27,6 +27,7 @@ from ecosched.tracker.records import ProgressSpec
 
 _PLANNED, _SUBMIT, _ESTIMATE = ("submit", "estimate"), ("submit",), ("estimate",)
 _MOST_IDS = 1_000_000
+PAUSE_OPTIONS = ("pausable", "checkpoint_signal", "checkpoint_grace", "restart_cost")
 _SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT")
 
 
@@ -179,13 +180,7 @@ class JobSpec:
         values = parsed(cls, {**given, "deadline": None} if deadline else given)
         values["after"] = tuple(sorted({n for ids in values.get("after", ()) for n in ids}))
         spec = cls(tuple(command), **values)
-        if spec.checkpoint_signal is None and (
-            given.get("checkpoint_grace") or spec.restart_cost_s
-        ):
-            raise InputError(
-                "--checkpoint-grace and --restart-cost need --checkpoint-signal.",
-                "Name the signal on which the job saves and exits, such as USR1.",
-            )
+        spec.check_pausing(given)
         spec._check_together()
         return replace(
             spec,
@@ -196,6 +191,15 @@ class JobSpec:
             pausable=spec.pausable or spec.checkpoint_signal is not None,
             name=spec.name or default_name(spec.command),
         )
+
+    def check_pausing(self, given: Mapping[str, object]) -> None:
+        if self.checkpoint_signal is None and (
+            given.get("checkpoint_grace") or self.restart_cost_s
+        ):
+            raise InputError(
+                "--checkpoint-grace and --restart-cost need --checkpoint-signal.",
+                "Name the signal on which the job saves and exits, such as USR1.",
+            )
 
     def changed(self, given: Mapping[str, object]) -> "JobSpec":
         return replace(self, **parsed(JobSpec, given))

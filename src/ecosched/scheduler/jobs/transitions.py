@@ -208,6 +208,11 @@ def priority_changed(job: Job, priority: int) -> Change:
     return _leave([WAITING], job, after, f"Given priority {priority}.")
 
 
+def made_pausable(job: Job, spec: JobSpec) -> Change:
+    after = replace(job, spec=replace(spec, pausable=True), plan=None)
+    return _leave([WAITING], job, after, "Made pausable.")
+
+
 def chosen_for_pilot(job: Job) -> Change:
     return _leave([PILOTING], job, replace(job, awaits_sweep=False), None)
 
