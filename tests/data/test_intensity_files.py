@@ -85,6 +85,10 @@ SAVED_AS = {
     "offsets west": sheet(lambda at: f"{at - timedelta(hours=5):%F %R}-05:00"),
     "a title that begins with a digit": sheet(header="60min slot,intensity"),
     "no header, under a title": "2030 figures\n" + sheet(header=""),
+    "times without a title": sheet("%m/%d/%Y %I:%M %p", header=",intensity"),
+    "day numbers and a clock": sheet(
+        lambda at: f"{at.timestamp() // 86400 + 25569:.0f},{at:%R}", header="date,time,g"
+    ),
     "markdown": "|t|g|\n|---|---|\n" + sheet("|%FT%RZ", "{}|".format, "", "|"),
     "local times beside offsets": sheet(in_paris, header="Date,Heure,Date - Heure,CO2 (g/kWh)"),
     "spans of the clock": sheet(

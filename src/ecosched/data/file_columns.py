@@ -45,7 +45,8 @@ def _has(pattern: str, title: str) -> bool:
 
 
 def _is_figure(text: str) -> bool:
-    return bool(NUMBER.fullmatch(text) or (text[:1].isdigit() and numbers.intensity_units(text)))
+    has_unit = text[:1].isdigit() and (text[-1] == "g" or numbers.intensity_units(text))
+    return bool(has_unit or NUMBER.fullmatch(text))
 
 
 def _times_in(cells: list[str], titles: list[str]) -> list[int]:
@@ -66,8 +67,9 @@ def locate(rows: list[Row]) -> Head | None:
         figures = [text for at, text in enumerate(cells) if at not in times and _is_figure(text)]
         if times and figures:
             break
+        fills_header = len(cells) == len(titles) and _has("time|date|from", " ".join(titles))
         # A gap has no figure, and a mistyped row no time.
-        is_data = (times or figures) and (cells[0][:1].isdigit() or len(cells) == len(titles))
+        is_data = (times or figures) and (cells[0][:1].isdigit() or fills_header)
         is_units = titles and (all(map(_UNIT_LIKE.fullmatch, cells)) or "---" in "".join(cells))
         if not (is_data or is_units) and (sum(map(bool, cells)) > 1 or not (cells[0] or titles)):
             start, titles = line, cells
@@ -110,15 +112,18 @@ def time_columns(table: Table) -> list[int]:
             _times_in(row, table.header) or [0],
             lambda at: not _has("creat|updat|issued|generated|publish", table.title(at)),
             lambda at: not _has(_END, table.title(at)),
-            lambda at: stamps.has_zone("".join(row[at : at + 1])),
+            lambda at: len(set(filter(stamps.has_zone, table.texts(at, 50)))) > 1,
             lambda at: _has("utc|gmt", table.title(at)),
         )[0]
-    if any(re.search(r":|^\d{5}[.,]", t) or stamps.has_zone(t) for t in table.texts(column, 50)):
+    if any(
+        re.search(r"(?i):|^\d{5}[.,]|\dt\d|[ap]m$", t) or stamps.has_zone(t)
+        for t in table.texts(column, 50)
+    ):
         return [column]
     clocks = [at for at, text in enumerate(row) if _CLOCK.fullmatch(text)]
     clocks = _narrowed(clocks, lambda at: not _has(f"{_END}|durat", table.title(at)))
     hours = [at for at in table.titled("hour") if "24" not in table.texts(at, SAMPLE_ROWS)]
-    return [column, *clocks, *hours][:2]
+    return list(dict.fromkeys([column, *clocks, *hours]))[:2]
 
 
 def _starts(texts: list[str]) -> list[str]:
@@ -156,7 +161,7 @@ def _value_column(table: Table, when: list[int]) -> int:
         return bool(numbers.intensity_units(table.title(at)))
 
     def may_be(at: int) -> bool:
-        about_carbon = is_rate(at) or has(_CARBON)(at)
+        about_carbon = is_rate(at) or has(f"{_CARBON}|mix|based|factor")(at)
         return not has(_NEVER)(at) and (about_carbon or not has(_ELECTRICITY)(at))
 
     columns = _narrowed(

@@ -138,6 +138,8 @@ def test_rows_that_are_not_used_are_named(records):
     assert [point["lr"] for point in points] == ["1", "2"]
     assert "lines 1, 3 of" in notes[0]
     assert "line 6 of" in notes[1]
+    points, notes = records("lr;tag\n-;[name]\n0,1;a\n")
+    assert (points, len(notes)) == ([{"lr": "0,1", "tag": "a"}], 2)
     both = xlsx(first=[["lr"], [1]], second=[["lr"], [2]])
     assert "the sheet 'first' was read, and not: sheet 'second'" in records(both)[1][0]
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -20,6 +20,7 @@ _FIRST_ROWS = 200
 _MOST_REMARKS = 500
 _OUT_OF_PLACE = "Rows with cells out of place were read as far as they can be trusted"
 _RULE = re.compile(r"[-+:= ]*---[-+:= ]*+|```\w*")
+_UNIT_CELL = re.compile(r"-?|[(\[][a-zA-Z%/]+[)\]]")
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?", re.I)
 _SUMMARY = re.compile(r"(?:grand |sub)?(?:totals?|sum|average|mean|min|max|median|count)\b", re.I)
 
@@ -216,6 +217,10 @@ def read_records(path: Path, names: Collection[str]) -> tuple[list[dict[str, str
         if titles.index(title) < at if title else any(table.texts(at)):
             fault = f"two columns for {title}" if title else f"no title for column {at + 1}"
             raise InputError(f"{path.name} has {fault}.", remedy)
+    if all(_UNIT_CELL.fullmatch(cell) for row in table.rows(1) for cell in row):
+        table.keep(range(len(table.lines)), "a row of units")
+    commas = (any(re.fullmatch(r"-?\d+,\d+", cell) for cell in row) for row in table.rows())
+    table.note([*compress(table.lines, commas)], "Numbers with a comma were kept as typed")
     *firsts, last = table.texts(0) or [""]
     if firsts and _TOTAL.fullmatch(last) and all(map(NUMBER.fullmatch, firsts)):
         table.keep([*firsts, False], "a total")

@@ -9,6 +9,7 @@ from itertools import pairwise
 from dateutil import parser
 
 SERIAL = re.compile(r"[3-7]\d{4}(?:[.,](\d+))?")  # a spreadsheet's count of days
+_DAY_ZERO = date(1899, 12, 30)
 YEAR_LAST = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
 _YEAR_FIRST = re.compile(r"(\d{4})([./-])(\d{1,2})\2(\d{1,2})")
 _UNIX = re.compile(r"(\d{9,10}|\d{12,13})([.,]\d+)?")
@@ -29,6 +30,8 @@ def _date(text: str, day_first: bool) -> date | None:
     if match := YEAR_LAST.fullmatch(text):
         day, month = (match[1], match[3]) if day_first else (match[3], match[1])
         return date(int(match[4]) + 2000 * (len(match[4]) == 2), int(month), int(day))
+    if SERIAL.fullmatch(text):
+        return _DAY_ZERO + timedelta(days=int(text))
     if len(text) > 40 or not _MONTH_NAME.search(text):
         return None
     # Whatever the text leaves out would come from the default, so two must agree.
@@ -63,7 +66,7 @@ def parse(text: str, day_first: bool) -> tuple[datetime, str] | None:
         if serial := SERIAL.fullmatch(text):
             step_s = 60 if len(serial[1] or "") < 5 else 1  # as fine as its decimals allow
             seconds = round(float(text.replace(",", ".")) * 86400 / step_s) * step_s
-            return datetime.combine(date(1899, 12, 30), time()) + timedelta(seconds=seconds), ""
+            return datetime.combine(_DAY_ZERO, time()) + timedelta(seconds=seconds), ""
         if len(text) > 80 or not (parts := _DATE_AND_CLOCK.fullmatch(text)):
             return None
         day, clock = _date(parts[1], day_first), _clock(parts[2] or "0")

@@ -16,7 +16,9 @@ Column = int | str
 """A position, or one of the names that the table was read with."""
 
 SAMPLE_ROWS = 2000
-_ZONE_CELL = re.compile(rf"(?i)\w\w+/\w|utc|gmt|[+-]\d+:|(?=...)(?:{zones.ABBREVIATIONS})$")
+_ZONE_CELL = re.compile(
+    rf"(?i)[a-z]{(2,)}/[a-z]|utc|gmt|[+-]\d+:|(?=...)(?:{zones.ABBREVIATIONS})$"
+)
 _ABOUT_TIMES = re.compile(r"(?i)\btimes(?:tamps)? (?:are|in) |time ?zone\W+\w")
 _ISO_REMEDY = "Write times as ISO 8601, such as 2030-01-31T09:00:00Z."
 

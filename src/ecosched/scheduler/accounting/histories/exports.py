@@ -65,7 +65,8 @@ _Figures = dict[str, float | None]
 
 
 def _source(texts: _Texts, figures: _Figures) -> Source:
-    region, basis = regions.all_regions().get(texts["region"]), texts["intensity_basis"] or None
+    known, basis = regions.all_regions(), texts["intensity_basis"] or None
+    region = known.get(texts["region"]) or known.get(texts["region"].upper())
     words = re.sub(r"^\S+ \(.*?\): ", "", texts["intensity_source"]).removeprefix("as exported: ")
     words = words.removesuffix(f", {BASIS_WORDS.get(basis or '', basis)}") or "no source named"
     kwh, grams = figures["energy_kwh"], figures["co2_g"]
