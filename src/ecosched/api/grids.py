@@ -104,21 +104,22 @@ class WeatherStatus(NamedTuple):
 
 def weather_status(session: Session, turn_on: bool | None, spec: GridSpec) -> WeatherStatus:
     """Turning it on asks at once, so that the user hears whether it works."""
-    home = session.home
+    home, settings = session.home, session.settings()
     if turn_on is not None:
-        config.save(home.config, "weather", str(turn_on).lower())
-        weather.mark_suggested(atomic.make_private_dir(home.grid))
-    settings = session.settings()
-    if not settings.weather:
-        for path in home.grid.glob(f"{open_meteo.NAME}.*.json"):
-            path.unlink(missing_ok=True)
-        return WeatherStatus(False, None, "`ecosched weather on` turns it on.", open_meteo.TERMS)
+        settings = replace(settings, weather=turn_on)
     access = choice.access_for(settings, spec.offline)
     if turn_on and not access.offline:
         before = choice.pick_grid(spec, replace(settings, weather=False), home)
         if (zone := weather.zone_of(before.source)) and regions.weather_points(zone):
             open_meteo.fetch(home.grid, zone, access, time.time())
-    grid = choice.pick_grid(spec, settings, home)
+    grid = choice.pick_grid(spec, settings, home) if settings.weather else None
+    if turn_on is not None:
+        config.save(home.config, "weather", str(turn_on).lower())
+        weather.mark_suggested(atomic.make_private_dir(home.grid))
+    if not grid:
+        for path in home.grid.glob(f"{open_meteo.NAME}.*.json"):
+            path.unlink(missing_ok=True)
+        return WeatherStatus(False, None, "`ecosched weather on` turns it on.", open_meteo.TERMS)
     standing = weather.standing(grid, home.grid, access)
     return WeatherStatus(True, weather.zone_of(grid.source), standing, open_meteo.TERMS)
 

@@ -14,7 +14,7 @@ from ecosched.formats.units import DAY_S
 
 # Where benchmarks/weather.py shows a gain; then, model-labelled, where wind has as large a part.
 _HELPS = {"DE", "US-TEX-ERCO", "US-MIDA-PJM"}
-_HELPS |= {"DK", "DK-DK1", "DK-DK2", "GB", "GB-NIR", "IE", "NL", "AU-SA", "US-CENT-SWPP"}
+_HELPS |= {"DK", "DK-DK1", "DK-DK2", "GB-NIR", "IE", "NL", "AU-SA", "US-CENT-SWPP"}
 _LEARNS_FROM_S = 28 * DAY_S
 _NEARLY_AS_LONG_S = 21 * DAY_S
 _SUGGESTION = (
@@ -53,10 +53,11 @@ def standing(grid: Grid, folder: Path, access: Access) -> str:
     record = cache.read_weather(cache.path_of(folder, open_meteo.NAME, zone))
     trouble = f"{open_meteo.TITLE} {record.failure.text}" if record.failure else None
     if not record.values:
-        waiting = "you are offline" if access.offline else "it is being fetched in the background"
-        return f"Weather is not used yet: {trouble or waiting}."
+        if trouble or access.offline:
+            return f"Weather is not used yet: {trouble or 'you are offline'}."
+        return "Weather data by Open-Meteo.com is being fetched, and counts once it arrives."
     if not (outlook := grid.outlook()):
-        return "Weather is not used yet: it needs recent observations of the grid."
+        return "Weather data by Open-Meteo.com counts once the grid's own figures arrive."
     if not outlook.follows_weather():
         return "Weather is not used: it has not been explaining this grid lately."
     older = f" It is an earlier forecast, as {trouble}." if trouble else ""

@@ -128,6 +128,6 @@ def test_it_is_off_until_turned_on_and_suggested_once(user, services):
 
     services.always["open_meteo"] = Reply(manner="hang")
     notes = user.json("grid", "--region", "FR")["notes"]
-    assert "Weather is not used yet: it is being fetched in the background." in notes
+    assert any("is being fetched" in note for note in notes)
     assert user.json("weather", "off")["weather"] is False
     assert not list(user.state.glob("grid/open-meteo.*.json"))

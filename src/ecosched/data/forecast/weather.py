@@ -45,7 +45,8 @@ def effect(weather: Weather, departures: Floats, hours: Hours) -> Floats | None:
         return None
     inputs = _inputs(weather, np.minimum(hours, last[0]))
     inputs = inputs[:, np.count_nonzero(~np.isnan(inputs[:HISTORY_H]), axis=0) >= _LEAST_HOURS]
-    seen = np.flatnonzero(~np.isnan(departures) & ~np.isnan(inputs[:HISTORY_H]).any(axis=1))
+    has_weather = (hours <= last[0]) & ~np.isnan(inputs).any(axis=1)
+    seen = np.flatnonzero(~np.isnan(departures) & has_weather[:HISTORY_H])
     if len(seen) < _LEAST_HOURS or not inputs.size:
         return None
     table = np.column_stack([inputs, np.append(departures, np.zeros(len(hours) - HISTORY_H))])

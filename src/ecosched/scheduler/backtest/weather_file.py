@@ -78,5 +78,7 @@ def read_weather_file(
             f"{iso(max(runs))}. {span_of(history)}",
             "Give weather and a history of the same days.",
         )
+    if absent := [name for name in _QUANTITIES if name not in table.columns]:
+        table.notes.append(f"{table.where} has no column for {' or '.join(absent)}.")
     by_issue = {issued: rows[list(leads.values())] for issued, leads in runs.items()}
     return WeatherRuns(by_issue), table.notes
