@@ -34,6 +34,7 @@ def commands():
         for each in command.params:
             if isinstance(each, click.Argument):
                 yield f"{name} ARGUMENT x{each.nargs}"
+                yield from [f"{name} ARGUMENT x1"] * (each.nargs == -1)  # any number includes one
                 continue
             for flag in each.opts:
                 yield f"{name} {flag}{'' if each.is_flag else ' VALUE'}{'...' * each.multiple}"

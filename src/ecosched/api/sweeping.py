@@ -64,7 +64,11 @@ class SweepSubmission(Submission):
         if variables:
             around = replace(around, environment=around.environment | variables)
         runs_here = LOCAL in (self.draft.job.spec.sites or [LOCAL])
-        launch = around.launch(words) if runs_here else around.unresolved(words)
+        first, known = self.draft.job.spec.command, self.draft.launch
+        found = words
+        if known and words[0] == first[0] and "PATH" not in variables:  # no need to search it again
+            found = [*known.argv[: len(known.argv) - len(first) + 1], *words[1:]]
+        launch = around.launch(found) if runs_here else around.unresolved(words)
         name = filled(self._name, point) or default_name(words)
         return sweeps.Variant(point, name, tuple(words), launch)
 

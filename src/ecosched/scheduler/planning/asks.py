@@ -9,7 +9,15 @@ from ecosched.scheduler.accounting.pricing import prospect
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, State
 from ecosched.scheduler.jobs.records import Hurry
-from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Pausing, Span, Stage
+from ecosched.scheduler.planning.model import (
+    Ask,
+    Capacity,
+    Needs,
+    Pausing,
+    Span,
+    Stage,
+    usual_restart_s,
+)
 from ecosched.scheduler.planning.planner import plan_queue
 from ecosched.tracker.meters.hardware import RAM_W_PER_GB
 from ecosched.tracker.run.folder import time_worked_s
@@ -21,7 +29,6 @@ _OVERRUN_STEP = 0.25
 _LEAST_OVERRUN_STEP_S = 5.0
 _IDLE_GPU_W = 50.0  # an idle CUDA context adds 26 to 66 W (arXiv 2605.23918)
 _THAW_S = 0.25
-_RESTART_S, _MOST_RESTART_SHARE = 120.0, 0.05
 _STOPPED_UNTIL = 2.0  # times its longest estimate; by then it may be starting over each time
 _STAGES = {State.WAITING: Stage.WAITING, State.RUNNING: Stage.RUNNING, State.PAUSED: Stage.PAUSED}
 
@@ -35,7 +42,7 @@ def _pausing(job: Job, worked_s: float, capacity: Capacity) -> Pausing | None:
         assert job.estimate
         if worked_s > _STOPPED_UNTIL * job.longest_s + _LEAST_OVERRUN_STEP_S:
             return None
-        usual_s = min(_RESTART_S, _MOST_RESTART_SHARE * job.estimate.duration_s)
+        usual_s = usual_restart_s(job.estimate.duration_s)
         return Pausing(restart_s=job.spec.restart_cost_s or usual_s)
     if not job.spec.pausable:
         return None

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ecosched.formats.hours import Hours
@@ -53,8 +54,9 @@ class Board:
         self.now, self.capacity, self.hours = now, capacity, hours
         self.line = Timeline(packing.empty, now, hours)
         self._empty_line = Timeline(packing.empty, now, hours)
+        known: dict[Hashable, Any] = {}
         self.tasks = [
-            Task(ask, arrival, now, packing, hours, previous.get(ask.key))
+            Task(ask, arrival, now, packing, hours, previous.get(ask.key), known)
             for arrival, ask in enumerate(asks)
         ]
         if any(ask.after for ask in asks):
@@ -120,7 +122,8 @@ class Board:
 
     def ideal(self, task: Task) -> Spot:
         if task.ideal is None:
-            spot = task.cleanest(self._empty_line, task.earliest, task.target)
+            alone = partial(task.cleanest, self._empty_line, task.earliest, task.target)
+            spot = task.once(task.likeness, alone)
             task.ideal = spot or self.first_fit(task, alone=True)
         return task.ideal
 

@@ -42,7 +42,8 @@ def improve(board: Board) -> None:
     for _ in range(moves):
         seed = rng.choice(wanting)
         group = _group(board, seed, rng)
-        if len(group) > 1 and _replace(board, _shuffled(board, group, rng), rng):
+        differ = any(task.likeness != seed.likeness for task in group)
+        if differ and _replace(board, _shuffled(board, group, rng), rng):
             changed = True
             wanting = [task for task in wanting if task not in group]
             wanting += [task for task in group if _has_regrets(board, task)]

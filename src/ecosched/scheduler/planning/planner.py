@@ -63,7 +63,7 @@ def slot_in(board: Board, ask: Ask, now: float) -> Placement | None:
 
     Its cost does not grow with the queue. The board must have expected `more_to_come`.
     """
-    task = Task(ask, len(board.tasks), now, board.packing, board.hours, None)
+    task = Task(ask, len(board.tasks), now, board.packing, board.hours, None, {})
     if not (spot := board.choose(task)):
         return None
     board.put(task, spot)

@@ -1,8 +1,8 @@
 """One job while it is being planned, and where it would go on a given timeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ecosched.formats.hours import Hours
 from ecosched.formats.numbers import ROUNDING
@@ -17,6 +17,7 @@ _EACH_PAUSE_SAVES = 0.001  # of the job's CO2
 # A share of a month's CO2 outweighs a whole evening's peak, so margins count only this much work.
 _MARGINS_COUNT_S = 8 * HOUR_S
 _NO_CLAIM = Claim(0, 0)
+_Value = TypeVar("_Value")
 
 
 class Spot(NamedTuple):
@@ -39,7 +40,9 @@ class Task:
         packing: Packing,
         hours: Hours | None,
         previous: Placement | None,
+        known: dict[Hashable, Any],
     ) -> None:
+        self._known = known  # by all tasks, so that a sweep's points do the same work once
         self.ask, self.arrival, self.now, self.previous = ask, arrival, now, previous
         self.duration_s = max(ask.duration_s, pausing.CRUMB_S)
         self.longest_s = max(ask.longest_s, self.duration_s)
@@ -84,11 +87,28 @@ class Task:
     @cached_property
     def curve(self) -> Curve:
         end = max(self.ask.deadline, self.earliest + self.longest_s)
-        return Curve(self.ask.series, self.now if self.started else self.earliest, end)
+        series, start = self.ask.series, self.now if self.started else self.earliest
+        return self.once((id(series), start, end), lambda: Curve(series, start, end))
 
     @cached_property
     def windows(self) -> Windows:
-        return Windows(self.curve, self.duration_s, self.earliest, self.target - self.longest_s)
+        terms = self.curve, self.duration_s, self.earliest, self.target - self.longest_s
+        return self.once(terms, lambda: Windows(*terms))
+
+    def once(self, key: Hashable, work_out: Callable[[], _Value]) -> _Value:
+        if key not in self._known:
+            self._known[key] = work_out()
+        return cast(_Value, self._known[key])
+
+    @cached_property
+    def likeness(self) -> Hashable:
+        """Equal for tasks that could trade places, and nothing would change."""
+        ask = self.ask
+        if self.started or self.before or self.behind:
+            return self
+        lengths = self.duration_s, self.longest_s, self.earliest, ask.deadline
+        wishes = ask.min_saving_pct, ask.pausing, ask.hurry, ask.at_least, ask.priority
+        return id(ask.series), lengths, ask.power_w, self.claim, self.keeps, wishes
 
     @cached_property
     def _terms(self) -> pausing.Terms:
