@@ -40,7 +40,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 demo: $(READY)
-	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
+	@PATH="$(CURDIR)/$(BIN):$$PATH" python examples/demo.py
 
 DATA ?= ../shared/data
 
@@ -48,6 +48,7 @@ tables: $(READY)
 	$(BIN)/python scripts/build_tables.py $(DATA)
 	$(BIN)/python scripts/build_hardware_tables.py $(DATA)
 	$(BIN)/python scripts/fit_forecast.py $(DATA)
+	$(BIN)/python scripts/build_demo_day.py $(DATA)
 
 # About an hour, on a quiet machine. Each can also be run alone.
 benchmark: $(READY) $(TORCH_READY)
