@@ -16,7 +16,7 @@ test-slow: $(READY)
 test-lowest: $(READY)
 	$(BIN)/uv venv --quiet --clear .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
-	$(BIN)/uv pip install --quiet --python .venv-lowest pytest pytest-timeout pytest-xdist
+	$(BIN)/uv pip install --quiet --python .venv-lowest pytest pytest-timeout pytest-xdist odfpy openpyxl
 	.venv-lowest/bin/pytest -q -n 3 -m "not (slow or packaging or slurm)" tests/api/test_client.py \
 	  tests/released tests/formats tests/scheduler/jobs tests/scheduler/backends tests/data/services
 

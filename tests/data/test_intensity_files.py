@@ -434,7 +434,7 @@ def test_every_row_that_is_not_used_is_in_a_note(read):
     rows = sheet().splitlines()
     text = "\n".join(["Title", *rows[:3], "# checked", *rows[3:], rows[1], "Total,9"])
     notes = " ".join(read(text).notes)
-    assert "titles, comments or totals: lines 1, 5, 55 of" in notes
+    assert "titles, comments or totals): lines 1, 5, 55 of" in notes
     assert "their values agree: line 54 of" in notes
 
 

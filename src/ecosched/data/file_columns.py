@@ -7,7 +7,7 @@ from ecosched.errors import InputError
 from ecosched.formats import numbers
 from ecosched.formats.tables import stamps
 from ecosched.formats.tables.cells import MISSING, NUMBER, Quantity
-from ecosched.formats.tables.reader import Head
+from ecosched.formats.tables.reader import MOST_COLUMNS, Head
 from ecosched.formats.tables.sheets import Row
 from ecosched.formats.tables.table import SAMPLE_ROWS, Table
 
@@ -18,6 +18,7 @@ _ACTUAL, _FORECAST = "actual|observed|measured", "forecast|predict"
 _MONEY = r"price|cost|[€$£]|\b(?:eur|usd|gbp)\b"
 _NEVER = rf"{_MONEY}|perc|%|\b[mgk]w\b|temperat|(?:low|zero).carb|offset|^(?:year|month|day|id)$"
 _ELECTRICITY = r"generat|load|demand|consum|product|energy|power|wind|solar|share|[_ (\[][mgk]w\b"
+_DATED = "date|time|^from$|^to$|start"
 _END = r"(?<![a-z])(?:to|end|ending|until)(?![a-z])"
 _CLOCK = re.compile(r"\d\d?:\d\d(?::\d\d)?(?:\s*[ap]m|z| ?[+-] ?\d\d:?\d\d)?", re.I)
 _SPAN = re.compile(r"(?<![:\d])(\d\d?):(\d\d)-(\d\d?):(\d\d)$")
@@ -50,7 +51,7 @@ def _is_figure(text: str) -> bool:
 
 
 def _times_in(cells: list[str], titles: list[str]) -> list[int]:
-    dated = {at for at, title in enumerate(titles) if _has("date|time|^from$|^to$|start", title)}
+    dated = {at for at, title in enumerate(titles[:MOST_COLUMNS]) if _has(_DATED, title)}
     return [
         at
         for at, text in enumerate(cells)
@@ -62,7 +63,8 @@ def _times_in(cells: list[str], titles: list[str]) -> list[int]:
 def locate(rows: list[Row]) -> Head | None:
     """The header is the last row of titles above the first row with a time and a figure."""
     start, titles, times = 0, list[str](), list[int]()
-    for line, cells in rows:
+    for line, row in rows:
+        cells = row[:MOST_COLUMNS]
         times = _times_in(cells, titles)
         figures = [text for at, text in enumerate(cells) if at not in times and _is_figure(text)]
         if times and figures:
@@ -72,7 +74,7 @@ def locate(rows: list[Row]) -> Head | None:
         is_data = (times or figures) and (cells[0][:1].isdigit() or fills_header)
         is_units = titles and (all(map(_UNIT_LIKE.fullmatch, cells)) or "---" in "".join(cells))
         if not (is_data or is_units) and (sum(map(bool, cells)) > 1 or not (cells[0] or titles)):
-            start, titles = line, cells
+            start, titles = line, row
         elif not (is_data or titles):
             start = line
     else:

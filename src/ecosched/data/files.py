@@ -108,7 +108,9 @@ def read_intensity_file(path: Path, hints: FileHints | None = None) -> Intensity
         "itself, as in --intensity 300, or use --region.",
     )
     if wanted := (table.hints.where or "").strip().casefold():
-        table.keep((wanted in map(str.casefold, row) for row in table.rows()), "you asked")
+        table.keep(
+            (wanted in map(str.casefold, row) for row in table.rows()), "by --intensity-where"
+        )
         if not table.lines:
             cause = f"No row of {path.name} has the cell {table.hints.where!r}."
             raise InputError(cause, "Check --intensity-where.")

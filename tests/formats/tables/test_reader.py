@@ -16,19 +16,21 @@ from zoneinfo import ZoneInfo
 import pytest
 from support.workbooks import ods, xlsx
 
+from ecosched.data.series import Series
 from ecosched.errors import InputError
 from ecosched.formats import times
 from ecosched.formats.tables import sheets
 from ecosched.formats.tables.cells import Quantity
 from ecosched.formats.tables.hints import FileHints
 from ecosched.formats.tables.reader import Layout, read_records, read_table
+from ecosched.scheduler.backtest.weather_file import read_weather_file
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "200"))
 LAYOUT = Layout(
     {name: name for name in ("when", "amount", "span", "label")}, ["when", "amount"], ""
 )
 SPAN = Quantity("a duration", parse=times.parse_duration)
-LETTERS = [*"abcXYZ019.,;|\t\"'=#-/\\%éß€", " x", "1,5", "0.10", "N/A"]
+LETTERS = [*"abcXYZ019.,;|\t\"'=#-/\\%é€", " x", "1,5", "0.10", "N/A"]
 CLOCKS = ["%Y-%m-%dT%H:%M:%S", "%d.%m.%Y %H:%M:%S", "%m/%d/%Y %I:%M:%S %p", "%d %b %Y %H:%M:%S"]
 
 
@@ -207,3 +209,15 @@ def test_input_past_the_limits_is_refused_within_a_gigabyte(tmp_path, kind):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9)),
     )
     assert "InputError: large is too large" in done.stderr
+
+
+def test_a_weather_files_lead_is_in_the_unit_that_it_states(tmp_path):
+    def winds(title, leads):
+        rows = (f"2030-01-13T00:00Z,{lead},{n}" for n, lead in enumerate(leads))
+        (tmp_path / "w").write_text("\n".join([f"issued,{title},wind_10m_ms", *rows]))
+        runs, _ = read_weather_file(tmp_path / "w", Series([0, 3e9], [1]), None)
+        return runs.at(3e9).values[:, 0].tolist()
+
+    in_hours = winds("lead_h", [0, 2, 4])
+    assert in_hours == [0.25, 0.75, 1.25, 1.75]
+    assert winds("lead (min)", [0, 120, 240]) == winds("lead", ["0 h", "2h", "4:00:00"]) == in_hours

@@ -102,4 +102,4 @@ def test_a_later_export_brings_settled_figures(member, monkeypatch):
         lead("import", "a.csv")
     assert lead.json("report")["totals"]["co2_g"] == 900
     (member.root / "a.csv").write_text(text.replace('"done"', '"running"'))
-    assert "have not ended: line 2" in lead.json("import", "a.csv")["notes"][0]
+    assert "have not ended): line 2" in lead.json("import", "a.csv")["notes"][0]

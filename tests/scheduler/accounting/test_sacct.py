@@ -67,10 +67,16 @@ def test_a_back_test_replays_the_jobs_that_ran_and_ended(workload, form):
         assert any(said in note for note in found.notes)
 
 
+def test_columns_are_cut_by_bytes_and_sacct_may_complain_among_them(workload):
+    header, rule, *rows = in_columns().replace("  scan", "scéé").splitlines()
+    complaint = "sacct: error: a remark that runs across all of the columns, as errors do"
+    assert workload("\n".join([header, rule, complaint, *rows])).jobs == workload(parsable()).jobs
+
+
 def test_jobs_past_the_history_are_left_out_aloud(workload):
     found = workload(parsable(), end="2024-03-12T00:00Z")
     assert len(found.jobs) == 2
-    assert any("outside the history: line 5" in note for note in found.notes)
+    assert any("outside the history): line 5" in note for note in found.notes)
 
 
 def test_what_sacct_left_out_or_cut_short_is_said(workload):

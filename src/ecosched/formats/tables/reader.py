@@ -16,6 +16,7 @@ from ecosched.formats.tables.sheets import Row, Sheet, sheets_of
 from ecosched.formats.tables.stamps import is_time
 from ecosched.formats.tables.table import Table
 
+MOST_COLUMNS = 500  # that are searched for a title or a time
 _FIRST_ROWS = 200
 _MOST_REMARKS = 500
 _OUT_OF_PLACE = "Rows with cells out of place were read as far as they can be trusted"
@@ -55,7 +56,11 @@ class Layout:
 
     def __call__(self, rows: list[Row]) -> Head | None:
         for line, titles in rows:
-            forms = [(at, form) for at, each in enumerate(titles[:500]) for form in spellings(each)]
+            forms = [
+                (at, form)
+                for at, each in enumerate(titles[:MOST_COLUMNS])
+                for form in spellings(each)
+            ]
             found = {
                 name: sorted({at for at, form in forms if re.fullmatch(pattern, form)})
                 for name, pattern in self.titles.items()
@@ -99,7 +104,7 @@ def _fitted(cells: list[str], head: Head, table: Table) -> tuple[list[str], str 
     if head.fit:
         if (fitted := head.fit(cells, table)) is cells:
             return cells, None
-        return fitted, _OUT_OF_PLACE if fitted else "Left out, as cut short or out of place"
+        return fitted, _OUT_OF_PLACE if fitted else "Left out (cut short or out of place)"
     extra = cells[len(head.titles) :] if head.titles else []
     if not (any(extra) or any(head.titles[len(cells) :])):
         return cells, None
@@ -119,7 +124,7 @@ def _fill(
     following, wide = None, list[Row]()
 
     def set_aside(line: int, cells: list[str]) -> None:
-        noted["Left out, as titles, comments or totals"].append(line)
+        noted["Left out (titles, comments or totals)"].append(line)
         table.remarks += [" ".join(cells).strip()[:1000]] * (len(table.remarks) < _MOST_REMARKS)
 
     for row in above:

@@ -101,7 +101,11 @@ def _fixed_width(text: str, rule: str) -> Iterator[Row]:
     starts = [0, *(dashes.start() for dashes in re.finditer("-+", rule))][2:]
     spans = list(zip([0, *starts], [*starts, None], strict=True))
     for number, line in enumerate(_lines(text), 1):
-        yield number, [line[start:end].strip(_PADDING) for start, end in spans]
+        raw = line.encode()  # sacct pads by bytes
+        if any(raw[start - 1 : start].strip() for start in starts):
+            yield number, [line.strip(_PADDING)]  # it runs across the columns
+        else:
+            yield number, [raw[start:end].decode().strip(_PADDING) for start, end in spans]
 
 
 def _text_sheets(text: str, path: Path) -> list[Sheet]:

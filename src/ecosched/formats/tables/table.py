@@ -76,7 +76,7 @@ class Table:
     def keep(self, wanted: Iterable[object], others: str) -> None:
         """Only the rows whose flag is true. A note says what the `others` are."""
         flags = list(wanted)
-        self.note([*compress(self.lines, (not flag for flag in flags))], f"Left out, as {others}")
+        self.note([*compress(self.lines, (not flag for flag in flags))], f"Left out ({others})")
         self.lines, self.packed = [*compress(self.lines, flags)], [*compress(self.packed, flags)]
 
     def _give(self, option: str, otherwise: str = _ISO_REMEDY) -> str:

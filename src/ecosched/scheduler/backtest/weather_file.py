@@ -11,7 +11,8 @@ from ecosched.errors import InputError
 from ecosched.formats.tables.cells import Quantity
 from ecosched.formats.tables.reader import Layout, read_table
 from ecosched.formats.tables.table import Table
-from ecosched.formats.times import iso
+from ecosched.formats.times import iso, parse_duration
+from ecosched.formats.units import HOUR_S
 from ecosched.scheduler.backtest.weather_runs import WeatherRuns
 from ecosched.scheduler.backtest.workloads import span_of
 
@@ -28,10 +29,16 @@ _LAYOUT = Layout(
     "It needs the columns issued and lead_h, and any of wind_10m_ms, temperature_2m_c and "
     "sun_prev_3h_wm2, with rows such as 2030-01-31T00:00Z,3,5.2,11.0,140.",
 )
+
+
+def _hours(text: str, name: str) -> float:
+    return parse_duration(text, name) / HOUR_S
+
+
 _REMEDY = "Fix it, or leave the cell empty."
 # Their scale does not matter, since each one's effect is learnt. Only the impossible is refused.
 _QUANTITIES = {
-    "lead_h": Quantity("a lead time", "Give the hours after `issued`, 0 to 1000.", None, 0, 1000),
+    "lead_h": Quantity("a lead time", "Give the hours after `issued`, 0 to 1000.", _hours, 0, 1000),
     "wind": Quantity("a wind speed", _REMEDY, None, 0, 400),
     "temperature": Quantity("a temperature", _REMEDY, None, -150, 350),
     "sun": Quantity("an amount of sunlight", _REMEDY, None, -10, 2000),

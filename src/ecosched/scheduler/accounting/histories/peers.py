@@ -112,7 +112,7 @@ class _Piece(NamedTuple):
 def _pieces(table: Table) -> Iterator[_Piece]:
     needed = zip(*map(table.texts, _NEEDED[:3]), strict=True)
     filled = (MISSING.isdisjoint(map(str.lower, cells)) for cells in needed)
-    table.keep(filled, "they lack a time, duration or energy")
+    table.keep(filled, "no time, duration or energy")
     tool, moments = table.kind, table.moments("time", usual=local_zone())
     seconds, kwh = table.numbers("duration", SECONDS), table.numbers("energy", KWH)
     grams = table.numbers("emissions", GRAMS, usual=1000)
