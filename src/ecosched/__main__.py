@@ -51,7 +51,7 @@ def main() -> None:
     if sys.argv[1:2] == ["run"]:  # so that the job starts sooner
         from ecosched.system.workers import warm_up
 
-        warm_up("tracker.supervisor")
+        warm_up("tracker.supervisor", stdin=True)
     from ecosched.cli import cli
 
     cli(prog_name="ecosched")

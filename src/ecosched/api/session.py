@@ -112,7 +112,7 @@ class Session:
             self.backends.stay_in_touch(self.store.live(), eager=True)
 
     def latest(self, job: Job) -> Job:
-        if not (found := self.store.find(job.key)) and job.kind == Kind.FOREGROUND:
+        if not (found := self.store.find(job.key)) and job.kind in (Kind.FOREGROUND, Kind.TRACKED):
             self.advance()  # it was started before it was stored
         if not (found := found or self.store.find(job.key)):
             raise InputError(f"Job {job.id} is no longer in the queue.", "Submit it again.")

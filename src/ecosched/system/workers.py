@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import socket
 
 _children: set[subprocess.Popen[bytes]] = set()
-_warm: dict[str, tuple["socket.socket", int]] = {}
+_warm: dict[tuple[str, bool], tuple["socket.socket", int]] = {}
 
 
 def command(name: str) -> list[str]:
@@ -71,13 +71,20 @@ def _start(name: str, arguments: list[str], passed: int, stdin: bool, output: in
     return child.pid
 
 
-def warm_up(name: str) -> None:
-    """Start a worker that loads while we do, and waits for the next `spawn` with `stdin`."""
+def warm_up(name: str, stdin: bool = False) -> None:
+    """Start a worker that loads while we do other things, and waits for the next `spawn`."""
     import socket
 
-    ours, theirs = socket.socketpair()
-    with theirs:
-        _warm[name] = ours, _start(name, ["--warm"], theirs.fileno(), True, subprocess.DEVNULL)
+    if (name, stdin) not in _warm:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            pid = _start(name, ["--warm"], theirs.fileno(), stdin, subprocess.DEVNULL)
+        _warm[name, stdin] = ours, pid
+
+
+def dismiss_warm() -> None:
+    while _warm:
+        _warm.popitem()[1][0].close()
 
 
 def await_arguments(line: int) -> list[str]:
@@ -103,14 +110,15 @@ def spawn(name: str, arguments: list[str], *, log: Path, lock: int, stdin: bool 
     """
     try:
         with open(log, "ab", opener=private_opener) as output:
-            if not (stdin and name in _warm):
-                return _start(name, arguments, lock, stdin, output.fileno())
-            import socket
+            if (name, stdin) in _warm:
+                import socket
 
-            line, pid = _warm.pop(name)
-            with line:
-                socket.send_fds(line, [os.fsencode("\0".join(arguments))], [lock, output.fileno()])
-            return pid
+                line, pid = _warm.pop((name, stdin))
+                with line, suppress(OSError):  # it has died
+                    words = os.fsencode("\0".join(arguments))
+                    socket.send_fds(line, [words], [lock, output.fileno()])
+                    return pid
+            return _start(name, arguments, lock, stdin, output.fileno())
     finally:
         os.close(lock)
 

@@ -4,6 +4,7 @@ import random
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import pytest
 from support.user import rewritten
@@ -37,7 +38,8 @@ class Desk:
     """A queue on one CPU, with a clock and a forecast that the test turns."""
 
     def __init__(self, folder, monkeypatch):
-        self.now = MONDAY
+        self.now, self.project = MONDAY, folder / "project"
+        self.project.mkdir()
         self.queue = Queue(Store(Home.find(folder)))
         self.store = self.queue.store
         self.set("max_cpus", "1")
@@ -57,7 +59,7 @@ class Desk:
         asked = {"duration_s": HOUR - 1, "power_w": 100, "gpus": 0, **asked}
         spec = JobSpec(("true",), grid=GridSpec(("DE",)), **asked)
         admission = submission.Admission(self.store, self.queue.backends, config.Config())
-        return admission.prepare(admission.draft(kind, spec, Surroundings.capture("/")))
+        return admission.prepare(admission.draft(kind, spec, Surroundings.capture(self.project)))
 
     def submit(self, kind=Kind.QUEUED, **asked):
         return self.queue.enqueue(self.draft(kind, **asked)).id
@@ -152,6 +154,22 @@ def test_a_quiet_round_neither_plans_nor_writes_and_an_arrival_writes_few_rows(d
     urgent = desk.store.get(desk.submit(duration_s=100, not_before=busiest, deadline=busiest + 120))
     assert busiest <= urgent.planned_start <= busiest + 20
     assert not any(job.plan.late for job in desk.store.live())
+
+
+@pytest.mark.parametrize("count", [30, 300])
+def test_jobs_that_end_early_are_followed_in_order_and_with_no_gap(desk, count):
+    desk.forecast()
+    desk.queue.enqueue_all([desk.draft(duration_s=100) for _ in range(count)])
+    last = desk.store.get(count)
+    for job_id in range(1, 26):
+        due = [job.id for job in desk.store.live() if job.planned_start <= desk.now]
+        assert due == [job_id]
+        desk.change(job_id, state=State.DONE, started_at=desk.now, finished_at=desk.now + 60)
+        desk.now += 60
+        desk.think()
+        spans = sorted(job.plan.reserved[0] for job in desk.store.live())
+        assert all(before[1] <= after[0] for before, after in pairwise(spans))
+    assert (desk.store.get(count) == last) == (count == 300)  # a long queue's tail is left alone
 
 
 def test_a_refused_job_leaves_the_others_where_they_were(desk):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import select
 import signal
 import sys
 import time
@@ -15,7 +16,8 @@ from ecosched.scheduler.backends import sharing
 from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.daemon import background
 from ecosched.scheduler.daemon.queue import Queue
-from ecosched.scheduler.jobs.job import Job
+from ecosched.scheduler.jobs.job import Job, State
+from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.scheduler.jobs.store import Store
 from ecosched.system import atomic, locks, workers
 from ecosched.system.atomic import stamp_of
@@ -26,6 +28,7 @@ _IDLE_POLL_S = 0.5  # with nothing running, waking up is much of what we cost
 _ROUND_AT_LEAST_EVERY_S = 60.0
 _OTHER_HOST_POLL_S = 60.0
 _GPU_POLL_S = 3.0
+_SOON_S = 5.0
 _AFTER_ERROR_S = 5.0
 _INSTALLING_S = 3.0
 _PACKAGE_FILE = Path(ecosched.__file__)  # which any install writes anew
@@ -44,6 +47,10 @@ class Daemon:
         self._home = home
         self._lock = lock
         self._stopping = False
+        self._signals, writer = os.pipe()  # so that a supervisor's exit ends the rest at once
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def stop(self, *_: object) -> None:
         self._stopping = True
@@ -59,9 +66,10 @@ class Daemon:
                     return self._give_way()
                 jobs = self._queue.make_round()
                 background.nudge_upkeep(self._home, jobs)
-                self._queue.backends.stay_in_touch(jobs)
+                self._queue.backends.stay_in_touch(near := self._queue.at_hand())
                 if jobs or self._resident:
-                    self._rest(jobs, seen, began)
+                    _keep_a_supervisor_ready(near, began)
+                    self._rest(near, seen, began)
                 elif not self._work_arrived_while_leaving():
                     return
             except (EcoschedError, OSError) as error:
@@ -117,12 +125,23 @@ class Daemon:
         active = [job for job in jobs if job.has_processes]
         poll_s = _POLL_S if active else _IDLE_POLL_S
         while not self._stopping and began <= (now := time.time()) < wake_at:
-            time.sleep(min(poll_s, wake_at - now))
+            if select.select([self._signals], [], [], min(poll_s, wake_at - now))[0]:
+                os.read(self._signals, 4096)
             workers.reap()
             if not self._home.database.exists() or self._changes() != seen:
                 return
             if any(map(self._queue.backends.needs_round, active)):
                 return
+
+
+def _keep_a_supervisor_ready(jobs: Sequence[Job], now: float) -> None:
+    """Among short jobs, loading one would be most of the time lost between two."""
+    here = [job for job in jobs if job.site == LOCAL and job.plan]
+    starts = (job.planned_start or 0 for job in here if job.state == State.WAITING)
+    if any(job.share for job in here) and any(abs(start - now) < _SOON_S for start in starts):
+        workers.warm_up("tracker.supervisor")
+    else:
+        workers.dismiss_warm()
 
 
 def _moments(job: Job) -> Iterator[float]:

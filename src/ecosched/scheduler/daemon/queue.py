@@ -174,7 +174,7 @@ class Queue:
         """In one transaction, so that no reader sees a job between its pilot and its plan."""
         store = self.store
         with store.transaction():
-            for job in self._at_hand():
+            for job in self.at_hand():
                 if job.kind == Kind.ESTIMATE and not locks.is_locked(store.folder(job).owner_lock):
                     if not job.active_run:  # its command has gone
                         store.discard(job)
@@ -183,21 +183,21 @@ class Queue:
                 if job.active_run and self.backends.observe(job) == Seen.OVER:
                     with self._attempt(f"conclude job {job.id}"), store.transaction():
                         self._conclude(job)
-            for job in self._at_hand():
+            for job in self.at_hand():
                 is_due = job.next_tick and job.next_tick <= time.time() and not job.held
                 if job.state == State.WAITING and is_due:
                     with self._attempt(f"tick schedule {job.id}"), store.transaction():
                         schedules.tick(store, self.replanner, job, time.time())
             dependencies.end_the_stranded(store)
             with self._attempt("estimate a sweep"), store.transaction():
-                for job in sweeps.estimate_the_rest(store, self._at_hand()):
+                for job in sweeps.estimate_the_rest(store, self.at_hand()):
                     self._admit(job)
-            unplanned = [job for job in self._at_hand() if not job.prediction]
+            unplanned = [job for job in self.at_hand() if not job.prediction]
             with self._attempt("plan"):
                 self.replanner.replan(time.time())
-            sweeps.keep_to_budgets(store, unplanned, self._at_hand(), self.backends.capacity)
+            sweeps.keep_to_budgets(store, unplanned, self.at_hand(), self.backends.capacity)
 
-    def _at_hand(self) -> list[Job]:
+    def at_hand(self) -> list[Job]:
         return self.replanner.horizon.near(self.store.live(), time.time())
 
     def _conclude(self, job: Job) -> None:
@@ -217,7 +217,7 @@ class Queue:
             folder.forget_launch()
 
     def _reconcile(self, may_replan: bool = True) -> list[Action]:
-        jobs: Sequence[Job] = self._at_hand()
+        jobs: Sequence[Job] = self.at_hand()
         if any(job.state == State.PILOTING for job in jobs):  # a pilot could delay the whole line
             jobs = self.store.live()
         seen = {job.key: self.backends.observe(job) for job in jobs if job.active_run}
@@ -231,7 +231,7 @@ class Queue:
             case Verb.SUPERVISE:
                 # After a crash, another user may have taken what it was about to start on.
                 is_unstarted = job.share and not (run.claim_file.exists() or run.stop_request())
-                if not (is_unstarted and job.share) or local.claim(job, job.share, self._at_hand()):
+                if not (is_unstarted and job.share) or local.claim(job, job.share, self.at_hand()):
                     backend.supervise(run)
             case Verb.STOP if not (asked := run.stop_request()) or asked.handlers_only:
                 atomic.make_private_dir(run.path)
@@ -256,7 +256,7 @@ class Queue:
                     store.apply(transitions.resumed(job, action.share))
                 run.request_resume()
             case Verb.LAUNCH if share := action.share:
-                if not local.claim(job, share, self._at_hand()):
+                if not local.claim(job, share, self.at_hand()):
                     return
                 if (job := sweeps.with_allowance(store, job, backend.capacity)).outcome:
                     return local.sharing.let_go(store.folder(action.job).next_run())

@@ -145,7 +145,8 @@ class Board:
         if new == old:
             return False
         sooner = new.end < old.end
-        if task.ask.min_saving_pct:
+        # Jobs that only wait their turn all move up, or one from far behind would take the gap.
+        if task.ask.min_saving_pct and not (task.hurried or task.curve.flat):
             wait_s = old.start - self.now
             sooner = sooner and new.start - self.now <= _CLEARLY_SOONER * wait_s
         if old.end > task.target or task.hurried:

@@ -20,6 +20,7 @@ _MOST_LIFTED = 5
 _MOST_LIFTED_IN_RESCUE = 24
 _MOST_RESCUES = 12
 _MOST_LOOKED_AT = 300
+_CLEARLY_LESS_DELAY = 0.9
 
 
 def hunger(board: Board, task: Task) -> float:
@@ -39,11 +40,13 @@ def improve(board: Board) -> None:
     newcomers = sum(task.previous is None for task in board.movable)
     moves = min(newcomers * each + min(2 * len(wanting), _MOST_MOVES_FOR_OLD_JOBS), _MOST_MOVES)
     rng, changed = random.Random(int(board.now)), False
+    is_short = len(board.movable) <= _MOST_LOOKED_AT
     for _ in range(moves):
         seed = rng.choice(wanting)
         group = _group(board, seed, rng)
-        differ = any(task.likeness != seed.likeness for task in group)
-        if differ and _replace(board, _shuffled(board, group, rng), rng):
+        # Among many, like jobs gain nothing by it. A few may, by starting off-centre.
+        rivals = [t for t in group[1:] if is_short or t.likeness != seed.likeness]
+        if rivals and _replace(board, _shuffled(board, group, rng), rng):
             changed = True
             wanting = [task for task in wanting if task not in group]
             wanting += [task for task in group if _has_regrets(board, task)]
@@ -115,6 +118,8 @@ def _score(spots: Sequence[tuple[Task, Spot]]) -> _Score:
 
 
 def _is_gain(new: _Score, old: _Score, margin: float) -> bool:
+    if margin > ROUNDING and _CLEARLY_LESS_DELAY * old[1] <= new[1] <= old[1]:
+        new = new[0], old[1], new[2]  # not worth changing the order of jobs in a hurry
     return new < (old[0], old[1], old[2] * (1 - margin))
 
 
