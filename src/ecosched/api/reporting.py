@@ -66,7 +66,8 @@ class Report:
         rates = Rates(replace(_settings(session), **overrides))
         jobs = list(filter(self._spec.selection.holds, named))
         views = [JobView.of(session.home, job) for job in session.settled(jobs, self._spec.offline)]
-        self._summary = Summary(views, rates, self._spec.by)
+        scope = many_jobs.scope(self._spec.selection, [job.id for job in named if by_id])
+        self._summary = Summary(views, rates, self._spec.by, scope)
         is_of_one = len(views) == 1 and self._named <= 1 and not self._spec.by
         self._account = Account(views[0], rates) if is_of_one else None
 

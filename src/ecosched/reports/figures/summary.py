@@ -71,6 +71,7 @@ class Summary:
     views: Sequence[JobView]
     rates: Rates
     asked_by: str | None = None
+    scope: str = ""  # in words, the ids and filters that chose these jobs
 
     @cached_property
     def ran(self) -> list[JobView]:

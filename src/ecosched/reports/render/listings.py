@@ -8,7 +8,7 @@ from ecosched.reports.figures.view import JobView, known_sum, status_of
 from ecosched.reports.render.terminal import paragraph, table
 from ecosched.reports.sections import sites, sweeps
 from ecosched.reports.sections.labels import id_ranges, labels
-from ecosched.reports.sections.wording import UNKNOWN, roughly, shown
+from ecosched.reports.sections.wording import UNKNOWN, Table, roughly, shown
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.scheduler.planning.model import Reservation
@@ -92,7 +92,7 @@ def noun(job: Job) -> str:
     return "Schedule" if job.kind == Kind.SCHEDULE else "Job"
 
 
-def _row(view: JobView, label: str, now: float) -> list[str]:
+def job_row(view: JobView, label: str, now: float) -> list[str]:
     job, start = view.job, view.job.started_at or view.job.planned_start
     when, state = shown(start, _day_and_time), status_of(job)
     if job.state == State.DONE:
@@ -124,7 +124,7 @@ def _day_and_time(moment: float) -> str:
     return clock(moment, "%a %d %b %H:%M")
 
 
-def _sweep_row(views: Sequence[JobView]) -> list[str]:
+def sweep_row(views: Sequence[JobView]) -> list[str]:
     jobs, first = [view.job for view in views], views[0].job
     ahead = [job for job in jobs if job.state != State.DONE]
     ended = [view.actual for view in views if view.actual and view.job.state == State.DONE]
@@ -153,7 +153,7 @@ def queue(views: Sequence[JobView], now: float, open_sweeps: bool = False) -> st
         groups.setdefault(shared or view.job.key, []).append(view)
     named = labels([group[0].job for group in groups.values()])
     rows = [
-        _sweep_row(group) if group[1:] else _row(group[0], named[group[0].job.key], now)
+        sweep_row(group) if group[1:] else job_row(group[0], named[group[0].job.key], now)
         for group in groups.values()
     ]
     text = table(["ID", "Name", "State", "Start", "Duration", "CO2"], rows, may_wrap=1)
@@ -168,7 +168,7 @@ def queue(views: Sequence[JobView], now: float, open_sweeps: bool = False) -> st
     return text
 
 
-def reservations(others: Sequence[Reservation], most: int = 10) -> str:
+def reservations_table(others: Sequence[Reservation]) -> Table:
     rows = [
         [
             each.user,
@@ -178,7 +178,12 @@ def reservations(others: Sequence[Reservation], most: int = 10) -> str:
             f"{each.needs.gpus:g}",
             units.size(each.needs.memory_gb * 1e9) if each.needs.memory_gb else UNKNOWN,
         ]
-        for each in others[:most]
+        for each in others
     ]
+    return Table(["Reserved by", "From", "Until", "CPUs", "GPUs", "Memory"], rows, 0, 3)
+
+
+def reservations(others: Sequence[Reservation], most: int = 10) -> str:
+    listed = reservations_table(others[:most])
     more = f"\nAnd {len(others) - most:,} more." if others[most:] else ""
-    return table(["Reserved by", "From", "Until", "CPUs", "GPUs", "Memory"], rows) + more
+    return table(listed.header, listed.rows) + more

@@ -30,7 +30,7 @@ def power_w(view: JobView, now: float) -> float | None:
     return joules / seconds * view.job.pue if seconds > 0 else None
 
 
-def _watts(watts: float) -> str:
+def watts_text(watts: float) -> str:
     return f"{units.number(watts / 1e3)} kW" if watts >= 999.5 else f"{units.number(watts)} W"
 
 
@@ -62,7 +62,7 @@ def _active(views: Sequence[JobView], now: float, most: int) -> list[str]:
             view.job.name,
             _progress(view),
             _left(view),
-            shown(power_w(view, now), _watts),
+            shown(power_w(view, now), watts_text),
             shown(view.actual.co2_g if view.actual else None, units.mass),
         ]
         for view in views[:most]
@@ -124,7 +124,7 @@ def frame(views: Sequence[JobView], now: float, height: int) -> str:
     waiting = sum(view.job.state == State.WAITING for view in views)
     parts = [f"{len(active):,} active", f"{waiting:,} waiting"]
     if (watts := known_sum(power_w(view, now) for view in active)) is not None:
-        parts.append(_watts(watts))
+        parts.append(watts_text(watts))
     grams = known_sum(view.actual.co2_g for view in active if view.actual)
     if grams is not None and summable(view.job.source for view in active):
         parts.append(f"{units.mass(grams)} CO2 so far")

@@ -7,13 +7,14 @@ from ecosched.data.sources import MARGINAL, is_observed
 from ecosched.formats import units
 from ecosched.formats.times import clock
 from ecosched.reports.figures import rates, summary
+from ecosched.reports.figures.selection import Selection
 from ecosched.reports.figures.summary import LABELS, Summary
 from ecosched.reports.figures.view import JobView, moment_of, without_rounding
 from ecosched.reports.sections import sites, sources, sweeps
-from ecosched.reports.sections.labels import labels
+from ecosched.reports.sections.labels import id_ranges, labels
 from ecosched.reports.sections.one_job import WALL_NOTE
 from ecosched.reports.sections.wording import Section, Table, counted, percent, shown
-from ecosched.scheduler.jobs.job import Kind
+from ecosched.scheduler.jobs.job import Kind, State
 
 _MOST_GRIDS = 6
 _MOST_POINTS = 100
@@ -25,10 +26,42 @@ def period(book: Summary) -> str:
     return " to ".join(dict.fromkeys(days))
 
 
+def scope(selection: Selection, ids: Sequence[int]) -> str:
+    """Which jobs were asked for. Empty for all of them."""
+
+    def moment(at: float) -> str:
+        return clock(at, "%d %b %Y %H:%M").lstrip("0").removesuffix(" 00:00")
+
+    chosen = {
+        "name": selection.names,
+        "project": selection.projects,
+        "site": selection.sites,
+        "sweep": selection.sweeps,
+        "user": selection.users,
+        "ids": [id_ranges(ids)] if ids else [],
+        "from": [] if selection.since is None else [moment(selection.since)],
+        "before": [] if selection.until is None else [moment(selection.until)],
+    }
+    return ", ".join(f"{k} {' or '.join(map(str, each))}" for k, each in chosen.items() if each)
+
+
 def title(book: Summary) -> str:
     if sweeps.is_one(book.views):
         return sweeps.title([view.job for view in book.views])
     return f"{counted(len(book.views), 'job')}, {period(book)}"
+
+
+def saving_cover(book: Summary) -> str:
+    """The runs that the saving is of, where the total CO2 is of others too."""
+    compared = sum(view.saved_co2_g is not None for view in book.ran)
+    return f"{compared:,} of {counted(len(book.ran), 'run')}" * (compared < len(book.ran))
+
+
+def partial_runs(book: Summary) -> str:
+    going = sum(view.job.state != State.DONE for view in book.ran)
+    cut = sum(view.partial for view in book.ran) - going
+    counts = {"still going": going, "that ended early": cut}
+    return " and ".join(f"{counted(n, 'run')} {how}" for how, n in counts.items() if n)
 
 
 def saving_line(book: Summary) -> str | None:
@@ -36,10 +69,12 @@ def saving_line(book: Summary) -> str | None:
     if saved_g is None or not run_now_g:
         return None
     saved_g = without_rounding(saved_g, run_now_g)
+    only = f"; only {cover} can be compared in this way" if (cover := saving_cover(book)) else ""
     return (
         f"{units.mass(saved_g)} ({saved_g / run_now_g:.1%}) against starting each at submission "
         f"({units.mass(run_now_g)}), net of pilots, pauses and transfers"
         + sites.saving_split(book.ran)
+        + only
     )
 
 
@@ -47,6 +82,7 @@ def _totals(book: Summary) -> Section:
     total = book.totals
     states = Counter(view.status for view in book.views).most_common()
     facts = [("Jobs", ", ".join(f"{count:,} {status}" for status, count in states))]
+    facts += [("Only", book.scope)] if book.scope else []
     if book.ran:
         gpus = f", {units.number(total['gpu_hours'])} GPU-hours" if total["gpu_hours"] else ""
         facts.append(("Run time", units.duration(total["duration_s"]) + gpus))
@@ -66,8 +102,8 @@ def _totals(book: Summary) -> Section:
         remarks.append(f"Pilots and earlier attempts used a further {kwh}, {co2} CO2.")
     if not summary.adds_up(book.views):
         remarks.append("CO2 has no total: marginal and average figures do not add up.")
-    if partial := sum(view.partial for view in book.ran):
-        remarks.append(f"The totals hold the partial figures of {counted(partial, 'run')}.")
+    if partial := partial_runs(book):
+        remarks.append(f"The totals hold the partial figures of {partial}.")
     if unpriced := sum(bool(view.actual and view.actual.co2_g is None) for view in book.ran):
         remarks.append(f"The CO2 of {counted(unpriced, 'run')} is unknown, and left out.")
     return Section("totals", "Totals", facts=facts, remarks=remarks)
@@ -146,14 +182,25 @@ def jobs_table(views: Sequence[JobView]) -> Table:
     return Table(["ID", "Name", "State", "Energy", "CO2", "CO2 error", "Saved"], rows, 1, 3)
 
 
+def largest_first(book: Summary) -> list[JobView]:
+    """By CO2; by energy where that has no total, or is unknown."""
+    by_co2 = summary.adds_up(book.views)
+
+    def size(view: JobView) -> tuple[float, float]:
+        used = view.actual
+        return ((used.co2_g or 0) * by_co2, used.energy_kwh) if used else (-1, 0)
+
+    return sorted(book.views, key=size, reverse=True)
+
+
 def _jobs(book: Summary, most: int) -> Section:
     if sweeps.is_one(book.views):
         return sweeps.ranking(book.views, max(most, _MOST_POINTS))
-    latest = sorted(book.views, key=lambda view: moment_of(view.job))[-most:]
     if len(book.views) <= most:
         return Section("jobs", "Jobs", jobs_table(book.views))
-    remark = f"The CSV export (--csv) lists all {len(book.views):,}."
-    return Section("jobs", f"The latest {most} jobs", jobs_table(latest), remarks=[remark])
+    remark = f"The page (--html) and the CSV export (--csv) list all {len(book.views):,}."
+    listed = jobs_table(largest_first(book)[:most])
+    return Section("jobs", f"The {most} largest jobs", listed, remarks=[remark])
 
 
 def methods_line(views: Sequence[JobView]) -> str | None:

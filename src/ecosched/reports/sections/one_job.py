@@ -137,6 +137,8 @@ def saving_line(view: JobView) -> str | None:
         return None
     saved_g = without_rounding(saved_g, run_now_g)
     share = f" ({saved_g / run_now_g:.1%})" if run_now_g else ""
+    if view.actual and view.partial:  # or a crash would look like a large saving
+        share = " (partial: only for the part that ran)"
     costs = {
         "the pilot": view.job.pilot,
         "pauses": view.actual and view.actual.paused_energy_kwh,

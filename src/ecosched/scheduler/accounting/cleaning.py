@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ecosched.formats.units import DAY_S
+from ecosched.scheduler.accounting import spans
 from ecosched.scheduler.jobs.job import Job, Outcome, State
 from ecosched.scheduler.jobs.store import Store
 from ecosched.system.atomic import remove_tree
@@ -83,6 +84,9 @@ def clean(store: Store, ended_before: float, now: float, dry_run: bool) -> Clean
         if paths := [path for path in _disposable(store, job, in_use) if path.exists()]:
             with store.exclusive():  # or a retry could lose its environment
                 if store.get(job.id).revision == job.revision:
+                    if not dry_run:
+                        with suppress(OSError):  # a full disk is a reason to clean
+                            spans.keep(job, store.folder(job))
                     freed_bytes += remove(paths)
                     job_ids.append(job.id)
     freed_bytes += remove(list(_strays(store, {job.key for job in (*jobs, *live)}, now)))

@@ -327,6 +327,18 @@ class Store:
         every = map(_decode, self._select("1 ORDER BY id")) if finished_too else self.live()
         return [job for job in every if job.kind != Kind.ESTIMATE]
 
+    def refreshed(self, known: dict[int, Job]) -> dict[int, Job]:
+        """Every row by id. Only those that differ from `known` are decoded."""
+        stamps = self._rows("SELECT id, key, revision FROM job ORDER BY id")
+        same = {
+            n: job
+            for n, key, revision in stamps
+            if (job := known.get(n)) and job.revision == revision and job.key == key
+        }
+        stale = ",".join(str(n) for n, _, _ in stamps if n not in same)
+        same |= {row[0]: _decode(row) for row in self._select(f"id IN ({stale})")}
+        return {n: same[n] for n, _, _ in stamps if n in same}
+
     def successes(self, like: Job, most: int) -> list[Job]:
         """Of a schedule, or of the jobs launched alike. The newest first."""
         by = ("schedule_id", like.id) if like.id else ("fingerprint", like.fingerprint)
