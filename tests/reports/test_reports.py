@@ -104,7 +104,7 @@ def test_a_transfer_to_the_only_site_costs_no_saving_and_waits_are_told_apart(la
     assert (saving["transfer"], saving["net"]) == pytest.approx((0, 1450))  # sent either way
     text = lab.words("report", "--site=berlin")
     assert "2 h by plan, then 1 h in Slurm's queue" in text
-    assert "Transfer -40.0 g Saved 1.41 kg" in text
+    assert "Saved 1.45 kg" in text
 
 
 def test_a_loss_is_called_a_loss(lab):

@@ -24,7 +24,16 @@ from ecosched.tracker.run.folder import next_part
 if TYPE_CHECKING:
     from ecosched.scheduler.planning.deals import Alternative
 
-RETRY_OPTIONS = ("deadline", "now", "epochs", "duration", "max_co2", "max_energy")
+RETRY_OPTIONS = (
+    "deadline",
+    "now",
+    "epochs",
+    "duration",
+    "max_co2",
+    "max_energy",
+    "sweep_max_co2",
+    "sweep_max_energy",
+)
 MOVE_OPTIONS = ("site", "not_before", "deadline", "priority", *PAUSE_OPTIONS)
 START_OPTIONS = ("ignore_others",)
 _OPTIONS = {"start": START_OPTIONS, "retry": RETRY_OPTIONS, "move": MOVE_OPTIONS}

@@ -110,7 +110,7 @@ class Submission:
         if lost := carrying.arrange(session.home, jobs[0].spec, self.draft.launch):
             jobs = [replace(job, warnings=(*job.warnings, *lost)) for job in jobs]
         self._announce(jobs[0])
-        self._note_repeats(jobs)
+        self._note_likely_slips(jobs)
         with ExitStack() as stack:
             if jobs[0].kind == Kind.ESTIMATE and (
                 lock := locks.try_lock(self._store.folder(jobs[0]).owner_lock)
@@ -144,14 +144,20 @@ class Submission:
         found = {job.key: job for job in self._store.several(range(jobs[0].id, jobs[-1].id + 1))}
         return [found.get(job.key) or self._session.latest(job) for job in jobs]
 
-    def _note_repeats(self, jobs: Sequence[Job]) -> None:
+    def _note_likely_slips(self, jobs: Sequence[Job]) -> None:
         if jobs[0].kind == Kind.ESTIMATE:
             return
-        launched = {job.fingerprint for job in jobs}
-        waiting = (j for j in self._store.live() if j.fingerprint in launched and not j.started_at)
-        if ids := [job.id for job in waiting if job.kind != Kind.ESTIMATE]:
+        commands, here = {job.spec.command for job in jobs}, jobs[0].captured.directory
+        alike = (job for job in self._store.jobs(False) if job.spec.command in commands)
+        if ids := [j.id for j in alike if j.captured.directory == here and not j.started_at]:
             which = f"job{'s' * (len(ids) > 1)} {id_ranges(ids)}"
             text = f"The same command is already waiting, as {which}. This is queued as well."
+            self._session.tell(Notice(f"Note: {text}"))
+        after = jobs[0].spec.after
+        if len(after) == 1 and (points := self._store.get(after[0]).sweep_ids)[1:]:
+            text = (
+                f"It waits for one point. For that whole sweep, give --after {id_ranges(points)}."
+            )
             self._session.tell(Notice(f"Note: {text}"))
 
     def estimates(self) -> list[tuple[Job, Grid]]:

@@ -126,7 +126,7 @@ def _day_and_time(moment: float) -> str:
 
 def sweep_row(views: Sequence[JobView]) -> list[str]:
     jobs, first = [view.job for view in views], views[0].job
-    ahead = [job for job in jobs if job.state != State.DONE]
+    ahead, size = [job for job in jobs if job.state != State.DONE], first.captured.sweep_size
     ended = [view.actual for view in views if view.actual and view.job.state == State.DONE]
     durations = [*(job.estimate for job in ahead), *ended]
     grams = known_sum(each.co2_g for each in (*(job.expected for job in ahead), *ended) if each)
@@ -136,7 +136,7 @@ def sweep_row(views: Sequence[JobView]) -> list[str]:
     return [
         f"{first.id}-{jobs[-1].id}",
         f"sweep {first.sweep_id}: {sweeps.name_of(jobs)}",
-        sweeps.states_of(jobs),
+        sweeps.states_of(jobs) + f" of {size:,}" * (len(jobs) < size),
         shown(
             min(filter(None, (j.started_at or j.planned_start for j in jobs)), default=None),
             _day_and_time,

@@ -24,6 +24,7 @@ from ecosched.reports.render.terminal import (
     table,
 )
 from ecosched.reports.sections import one_job
+from ecosched.reports.sections.labels import id_ranges, params_text
 from ecosched.reports.sections.one_job import prospect_facts, ranged, saving_line, usage_line
 from ecosched.reports.sections.sites import facts, start_and_co2
 from ecosched.reports.sections.sources import grid_line
@@ -38,8 +39,16 @@ def _timetable(job: Job) -> list[str]:
     if job.spec.cron:
         following = f"; next {clock(job.next_tick)}" if job.next_tick else ""
         lines.append(field("Ticks", f"'{job.spec.cron}'{following}"))
+    if job.sweep_id:
+        lines.append(field("Sweep", f"{job.sweep_id}: {params_text(job)}"))
+    if job.spec.priority:
+        lines.append(field("Priority", str(job.spec.priority)))
+    if job.spec.retries:
+        lines.append(field("Retries", f"{job.retries_used} of {job.spec.retries} used"))
     if job.spec.after:
-        lines.append(field("After", ", ".join(f"job {job_id}" for job_id in job.spec.after)))
+        lines.append(
+            field("After", f"job{'s' * bool(job.spec.after[1:])} {id_ranges(job.spec.after)}")
+        )
     segments = job.plan.segments if job.plan and job.state != State.DONE else []
     if len(segments) > 1 or (segments and job.state == State.PAUSED):
         pattern = "%a %H:%M" if segments[-1][1] - segments[0][0] > units.HOUR_S else "%H:%M:%S"

@@ -77,7 +77,8 @@ def _expected(job: Job, key: str) -> float:
 
 def _unspent(points: Sequence[Job], key: str) -> float | None:
     """Of the sweep's budget, by the attempts that have ended."""
-    if not (budget := getattr(points[0].spec, f"sweep_max_{key}")):
+    # A retry may have raised it for some.
+    if not (budget := max(getattr(job.spec, f"sweep_max_{key}") or 0 for job in points)):
         return None
     ended = (job.actual for job in points if job.state == State.DONE)
     return float(budget - _sum([*ended, *(u for job in points for u in job.earlier_runs)], key))
@@ -105,7 +106,7 @@ def allowance(job: Job, points: Sequence[Job], at_once: float) -> Allowance:
     def share(key: str) -> float | None:
         if (left := _unspent(points, key)) is None:
             return None
-        left -= sum(getattr(p.allowance, key) for p in holding)
+        left -= sum(getattr(p.allowance, key) or 0 for p in holding)
         whole = sum(_expected(p, key) for p in rivals)
         return max(left, 0) * (_expected(job, key) / whole if whole else 1 / len(rivals))
 

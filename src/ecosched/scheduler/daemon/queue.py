@@ -118,6 +118,7 @@ class Queue:
                     budgets.check(job)
                 if budgets.covers_sweep(first.spec):
                     budgets.refuse(sweeps.refuse_over_budget(store, ids))
+                    sweeps.keep_to_budgets(store, (), placed, self.backends.capacity)
                 return placed
         except InputError:
             for job in jobs:
