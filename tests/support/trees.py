@@ -27,6 +27,14 @@ def become(user, who):
     user.program = [*wrapper, *user.program]
 
 
+def _content(path, size_bytes):
+    """Large files here are zeros but for their ends."""
+    with open(path, "rb") as file:
+        start = file.read(10_000)
+        file.seek(max(size_bytes - 10_000, len(start)))
+        return start if size_bytes < 200 else [size_bytes, zlib.crc32(start + file.read())]
+
+
 def tree(folder):
     """Each name's kind, mode and content, and the first name that is the same file."""
     found, first_names = {}, {}
@@ -36,7 +44,6 @@ def tree(folder):
         if path.is_symlink():
             found[name].append(os.readlink(path))
         elif path.is_file():
-            content = path.read_bytes()
-            found[name].append(content if len(content) < 200 else zlib.crc32(content))
+            found[name].append(_content(path, status.st_size))
             found[name].append(first_names.setdefault(status.st_ino, name))
     return found

@@ -199,6 +199,9 @@ class Submission:
     def _announce(self, job: Job) -> None:
         if size_bytes := max((offer.send_bytes for offer in job.siting.offers), default=0):
             self._session.tell(Notice(f"The files to send come to {units.size(size_bytes)}."))
+        if job.spec.snapshot:
+            copy = "it runs in a copy of this folder, and its new files arrive here when it ends."
+            self._session.tell(Notice(f"Snapshot: {copy}"))
         if not (pilot := job.captured.pilot):
             return
         if job.site != LOCAL:

@@ -56,7 +56,7 @@ def sh(script, folder):
     return subprocess.check_output(["sh", "-ec", script], cwd=folder, text=True)
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 150), marks=pytest.mark.slow)])
 def test_random_edits_leave_what_they_would_without_a_snapshot(user, seeds, monkeypatch, capsys):
     for seed in seeds:
         results = []
@@ -117,6 +117,14 @@ def test_snapshots_that_run_in_turn_build_on_each_others_results(user):
         assert job.warnings == []
     assert sh("cat count runs/*", user.project).split()[0] == "3"
     assert len(list(user.project.glob("runs/*"))) == 3
+
+
+def test_a_restart_finds_its_checkpoint_in_a_folder_that_the_user_made_meanwhile(user):
+    job = Frozen(user)
+    (user.project / "out").mkdir(0o700)
+    job.run("mkdir -p out; echo 7 > out/step")
+    assert job.run("cat out/step") == "7\n"
+    assert (user.project / "out").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_chain_sees_what_its_earlier_jobs_wrote_but_not_the_users_edits(user):

@@ -20,6 +20,8 @@ ENVIRONMENT = {
     "NEPTUNE_MODE": "offline",
     "CLEARML_OFFLINE_MODE": "1",
     "DISABLE_MLFLOW_INTEGRATION": "TRUE",
+    "PAGER": "cat",  # its output is a terminal, where `git log` would wait for a key
+    "GIT_PAGER": "cat",
 }
 
 _STRETCHES = 6

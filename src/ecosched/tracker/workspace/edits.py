@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
 
 from ecosched.system import atomic
@@ -16,6 +17,7 @@ from ecosched.tracker.workspace import kinds, mirror, paths
 _MOST_ENTRIES = 50_000
 _LARGEST_FOLDER_ENTRIES = 5000  # one with more holds data
 _LARGEST_BYTES = 2_000_000
+_MOST_FILES, _MOST_READ_BYTES = 5000, 20_000_000
 _SKIPPED = ("__pycache__", "node_modules", "site-packages")
 
 
@@ -56,12 +58,18 @@ def record(launch: Launch, state_folder: str, file: Path) -> None:
     tops = [os.path.realpath(launch.directory), os.path.dirname(launch.script or "")]
     search = filter(None, launch.environment.get("PYTHONPATH", "").split(os.pathsep))
     tops += [paths.real_path(entry, launch.directory, launch) for entry in search]
-    tops = [top for top in (*tops, *paths.editable_paths(launch)) if "site-packages" not in top]
+    tops += [top for top in paths.editable_paths(launch) if not paths.is_within(__file__, top)]
+    tops = [top for top in tops if top and "site-packages" not in top]
     named = [path for path in paths.argument_paths(launch) if os.path.isfile(path)]
-    found = (*named, *_files(list(filter(None, tops)), os.path.realpath(state_folder)))
-    watched = {path for path in found if kinds.is_code(path) or kinds.is_settings(path)}
-    watched |= {*filter(None, [launch.script]), *(p for p in named if p.endswith(".json"))}
-    stamps = {path: [_stamp(path), digest(path)] for path in sorted(watched)}
+    found = chain(named, _files(tops, os.path.realpath(state_folder)))
+    watched = [*filter(None, [launch.script]), *(path for path in named if path.endswith(".json"))]
+    watched += islice((p for p in found if kinds.is_settings(p) or kinds.is_code(p)), _MOST_FILES)
+    stamps, read_bytes = {}, 0
+    for path in dict.fromkeys(watched):
+        stamp = _stamp(path)
+        read_bytes += min(sum(stamp[1:2]), _LARGEST_BYTES)
+        # Without a digest, a file that was only touched counts as edited.
+        stamps[path] = [stamp, digest(path) if read_bytes < _MOST_READ_BYTES else "unread"]
     atomic.write_json(file, stamps, durable=False)
 
 

@@ -30,8 +30,10 @@ class Guard:
         self.refused: set[str] = set()
 
     def judge(self, write: Write) -> int | None:
+        if write.action == "enter" and not (self._confined and os.path.isdir(write.path)):
+            return None
         path = self._resolve(write)
-        if paths.is_kernel_path(path):
+        if write.action == "enter" or paths.is_kernel_path(path):
             return None
         exists, own = os.path.lexists(path), _holder(path, self._own)
         in_memory = paths.is_within(path, caches.SHARED_MEMORY) and not own

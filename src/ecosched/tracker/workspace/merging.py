@@ -109,6 +109,7 @@ class Merger:
         self._set_aside: list[str] = []
         self._spared: list[str] = []
         self._moving: dict[str, str] = {}  # by its new path, an original that the job renamed
+        self._modes: list[tuple[str, int]] = []
         self._notes: list[str] = []
         self.changed: list[str] = []
         self.is_complete = True  # nothing is left that only the copy has
@@ -128,10 +129,9 @@ class Merger:
                 self._remove(path, replaced=bool(now))
         for path in changed:
             self._place(path, found[path])
-        for path in reversed(changed):  # last, since a folder may now be read-only
-            if found[path][0] == "folder" and mark(path)[:1] == ["folder"]:
-                with suppress(OSError):
-                    os.chmod(path, int(found[path][1]))
+        for path, mode in reversed(self._modes):  # last, since a folder may now be read-only
+            with suppress(OSError):
+                os.chmod(path, mode)
         return self._warnings()
 
     def _scan(self, folder: str) -> Iterator[tuple[str, Mark]]:
@@ -208,9 +208,11 @@ class Merger:
             if path in self._moving:
                 return self._finish_renaming(path, self._moving[path])
             if found[0] == "folder":
-                if not os.path.isdir(path):
-                    os.makedirs(path)
-                    self.changed.append(path)
+                if not (is_ours := record and record.original == mark(path)[:1] == ["folder"]):
+                    is_ours = not os.path.isdir(path)
+                    os.makedirs(path, exist_ok=True)
+                self._modes += [(path, int(found[1]))] if is_ours else []
+                self.changed.append(path)
                 self._records[path] = Record(found, ["folder"])
                 return None
             if found[0] == "file" and mark(path)[:2] == found[:2] and os.path.samefile(copy, path):

@@ -19,8 +19,8 @@ from typing import Literal, NamedTuple
 
 from ecosched.tracker.workspace import landlock
 
-Action = Literal["open", "make", "remove", "label"]
-"""The last changes a mode, an owner or times."""
+Action = Literal["open", "make", "remove", "label", "enter"]
+"""A label is a mode, an owner or a time. Names in an entered folder bypass the way to it."""
 
 
 class Write(NamedTuple):
@@ -47,6 +47,7 @@ _CALLS = (
     _Call((2, None), (("open", 0),), False, 1),  # open
     _Call((85, None), (("open", 0),)),  # creat
     _Call((76, 45), (("open", 0),)),  # truncate
+    _Call((80, 49), (("enter", 0),)),  # chdir
     _Call((83, None), (("make", 0),)),  # mkdir
     _Call((258, 34), (("make", 1),), True),  # mkdirat
     _Call((133, None), (("make", 0),)),  # mknod
@@ -77,7 +78,8 @@ _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
 _SET_FILTER, _NEW_LISTENER, _WAIT_KILLABLE = 1, 1 << 3, 1 << 5
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _NOTICE = struct.Struct("=QIIiIQ6Q")
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_O_PATH = 0o10000000  # by which `cp` and `mv` hold their target folder
+_WRITING = _O_PATH | os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _RENAME_EXCHANGE = -100, 0x100, 2
 _PAGE_BYTES = 4096
 
@@ -162,8 +164,10 @@ def _writes(thread_id: int, call: _Call, arguments: list[int]) -> Iterator[Write
             link = "cwd" if folder == _AT_FDCWD else f"fd/{folder}"
             base = os.readlink(f"/proc/{thread_id}/{link}")
             path = f"{base}/{path}" if path else base
-        no_follow = os.O_NOFOLLOW | os.O_EXCL if action == "open" else _AT_SYMLINK_NOFOLLOW
-        follows = action in ("open", "label") and not flags & no_follow
+        if action == "open" and flags & _O_PATH:
+            action = "enter"
+        no_follow = _AT_SYMLINK_NOFOLLOW if action == "label" else os.O_NOFOLLOW | os.O_EXCL
+        follows = action not in ("make", "remove") and not flags & no_follow
         if path.startswith("/") and not path.startswith(("/proc/", "/dev/std", "/dev/fd/")):
             yield Write(thread_id, action, path, follows, flags if action == "open" else 0)
 
