@@ -56,7 +56,7 @@ benchmark: $(READY) $(TORCH_READY)
 	.venv-torch/bin/pip install --quiet pykeen==1.11.1
 	for name in estimates power_models intensity_files forecast planning backtest weather deals; do \
 	  $(BIN)/python benchmarks/$$name.py $(DATA) || exit; done
-	for name in attribution overhead responsiveness scale reports faults; do \
+	for name in attribution isolation overhead responsiveness scale reports faults; do \
 	  $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/hook.py .venv-torch/bin/python
 	$(BIN)/python benchmarks/live.py .venv-torch
