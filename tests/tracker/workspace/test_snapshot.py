@@ -1,5 +1,6 @@
 """Snapshots and their working copies. test_differential.py takes them through the queue."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,12 +11,14 @@ from pathlib import Path
 import pytest
 from support import random_edits
 from support.trees import tree
-from support.user import eventually
+from support.user import eventually, rewritten
 
+from ecosched.scheduler.jobs.store import Store
 from ecosched.system.atomic import remove_tree
+from ecosched.system.home import Home
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.records import Predecessor
-from ecosched.tracker.workspace import mirror, old_snapshot, snapshot
+from ecosched.tracker.workspace import edits, mirror, old_snapshot, snapshot
 from ecosched.tracker.workspace.working_copy import WorkingCopy
 
 LARGE_BYTES = 200
@@ -265,3 +268,25 @@ def test_an_edit_anywhere_in_the_project_is_flagged_where_the_user_looks(user):
     user("start", 1)
     user("wait", 1)
     assert says("report", 1)
+
+
+def test_noting_the_code_of_the_root_folder_neither_fails_nor_strays(user):
+    edits.record(Launch(["true"], "/", {}), str(user.state), file := user.root / "code.json")
+    assert not [path for path in json.loads(file.read_text()) if path.startswith(("/proc", "/sys"))]
+
+
+@pytest.mark.slow
+def test_a_sweeps_points_add_up_and_its_snapshot_lasts_while_one_can_be_retried(user):
+    user.write("job.sh", f"echo $1 >> results.csv; [ $1 != 3 ] || [ -e {user.home}/fixed ]")
+    user("submit", "--duration=1s", "--now", "--sweep=n=1..3", "job.sh", "{n}")
+    user.write("job.sh", "exit 9")
+    user("wait", "1-3", status=1)
+    store = Store(Home.find(user.state))
+    rewritten(store, store.get(1), finished_at=1.0)
+    user("clean")
+    (user.home / "fixed").touch()
+    user("retry", 3)
+    user("wait", 3)
+    assert sorted((user.project / "results.csv").read_text().split()) == ["1", "2", "3", "3"]
+    user("clean", "--all")
+    assert not list(user.state.glob("jobs/*/snapshot"))

@@ -42,7 +42,7 @@ def _may_hold_output(job: Job, frozen: str) -> bool:
 def _disposable(store: Store, job: Job, in_use: set[str | None]) -> Iterator[Path]:
     folder = store.folder(job)
     yield from (folder.launch_file, folder.stdin_file)
-    spared = job.captured.snapshot_of or job.key in in_use
+    spared = folder.snapshot.parent != folder.path or job.key in in_use
     if job.spec.snapshot and not spared and not _may_hold_output(job, str(folder.snapshot)):
         yield folder.snapshot
     for spec_file in folder.path.glob("*/spec.json"):
@@ -72,7 +72,9 @@ def clean(store: Store, ended_before: float, now: float, dry_run: bool) -> Clean
         return size_bytes
 
     jobs, live = store.jobs(finished_too=True), store.live()
-    in_use = {job.captured.snapshot_of for job in live}
+    recent = (job for job in jobs if job.spec.snapshot and (job.finished_at or 0) > ended_before)
+    retriable = (job for job in recent if store.folder(job).launch_file.exists())
+    in_use = {job.captured.snapshot_of for job in (*live, *retriable)}
     for job in jobs:
         if job.state != State.DONE or (job.finished_at or 0) > ended_before:
             continue

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -56,8 +57,8 @@ def prepare(
         replace(launch, has_stdin=job.spec.stdin).save(folder.launch_file)
         carrying.share_stdin(source.launch_file, folder.launch_file)
         source.copy_rows_to(folder)
-        if source.code_file.exists():
-            folder.code_file.write_bytes(source.code_file.read_bytes())
+        with suppress(OSError):  # there is none with a snapshot
+            os.link(source.code_file, folder.code_file)
 
     try:
         with ThreadPoolExecutor(_WRITERS) as pool:

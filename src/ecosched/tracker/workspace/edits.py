@@ -18,6 +18,7 @@ _MOST_ENTRIES = 50_000
 _LARGEST_FOLDER_ENTRIES = 5000  # one with more holds data
 _LARGEST_BYTES = 2_000_000
 _MOST_FILES, _MOST_READ_BYTES = 5000, 20_000_000
+_SEARCH_S = 1.0
 _SKIPPED = ("__pycache__", "node_modules", "site-packages")
 
 
@@ -39,19 +40,25 @@ def _stamp(path: str) -> list[int]:
 def _files(tops: list[str], state_folder: str) -> Iterator[str]:
     """Breadth first, so that data cannot hide the code beside it."""
     pending, seen, left = list(tops), set(), _MOST_ENTRIES
+    devices, give_up_at = set(), time.monotonic() + _SEARCH_S
     for folder in pending:
-        if (real := os.path.realpath(folder)) in seen or real == state_folder or left < 0:
-            continue
-        seen.add(real)
-        with suppress(OSError), os.scandir(folder) as listing:
-            for count, entry in enumerate(listing):
-                if count > _LARGEST_FOLDER_ENTRIES and folder not in tops:
-                    break
-                left -= 1
-                if entry.is_file():
-                    yield entry.path
-                elif not (entry.name.startswith(".") or entry.name in _SKIPPED):
-                    pending += [] if mirror.is_environment(entry.path) else [entry.path]
+        if left < 0 or time.monotonic() > give_up_at:
+            return
+        with suppress(OSError):
+            real, device = os.path.realpath(folder), os.stat(folder).st_dev
+            devices |= {device} if folder in tops else set()
+            is_foreign = device not in devices or paths.is_kernel_path(real) or real == state_folder
+            if real in seen or is_foreign or (folder not in tops and mirror.is_environment(real)):
+                continue
+            seen.add(real)
+            with os.scandir(folder) as listing:
+                most = left if folder in tops else _LARGEST_FOLDER_ENTRIES
+                for entry in islice(listing, most):
+                    left -= 1
+                    if os.path.isfile(entry):
+                        yield entry.path
+                    elif not (entry.name.startswith(".") or entry.name in _SKIPPED):
+                        pending.append(entry.path)
 
 
 def record(launch: Launch, state_folder: str, file: Path) -> None:
