@@ -10,7 +10,7 @@ import resource
 import subprocess
 import sys
 import zipfile
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -42,7 +42,7 @@ def label(rng):
 
 def saved(rng, path, rows, above=()):
     """In a dialect chosen at random."""
-    form = rng.choice(["text"] * 7 + ["json", "xlsx"])
+    form = rng.choice(["text"] * 20 + ["json"] * 4 + ["xlsx"])
     if form == "json":
         records = [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
         raw = json.dumps({"about": " ".join(above), "reply": {"rows": records}}).encode()
@@ -135,6 +135,15 @@ def test_json_and_workbooks_keep_whole_numbers_whole(records):
         assert records(book(one=[["lr", "tag"], [3, 0.5]]))[0] == [{"lr": "3", "tag": "0.5"}]
 
 
+def test_a_workbooks_times_and_spans_are_read_as_such(tmp_path):
+    at = datetime(2030, 1, 13, 9, 30, tzinfo=UTC)
+    rows = [["when", "amount", "span"], [at.replace(tzinfo=None), 1.234, timedelta(hours=26)]]
+    (tmp_path / "t").write_bytes(xlsx(one=[*rows, [at.date(), 900, time(4)]]))
+    table = read_table(tmp_path / "t", LAYOUT)
+    assert table.moments("when") == [at.timestamp(), at.timestamp() - 9.5 * 3600]
+    assert (table.numbers("amount"), table.numbers("span", SPAN)) == ([1.234, 900], [93600, 14400])
+
+
 def test_rows_that_are_not_used_are_named(records):
     points, notes = records("Plan\nlr,tag\n# too slow: 3,a\n1,b\n2,c\nTotal,\n")
     assert [point["lr"] for point in points] == ["1", "2"]
@@ -181,6 +190,20 @@ def stray_cell(path):
     book.save(path)
 
 
+def repeated_cells(path):
+    with zipfile.ZipFile(io.BytesIO(ods(one=[[1]]))) as small, zipfile.ZipFile(path, "w") as large:
+        for name in small.namelist():
+            xml = small.read(name).replace(
+                b"<table:table-row", b'<table:table-row table:number-rows-repeated="900000"'
+            )
+            large.writestr(
+                name,
+                xml.replace(
+                    b"<table:table-cell", b'<table:table-cell table:number-columns-repeated="80"'
+                ),
+            )
+
+
 def swollen_workbook(path):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("content.xml", b" " * (sheets.WORKBOOK_LIMIT_BYTES + 1))
@@ -191,6 +214,7 @@ TOO_LARGE = {
     "too many lines": lambda path: packed(path, b"1\n", 240_000_000),
     "too many bytes": lambda path: packed(path, b"1," * 500 + b"\n", 2_000_000_000),
     "too much JSON": lambda path: packed(path, b"[[1], [2], [3], [4]],\n", 40_000_000),
+    "repeated cells": repeated_cells,
     "a stray cell": stray_cell,
     "a swollen workbook": swollen_workbook,
 }

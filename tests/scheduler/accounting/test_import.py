@@ -191,6 +191,15 @@ def test_epochs_in_two_files_or_beside_their_total_count_once(lab):
         assert runs(lab) == [("gelu", "DE", "2025-03-13T10:00:00", [90, 0.75, 300])]
 
 
+@pytest.mark.parametrize("order", [(1, 2, 2, 1), (2, 1, 1, 2)])
+def test_epochs_may_come_in_separate_imports(lab, order):
+    lines = ECO2AI.splitlines()
+    for n in order:
+        brought_in(lab, f"{lines[0]}\n{lines[n]}\n")
+    assert brought_in(lab, ECO2AI)["known"] == 1
+    assert runs(lab) == [("gelu", "DE", "2025-03-13T10:00:00", [90, 0.75, 300])]
+
+
 def test_a_copy_without_ids_adds_nothing(lab):
     brought_in(lab, CODECARBON)
     without = f"{HEADER}\n{ENDED}\n".replace("run_id,", "").replace(f"{ONE},", "")

@@ -5,10 +5,11 @@ import gzip
 import io
 import json
 import re
+import subprocess
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ WORKBOOK_LIMIT_BYTES = 100_000_000  # its library holds a whole sheet, as JSON's
 JSON_LIMIT_BYTES = 25_000_000
 LINE_LIMIT = 3_000_000
 LONGEST_LINE = 100_000
-CELL_LIMIT = 10_000_000  # in a workbook or JSON, empty ones included
+CELL_LIMIT = 5_000_000  # in a workbook or JSON, empty ones included
 _PADDING = " \t\r\n\u00a0\u202f\ufeff\u200b\x1a"
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _RULE = re.compile(r" *-{2,}(?: +-{2,})+\s*")
@@ -123,8 +124,6 @@ def _text_sheets(text: str, path: Path) -> list[Sheet]:
 def _as_text(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, timedelta):
-        return f"{value.total_seconds():f}s"
     if isinstance(value, float) and value.is_integer():
         return f"{value:.0f}"
     return "" if value is None else str(value).replace("\0", "").strip(_PADDING)
@@ -135,25 +134,22 @@ def _numbered(rows: Iterable[Iterable[object]], first: int) -> Iterator[Row]:
 
 
 def _workbook_sheets(raw: bytes, path: Path) -> Iterator[Sheet]:
-    from python_calamine import CalamineError, CalamineWorkbook
-
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
         _refuse_past(WORKBOOK_LIMIT_BYTES, sum(part.file_size for part in archive.filelist), path)
-        for part in archive.filelist:  # one stray cell far away costs memory for all before it
-            if end := re.search(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"', archive.read(part)):
-                width = sum((letter - 64) * 26**n for n, letter in enumerate(end[1][::-1]))
-                _refuse_past(CELL_LIMIT, width * int(end[2]), path, "cells")
-    try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
-        filled = [each for each in map(book.get_sheet_by_name, book.sheet_names) if each.end]
-    except CalamineError as error:
-        raise InputError(f"Cannot read {path} as a workbook: {error}.", _SAVE_AGAIN) from error
-    about = []
-    for sheet in filled:  # one with hardly a figure is about the others
-        lines = [" ".join(map(_as_text, cells)) for cells in sheet.to_python(nrows=50)]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("workbook.py")), str(CELL_LIMIT)]
+    done = subprocess.run(command, input=raw, capture_output=True, check=False)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        if done.returncode < 0 or re.search("MemoryError|limit exceeded", reason):
+            _refuse_past(CELL_LIMIT, sys.maxsize, path, "cells, up to the furthest that is filled")
+        raise InputError(f"Cannot read {path} as a workbook: {reason}.", _SAVE_AGAIN)
+    _refuse_past(WORKBOOK_LIMIT_BYTES, len(done.stdout), path)
+    sheets, about = json.loads(done.stdout), []
+    for rows in sheets.values():  # one with hardly a figure is about the others
+        lines = [" ".join(map(_as_text, cells)) for cells in rows[:50] if any(cells)]
         about += lines * (sum(bool(re.search(r"(^| )\d", line)) for line in lines) < len(lines) / 2)
-    for sheet in filled:
-        yield Sheet(_numbered(sheet.iter_rows(), 1), f"sheet {sheet.name!r}", (sheet.name, *about))
+    for name, rows in sheets.items():
+        yield Sheet(_numbered(rows, 1), f"sheet {name!r}", (name, *about))
 
 
 class _Digits(str):

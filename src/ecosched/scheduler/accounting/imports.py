@@ -10,6 +10,7 @@ from ecosched.formats.units import HOUR_S, MINUTE_S
 from ecosched.scheduler.accounting.histories.runs import NO_ID, OURS, PART_OF, as_uuid
 from ecosched.scheduler.jobs import transitions
 from ecosched.scheduler.jobs.job import Job, Kind
+from ecosched.scheduler.jobs.records import Work
 from ecosched.scheduler.jobs.store import Store
 from ecosched.system import atomic, locks
 
@@ -100,12 +101,30 @@ def _replaces(new: Job, old: Job, correcting: bool) -> bool:
     return longer_s > _ROUNDING_S or (corrected and longer_s >= -_ROUNDING_S)
 
 
+def _joined(new: Job, old: Job) -> Job:
+    """Both, if `new` holds the epochs that follow or precede those on record."""
+    first, second = sorted((new, old), key=lambda job: job.started_at or 0)
+    one, other = first.actual, second.actual
+    if not (one and other and one.work and other.work) or OURS in (new.reason, old.reason):
+        return new
+    gap_s = other.started_at - (first.finished_at or 0)
+    if (
+        old.kind != Kind.IMPORTED
+        or not -min(2 * _ROUNDING_S, other.duration_s / 2) < gap_s < 10 * MINUTE_S
+    ):
+        return new
+    work = Work((one.work.epochs or 0) + (other.work.epochs or 0))
+    both = replace(one.after(other), work=work)
+    return replace(first, actual=both, finished_at=second.finished_at, captured=new.captured)
+
+
 def _take(store: Store, record: _OnRecord, job: Job, correcting: bool, counts: Imported) -> None:
     if not (old := record.like(job)):
         record.add(store.add(job, job.reason))
         counts.added += 1
         return
     job = replace(job, captured=replace(job.captured, user=job.captured.user or old.captured.user))
+    job = _joined(job, old)
     if not _replaces(job, old, correcting):
         counts.known += 1
         return
