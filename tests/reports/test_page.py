@@ -3,24 +3,21 @@
 import base64
 import json
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
+from bs4 import BeautifulSoup
 from support import browser
-from support.report_lab import HOSTILE, HOUR, SUBMITTED
-from support.user import eventually, skip_outside_ci
+from support.browser import texts
+from support.report_lab import ESTIMATE, HOSTILE, HOUR, SUBMITTED
+from support.user import eventually, rewritten
+
+from ecosched.scheduler.jobs.job import Kind, Outcome, State
+from ecosched.scheduler.jobs.records import Plan
+from ecosched.scheduler.jobs.spec import JobSpec
 
 in_browser = pytest.mark.browser
-
-
-@pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
-    if not browser.is_installed():
-        skip_outside_ci("needs chromium and chromedriver: .ci/install-browser")
-    downloads = tmp_path_factory.mktemp("downloads")
-    with browser.start(downloads) as driver:
-        driver.downloads = downloads
-        yield driver
 
 
 @pytest.fixture
@@ -37,28 +34,28 @@ def charts(path):
     return {chart["kind"]: chart for chart in found}
 
 
-def texts(driver, selector):
-    script = "return [...document.querySelectorAll(arguments[0])].map((node) => node.textContent)"
-    return driver.execute_script(script, selector)
+def words(path):
+    page = BeautifulSoup(path.read_text(), "html.parser")
+    return " ".join(f"{page.header.get_text(' ')} {page.main.get_text(' ')}".split())
+
+
+def at(hours):
+    return (SUBMITTED + hours * HOUR) * 1000
 
 
 def test_the_charts_hold_the_worked_figures(pages):
-    def at(hours):
-        return (SUBMITTED + hours * HOUR) * 1000
-
     one, many = charts(pages["one"]), charts(pages["many"])
     assert one["grid"]["run"]["pieces"] == [[[at(3), 100], [at(4), 200], [at(5), 200]]]
     assert one["grid"]["atOnce"]["pieces"] == [[[at(0), 500], [at(1), 400], [at(2), 400]]]
     assert one["power"]["rows"][0] == [at(3), 1125, 300, 75]
     assert one["power"]["rows"][-1] == [at(5), 3375, 900, 225]
-    assert [row["actual"] for row in one["against"]["rows"]] == pytest.approx([111.11, 120, 105])
     assert (many["cumulative"]["unit"], many["cumulative"]["points"][-1][1]) == ("kg CO2", 10.15)
     assert many["diagonal"]["points"][0][:2] == [1, 1.05]
     assert many["timeline"]["lanes"][-1]["ran"] == [[at(6 * 24 + 3), at(6 * 24 + 5)]]
 
 
 @in_browser
-@pytest.mark.parametrize(("name", "count"), [("one", 4), ("many", 6)])
+@pytest.mark.parametrize(("name", "count"), [("one", 4), ("many", 7)])
 @pytest.mark.parametrize(("width", "scheme"), [(1100, "light"), (360, "dark")])
 def test_it_draws_fits_and_loads_nothing(chromium, pages, name, count, width, scheme):
     chromium.get_log("performance")
@@ -68,9 +65,7 @@ def test_it_draws_fits_and_loads_nothing(chromium, pages, name, count, width, sc
     assert all(drawn)
     assert not any("NaN" in text or "undefined" in text for text in drawn)
     assert chromium.get_log("browser") == []
-    events = [json.loads(entry["message"])["message"] for entry in chromium.get_log("performance")]
-    asked = [e["params"]["request"]["url"] for e in events if e["method"].endswith("WillBeSent")]
-    assert [url for url in asked if not url.startswith("data:")] == [pages[name].as_uri()]
+    assert browser.requested(chromium) == [pages[name].as_uri()]
     assert chromium.execute_script("return document.documentElement.scrollWidth") <= width
     red = chromium.execute_script("return getComputedStyle(document.body).backgroundColor")[4:7]
     assert (int(red.strip(",")) < 60) == (scheme == "dark")
@@ -82,15 +77,16 @@ def test_names_stay_text(chromium, pages):
     assert texts(chromium, "h1") == [HOSTILE[0]]
     assert texts(chromium, ".headlines .value") == ["1.05 kg", "6.00 kWh", "2 h", "1.45 kg"]
     browser.show(chromium, pages["many"])
-    assert HOSTILE[5] in texts(chromium, "#jobs td")
-    assert (len(texts(chromium, "script")), texts(chromium, "img:not(.paper)")) == (3, [])
+    assert any(cell.startswith(HOSTILE[5]) for cell in texts(chromium, "#jobs td"))
+    assert (len(texts(chromium, "script")), texts(chromium, "img:not(.paper)")) == (5, [])
     hover = """
         const screen = document.querySelector("#trend .screen");
         const chart = echarts.getInstanceByDom(screen);
-        const dataIndex = chart.getOption().xAxis[0].data.findIndex((x) => x.startsWith("<script"));
+        const { labels } = charts.find((each) => each.section === "trend");
+        const dataIndex = labels.indexOf(arguments[0]);
         chart.dispatchAction({ type: "showTip", seriesIndex: 0, dataIndex });
     """
-    chromium.execute_script(hover)
+    chromium.execute_script(hover, HOSTILE[0])
     eventually(
         lambda: any("Emitted: 1.05" in tip for tip in texts(chromium, "#trend .screen div")), 10
     )
@@ -100,13 +96,17 @@ def test_names_stay_text(chromium, pages):
 @in_browser
 def test_each_chart_saves_as_a_light_svg_and_prints(chromium, pages):
     browser.show(chromium, pages["many"], scheme="dark")
-    for number, button in enumerate(chromium.find_elements("tag name", "button"), 1):
+    for number, button in enumerate(chromium.find_elements("css selector", "figure button"), 1):
         button.click()
         eventually(lambda n=number: len(list(chromium.downloads.glob("*.svg"))) == n, 20)
     saved = {path.stem: ElementTree.parse(path).getroot() for path in chromium.downloads.iterdir()}
-    assert len(saved) == 6
+    assert len(saved) == 7
     assert all(svg[0].get("fill") == "#ffffff" for svg in saved.values())
-    assert "6 </script><img" in "".join(saved["the-queue-over-the-grid-s-intensity"].itertext())
+    [name] = (name for name in saved if name.endswith("the-queue-over-the-grid-s-intensity"))
+    assert re.match(r"energy-and-co2-\d{4}-\d\d-\d\d-", name)
+    said = " ".join(saved[name].itertext())
+    for part in ("The queue over", "7 jobs", "as of", "your file grid.csv", "Job 6: </script><img"):
+        assert part in said
     browser.show(chromium, pages["one"], scheme="dark", media="print")
     shown = "return [...document.querySelectorAll(arguments[0])].map((x) => x.offsetHeight > 50)"
     assert chromium.execute_script(shown, ".paper") == [True] * 4
@@ -115,3 +115,134 @@ def test_each_chart_saves_as_a_light_svg_and_prints(chromium, pages):
         chromium.execute_script("return getComputedStyle(document.body).color") == "rgb(27, 36, 32)"
     )
     assert base64.b64decode(chromium.print_page()).startswith(b"%PDF")
+
+
+def test_an_error_has_one_sign_in_the_chart_and_the_table(pages):
+    rows = charts(pages["one"])["against"]["rows"]
+    assert [row["error"] for row in rows] == pytest.approx([-10, -16.667, -4.7619])
+    assert rows[1]["range"] == pytest.approx([-25, -8.3333])
+    assert all(row["text"] in words(pages["one"]) for row in rows)
+
+
+def test_a_paused_job_keeps_its_segments_after_cleaning(lab):
+    job = lab.job(watts=(1000, 0, 1000), paused=[1])
+    lab.job(wait_h=0)
+    lab("clean", "--all")
+
+    def drawn():
+        lab("report", 1, "--html=one.html")
+        lab("report", "--html=many.html")
+        lanes = charts(lab.root / "many.html")["timeline"]["lanes"]
+        return charts(lab.root / "one.html")["grid"]["run"], lanes[-1]
+
+    run, lane = drawn()
+    worked = [[at(3), at(4)], [at(5), at(6)]]
+    assert [[piece[0][0], piece[-1][0]] for piece in run["pieces"]] == lane["ran"] == worked
+    (lab.store.folder(job).run().path / "spans.json").unlink()  # as an older version left it
+    run, lane = drawn()
+    assert "pauses at unknown times" in run["name"]
+    assert (lane["ran"], lane["unsure"]) == ([], [[at(3), at(6)]])
+
+
+def test_each_figure_says_what_it_covers(lab):
+    ours = lab.job("train-a")
+    theirs = replace(ours.actual, co2_g=90_000, run_now_co2_g=None)
+    rewritten(lab.store, lab.job("train-b"), kind=Kind.IMPORTED, actual=theirs)
+    lab.job("other")
+    asked = "report", "--name=train*", "--since=2025-06"
+    lab(*asked, "--html=page.html")
+    said = words(lab.root / "page.html")
+    assert "only name train*, from 1 Jun 2025" in said
+    assert "56.9% of the 2.55 kg that 1 of 2 runs would have emitted" in said
+    assert "only 1 of 2 runs can be compared" in lab.words(*asked)
+    assert "Only name train*" in lab.words(*asked)
+
+
+@pytest.mark.parametrize(
+    ("values", "caution"),
+    [
+        ({"outcome": Outcome.FAILED}, "did not finish (failed)"),
+        ({"state": State.RUNNING, "outcome": None, "kind": Kind.QUEUED}, "is still running"),
+    ],
+)
+def test_partial_figures_are_marked(lab, monkeypatch, values, caution):
+    monkeypatch.setattr("ecosched.api.session.Session.revive", lambda self: None)
+    rewritten(lab.store, lab.job(), **values)
+    lab("report", 1, "--html=page.html")
+    said, drawn = words(lab.root / "page.html"), charts(lab.root / "page.html")
+    assert caution in said
+    assert re.search(r"as of \d+ \w+ \d{4} \d\d:\d\d UTC", said)
+    assert "CO2 saved (partial)" in said
+    assert "56.9%" not in said
+    assert "against" not in drawn
+    assert "(partial)" in drawn["grid"]["run"]["name"]
+
+
+def test_a_waiting_jobs_figures_are_predictions_and_bounds(lab, monkeypatch):
+    monkeypatch.setattr("ecosched.api.session.Session.revive", lambda self: None)
+    window = [(SUBMITTED + 3 * HOUR, SUBMITTED + 5 * HOUR)]
+    job = lab.job(estimate=replace(ESTIMATE, at_least=True), plan=Plan(window, window))
+    rewritten(lab.store, job, state=State.WAITING, outcome=None, actual=None)
+    lab("report", 1, "--html=page.html")
+    assert "has not started (waiting)" in words(lab.root / "page.html")
+    assert "CO2 at least 1.00 kg predicted" in words(lab.root / "page.html")
+    assert charts(lab.root / "page.html")["grid"]["run"]["name"] == "As planned: at least 1.00 kg"
+
+
+def test_a_page_leaves_out_what_looks_like_a_password(lab):
+    secrets = [
+        ("--hf-token", "hunter2"),
+        ("--api_key=hunter2", "--password", "hunter2 it's hunter2"),
+        ("-c", "WANDB_API_KEY=hunter2 train --secret hunter2"),
+        ("postgres://me:hunter2@db/runs", "-H", "Authorization: Bearer hunter2"),
+    ]
+    for some in secrets:
+        lab.job(spec=JobSpec(("train", *some, "--max-tokens", "512"), name="unet"))
+    lab("report", "--html=page.html")
+    page = (lab.root / "page.html").read_text()
+    assert "hunter2" not in page
+    assert "--hf-token *** --max-tokens 512" in page
+
+
+def test_sweeps_and_users_have_their_tables(lab):
+    for user, watts in (("ada", 2000), ("bob", 1000)):
+        captured = replace(lab.job().captured, user=user, params={"lr": str(watts)}, sweep_size=3)
+        lab.job(watts=[watts], sweep_id=2, captured=captured)
+    lab("report", "--sweep=2", "--html=sweep.html")
+    assert "Points ID Point State Time Energy CO2 4 lr=1000" in words(lab.root / "sweep.html")
+    lab("report", "--by=user", "--html=all.html")
+    assert "By month and user" in words(lab.root / "all.html")
+    assert '"Sweep 2: unet, 2 points"' in (lab.root / "all.html").read_text()
+
+
+@in_browser
+def test_the_largest_come_first_and_any_job_can_be_found_on_a_phone(chromium, lab):
+    for n in range(60):
+        project = f"protein-folding-with-equivariant-transformers-ablation-{n % 9}-long-context"
+        spec = JobSpec(("train", "--seed", f"s{n + 1}x"), name="unet", project=project)
+        lab.job(watts=[1e7 if n == 1 else 100 + n], day=n, epochs=0, spec=spec)
+    assert "The 20 largest jobs ID Name State Energy CO2 CO2 error Saved 2 " in lab.words("report")
+    lab("report", "--by=project", "--html=page.html")
+    browser.show(chromium, lab.root / "page.html", width=360)
+
+    def ids():
+        return texts(chromium, "#list tbody td:first-child")
+
+    def click(text):
+        chromium.find_element("xpath", f"//*[@id='list']//button[.='{text}']").click()
+
+    assert texts(chromium, "#largest .screen text")[0] == "Job 2: unet --seed s2x"
+    named = "".join(texts(chromium, "#trend .screen text"))
+    assert all(f"ablation-{n}-long-context" in named for n in range(9))
+    assert (ids()[:3], len(ids())) == (["2", "60", "59"], 50)
+    assert chromium.find_element("css selector", "#list tbody td").is_displayed()
+    click("Show more")
+    assert len(ids()) == 60
+    click("Energy")
+    click("Energy")
+    assert (ids()[0], ids()[-1]) == ("1", "2")  # 15.0 MWh is more than 238 Wh
+    click("ID")
+    assert ids()[8:11] == ["9", "10", "11"]
+    chromium.find_element("css selector", "#list input").send_keys("UNET --seed s3x")
+    assert ids() == ["3"]
+    assert chromium.execute_script("return document.documentElement.scrollWidth") <= 360

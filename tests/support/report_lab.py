@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 import tzlocal
 from click.testing import CliRunner
-from support.user import moment
+from support.user import moment, skip_outside_ci
 
 from ecosched.cli import cli
 from ecosched.data.series import Series
@@ -140,6 +140,18 @@ class Lab:
 
     def json(self, *arguments):
         return json.loads(self(*arguments, "--json"))
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    from support import browser
+
+    if not browser.is_installed():
+        skip_outside_ci("needs chromium and chromedriver: .ci/install-browser")
+    downloads = tmp_path_factory.mktemp("downloads")
+    with browser.start(downloads) as driver:
+        driver.downloads = downloads
+        yield driver
 
 
 @pytest.fixture

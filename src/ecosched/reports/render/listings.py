@@ -147,20 +147,17 @@ def sweep_row(views: Sequence[JobView]) -> list[str]:
 
 
 def queue(views: Sequence[JobView], now: float, open_sweeps: bool = False) -> str:
-    groups: dict[object, list[JobView]] = {}
-    for view in views:
-        shared = None if open_sweeps else view.job.sweep_id
-        groups.setdefault(shared or view.job.key, []).append(view)
-    named = labels([group[0].job for group in groups.values()])
+    groups = [[view] for view in views] if open_sweeps else sweeps.folded(views)
+    named = labels([group[0].job for group in groups])
     rows = [
         sweep_row(group) if group[1:] else job_row(group[0], named[group[0].job.key], now)
-        for group in groups.values()
+        for group in groups
     ]
     text = table(["ID", "Name", "State", "Start", "Duration", "CO2"], rows, may_wrap=1)
-    if folded := [group[0].job.sweep_id for group in groups.values() if group[1:]]:
+    if folded := [group[0].job.sweep_id for group in groups if group[1:]]:
         text += f"\n`ecosched queue --sweep {folded[-1]}` lists a sweep's points."
     edited: dict[str, list[str]] = {}
-    for first, *_ in groups.values():
+    for first, *_ in groups:
         for warning in first.edits:
             edited.setdefault(warning, []).append(str(first.job.id))
     for warning, ids in edited.items():

@@ -1,10 +1,25 @@
 """Telling jobs apart in a list."""
 
+import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from ecosched.scheduler.jobs.job import Job
+
+_SECRET = r"(?:key|token|secret|password|passwd|credentials?|auth)"
+_BEFORE_A_SECRET = (
+    rf"{_SECRET}=",
+    rf"(?<![^\s'])-[\w.-]*{_SECRET} (?!--)",
+    r"://[^\s/:@]+:(?=[^\s/@]+@)",
+    r"Bearer ",
+)
+_SECRETS = re.compile(rf"""({"|".join(_BEFORE_A_SECRET)})(?:'[^']*'|"[^"]*"|[^\s'"])+""", re.I)
+
+
+def _masked(text: str) -> str:
+    """Reports are sent to other people, so what looks like a password is left out."""
+    return _SECRETS.sub(r"\1***", text)
 
 
 def id_ranges(ids: Iterable[int]) -> str:
@@ -22,6 +37,10 @@ def params_text(job: Job) -> str:
     return " ".join(f"{name}={shlex.quote(value)}" for name, value in job.captured.params.items())
 
 
+def arguments_text(job: Job) -> str:
+    return " ".join(_arguments(job))
+
+
 def _arguments(job: Job) -> list[str]:
     """Each option is kept together with its value."""
     found: list[str] = []
@@ -30,7 +49,7 @@ def _arguments(job: Job) -> list[str]:
             found[-1] += f" {shlex.quote(word)}"
         else:
             found.append(shlex.quote(word))
-    return found
+    return list(map(_masked, found))
 
 
 def labels(jobs: Sequence[Job]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from ecosched.formats.times import clock
 from ecosched.reports.figures import rates, summary
 from ecosched.reports.figures.selection import Selection
 from ecosched.reports.figures.summary import LABELS, Summary
-from ecosched.reports.figures.view import JobView, moment_of, without_rounding
+from ecosched.reports.figures.view import JobView, known_sum, moment_of, without_rounding
 from ecosched.reports.sections import sites, sources, sweeps
 from ecosched.reports.sections.labels import id_ranges, labels
 from ecosched.reports.sections.one_job import WALL_NOTE
@@ -123,6 +123,9 @@ def trend_table(book: Summary) -> Table:
                 *([shown(cost.total, book.rates.money)] if cost else []),
             ]
         )
+    if book.by not in summary.PERIODS:
+        sizes = [known_sum(v.actual.co2_g for v in g if v.actual) for g in book.groups.values()]
+        rows = [rows[at] for at in sorted(range(len(rows)), key=lambda at: -(sizes[at] or 0))]
     first = "Week of" if book.by == "week" else book.by.capitalize()
     header = [first, "Runs", "Energy", "CO2", "Saved", *split, "Cost"][: len(rows[0])]
     return Table(header, rows)
@@ -196,6 +199,10 @@ def largest_first(book: Summary) -> list[JobView]:
 def _jobs(book: Summary, most: int) -> Section:
     if sweeps.is_one(book.views):
         return sweeps.ranking(book.views, max(most, _MOST_POINTS))
+    return largest(book, most)
+
+
+def largest(book: Summary, most: int) -> Section:
     if len(book.views) <= most:
         return Section("jobs", "Jobs", jobs_table(book.views))
     remark = f"The page (--html) and the CSV export (--csv) list all {len(book.views):,}."

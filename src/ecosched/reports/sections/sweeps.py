@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ecosched.formats import units
 from ecosched.formats.times import clock
 from ecosched.reports.figures.view import JobView, known_sum, status_of
-from ecosched.reports.sections.labels import id_ranges, params_text
+from ecosched.reports.sections.labels import id_ranges, labels, params_text
 from ecosched.reports.sections.wording import Section, Table, counted, shown
 from ecosched.scheduler.jobs.job import Job, Outcome
 
@@ -73,6 +73,27 @@ def plan(jobs: Sequence[Job], most_listed: int) -> list[Section]:
 
 def is_one(views: Sequence[JobView]) -> bool:
     return len({view.job.sweep_id for view in views}) == 1 and bool(views[0].job.sweep_id)
+
+
+def folded(views: Sequence[JobView], most_apart: int = 0) -> list[list[JobView]]:
+    """Each sweep's points together, but for those of a small sweep that is all there is."""
+    is_open = len(views) <= most_apart and is_one(views)
+    groups: dict[object, list[JobView]] = {}
+    for view in views:
+        groups.setdefault((not is_open and view.job.sweep_id) or view.job.key, []).append(view)
+    return list(groups.values())
+
+
+def folded_labels(groups: Sequence[Sequence[JobView]]) -> list[str]:
+    """Each begins with an id."""
+    named = labels([group[0].job for group in groups])
+    return [
+        f"Sweep {first.sweep_id}: {name_of(jobs)}, {counted(len(jobs), 'point')}"
+        if jobs[1:]
+        else f"Job {first.id}: {named[first.key]}"
+        for jobs in ([view.job for view in group] for group in groups)
+        for first in jobs[:1]
+    ]
 
 
 def _whole(view: JobView, key: str) -> float | None:

@@ -1,127 +1,162 @@
 """A report as one page that loads nothing: its words in HTML, and its charts drawn by ECharts."""
 
-import base64
-import gzip
-import hashlib
-from dataclasses import dataclass
-from importlib.resources import files
+import re
+import time
+from collections.abc import Sequence
 from typing import Any
 
-import jinja2
-from markupsafe import Markup
-
-from ecosched import __version__
 from ecosched.formats import units
 from ecosched.formats.times import clock
-from ecosched.reports.figures import rates
+from ecosched.reports.figures import rates, summary
 from ecosched.reports.figures.account import Account
 from ecosched.reports.figures.summary import Summary
-from ecosched.reports.figures.view import figures, moment_of, without_rounding
-from ecosched.reports.render.page import job_charts, queue_charts
+from ecosched.reports.figures.view import JobView, figures, moment_of, without_rounding
+from ecosched.reports.render.page import document, job_charts, job_list, queue_charts
 from ecosched.reports.render.page.axes import Chart
-from ecosched.reports.sections import many_jobs, one_job
-from ecosched.reports.sections.wording import Section, counted, shown
+from ecosched.reports.render.page.document import Headline
+from ecosched.reports.sections import many_jobs, one_job, sites, sources, sweeps
+from ecosched.reports.sections.labels import params_text
+from ecosched.reports.sections.wording import Section, bound, counted, shown
+from ecosched.scheduler.jobs.job import Kind, State
 
-_LISTED = 25
+_LISTED = 50
 _JOB_ORDER = "grid figures error saving run components epochs sources warnings"
-_MANY_ORDER = "timeline saved totals trend accuracy jobs sources"
+_MANY_ORDER = "largest ranking trend months jobs totals timeline saved accuracy sources"
+_FILE_NAME_LENGTH = 60
 
 
-@dataclass(frozen=True)
-class Headline:
-    label: str
-    value: str
-    remark: str = ""
-    tone: str = ""
-
-
-def _saving(saved_g: float | None, run_now_g: float | None, label: str) -> list[Headline]:
-    if saved_g is None or not run_now_g:
+def _saving(label: str, views: Sequence[JobView], cover: str = "") -> list[Headline]:
+    """`cover` names the runs that can be compared, where that is not all of them."""
+    compared = [view for view in views if view.saved_co2_g is not None]
+    if not (run_now_g := sum(view.run_now_co2_g or 0 for view in compared)):
         return []
-    saved_g = without_rounding(saved_g, run_now_g)
-    tone = "good" if saved_g > 0 else "bad"
-    remark = f"{saved_g / run_now_g:.1%} net, against starting at once"
+    saved_g = without_rounding(sum(view.saved_co2_g or 0 for view in compared), run_now_g)
+    value = units.mass(saved_g)
+    if all(view.actual and view.partial for view in compared):
+        return [Headline(f"{label} (partial)", value, "only for the part that ran")]
     if not saved_g:
-        remark, tone = "the same as starting at once", ""
-    return [Headline(label, units.mass(saved_g), remark, tone)]
+        return [Headline(label, value, "the same as starting at once")]
+    share = f"{saved_g / run_now_g:.1%}"
+    remark = f"{share} net, against starting at once"
+    if cover:
+        remark = f"{share} of the {units.mass(run_now_g)} that {cover} would have emitted at once"
+    tone = ("good" if saved_g > 0 else "bad") if compared[0].actual else ""
+    return [Headline(label, value, remark + sites.saving_split(compared), tone)]
 
 
-def _asset(name: str) -> str:
-    raw = (files(__package__) / name).read_bytes()
-    return (gzip.decompress(raw) if name.endswith(".gz") else raw).decode()
-
-
-def _harmless(value: Any) -> Any:
-    return units.spelled_out(value) if type(value) is str else value
-
-
-def _page(order: str, sections: list[Section], charts: list[Chart], **values: Any) -> str:
+def _page(
+    order: str, sections: list[Section], charts: list[Chart], now: float, name: str, **values: Any
+) -> str:
     by_key = {chart["section"]: Section(chart["section"], chart["title"]) for chart in charts}
     by_key |= {section.key: section for section in sections}
-    scripts = [_asset("echarts.min.js.gz"), _asset("page.js")]
-    digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
-    environment = jinja2.Environment(
-        autoescape=True, finalize=_harmless, trim_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    return environment.from_string(_asset("page.html")).render(
-        sections=[by_key[key] for key in order.split() if key in by_key],
+    in_order = [by_key.pop(key) for key in order.split() if key in by_key]
+    file_name = "-".join(re.findall(r"[^\W_]+", name.lower()))[:_FILE_NAME_LENGTH]
+    return document.render(
+        document.templates().get_template("page.html"),
+        document.asset("page.js"),
+        (),
+        sections=[*in_order, *by_key.values()],
         charts=charts,
-        style=Markup(_asset("page.css")),
-        scripts=[Markup(script) for script in scripts],
-        digests=Markup(" ".join(f"'sha256-{digest}'" for digest in digests)),
-        version=__version__,
+        as_of=clock(now, "%d %b %Y %H:%M %Z").lstrip("0"),
+        file_name=f"{file_name}-{clock(now, '%Y-%m-%d')}",
         **values,
     )
+
+
+def _caution(view: JobView) -> str:
+    """Why its figures are not those of a whole run."""
+    if not view.partial or view.job.kind == Kind.IMPORTED:
+        return ""
+    status = view.status.replace("_", " ")
+    if view.job.state == State.DONE:
+        what = "only the part that ran" if view.actual else "predictions, and were never met"
+        return f"This job did not finish ({status}). Its figures are {what}."
+    if view.actual:
+        return f"This job is still {status}. Its figures are partial, and will change."
+    return f"This job has not started ({status}). Its figures are predictions."
 
 
 def of_job(account: Account) -> str:
     view, job, headlines = account.view, account.view.job, []
     for figure in reversed(figures(view)):
-        predicted = shown(figure.predicted, figure.as_text)
+        predicted = bound(job.estimate) + shown(figure.predicted, figure.as_text)
         if not view.actual:
             headlines.append(Headline(figure.label, predicted, "predicted"))
             continue
         remark = "" if figure.predicted is None else f"predicted {predicted}"
         label = figure.label + " (partial)" * view.partial
+        remark += " for the whole run" * bool(remark and view.partial)
         headlines.append(Headline(label, shown(figure.actual, figure.as_text), remark))
     if account.saving:
-        label = "CO2 saved" if view.actual else "Predicted saving"
-        headlines += _saving(view.saved_co2_g, view.run_now_co2_g, label)
+        headlines += _saving("CO2 saved" if view.actual else "Predicted saving", [view])
     day = clock(moment_of(job), "%d %b %Y").lstrip("0")
     site = job.site != "local" and job.site
-    about = (f"Job {job.id}", view.status, job.spec.project, site, job.source.region_name, day)
+    point = job.sweep_id and f"sweep {job.sweep_id}: {params_text(job)}"
+    place = job.source.region_name
+    about = (f"Job {job.id}", view.status, point, job.spec.project, site, place, day)
     return _page(
         _JOB_ORDER,
         one_job.sections(account),
         job_charts.charts(account),
+        time.time(),
+        f"job {job.id} {job.name}",
         title=job.name,
         about=list(filter(None, about)),
+        caution=_caution(view),
+        source=_source([view], [sources.grid_line(job.source)]),
         headlines=headlines,
+        listing=None,
     )
+
+
+def _source(views: Sequence[JobView], grids: list[str]) -> str:
+    """For a chart that is shown without its page."""
+    facts = {"Energy": many_jobs.methods_line(views), "Grid": "; ".join(grids)}
+    return " ".join(f"{label}: {text}." for label, text in facts.items() if text)
+
+
+def _total_co2(book: Summary) -> Headline:
+    grams = book.totals["co2_g"]
+    priced = sum(bool(view.actual and view.actual.co2_g is not None) for view in book.ran)
+    remark = rates.equivalents_text(grams).partition(", or")[0] if grams else ""
+    if not summary.adds_up(book.views):
+        remark = "marginal and average figures do not add up"
+    elif priced < len(book.ran):
+        remark = f"known for only {priced:,} of {counted(len(book.ran), 'run')}"
+    return Headline("Total CO2", shown(grams, units.mass), remark)
 
 
 def of_many(book: Summary, now: float) -> str:
     total = book.totals
-    by_car = rates.equivalents_text(total["co2_g"]).partition(", or")[0] if total["co2_g"] else ""
     gpus = f"{units.number(total['gpu_hours'])} GPU-hours" if total["gpu_hours"] else ""
+    partial = sum(view.partial for view in book.ran)
+    runs = f"in {counted(total['runs'], 'run')}" + f", {partial:,} of them partial" * bool(partial)
     headlines = [
-        Headline("CO2", shown(total["co2_g"], units.mass), by_car),
-        Headline(
-            "Energy",
-            shown(total["energy_kwh"], units.energy),
-            f"in {counted(total['runs'], 'run')}",
-        ),
+        _total_co2(book),
+        Headline("Energy", shown(total["energy_kwh"], units.energy), runs),
         Headline("Run time", shown(total["duration_s"], units.duration), gpus),
-        *_saving(total["saved_co2_g"], total["run_now_co2_g"], "CO2 saved"),
     ]
-    projects = {view.job.spec.project for view in book.views}
-    project = projects.pop() if len(projects) == 1 else None
+    if summary.adds_up(book.views):
+        headlines += _saving("CO2 saved", book.ran, many_jobs.saving_cover(book))
+    jobs = [view.job for view in book.views]
+    projects = {job.spec.project for job in jobs}
+    title = (projects.pop() if len(projects) == 1 else None) or "Energy and CO2"
+    sections = many_jobs.sections(book, _LISTED)
+    if sweeps.is_one(book.views):
+        title = f"Sweep {jobs[0].sweep_id}: {sweeps.name_of(jobs)}"
+        sections.append(many_jobs.largest(book, _LISTED))
+    about = [counted(len(jobs), "job"), many_jobs.period(book), book.scope and f"only {book.scope}"]
+    is_over = all(view.job.state == State.DONE for view in book.ran)
     return _page(
         _MANY_ORDER,
-        many_jobs.sections(book, _LISTED),
+        sections,
         queue_charts.charts(book, now),
-        title=project or "Energy and CO2",
-        about=[counted(len(book.views), "job"), many_jobs.period(book)],
+        now,
+        f"{title} {book.scope}",
+        title=title,
+        about=list(filter(None, about)),
+        caution="" if is_over else "Some jobs are still running, so these totals will grow.",
+        source=_source(book.ran, many_jobs.grid_lines(book.ran)),
         headlines=headlines,
+        listing=job_list.listing(book),
     )

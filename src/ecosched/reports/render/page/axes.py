@@ -1,4 +1,4 @@
-"""Charts as plain data for page.js: times as the report's clock shows them, and few digits."""
+"""Charts as plain data for charts.js: times as the report's clock shows them, and few digits."""
 
 from collections.abc import Sequence
 from datetime import datetime

@@ -6,10 +6,12 @@ from itertools import groupby
 from ecosched.data.series import Series
 from ecosched.formats import units
 from ecosched.reports.figures.account import Account
-from ecosched.reports.figures.view import figures
+from ecosched.reports.figures.view import JobView, figures
 from ecosched.reports.render.page.axes import MOST_POINTS, Chart, Clock, short
 from ecosched.reports.sections import one_job, sites, sources
+from ecosched.reports.sections.wording import bound, percent
 from ecosched.scheduler.accounting.samples import Span
+from ecosched.scheduler.accounting.spans import whole, worked
 from ecosched.scheduler.jobs.job import Kind, State
 
 _POWER_POINTS = 400
@@ -18,31 +20,34 @@ _MARGIN = 0.15
 
 
 def _window(
-    name: str, grams: float | None, spans: Sequence[Span], series: Series, clock: Clock
+    name: str, grams: str | None, spans: Sequence[Span], series: Series, clock: Clock
 ) -> Chart:
     longest = max(spans, key=lambda span: span[1] - span[0])
     middle = (longest[0] + longest[1]) / 2
     return {
-        "name": name if grams is None else f"{name}: {units.mass(grams)}",
+        "name": name if grams is None else f"{name}: {grams}",
         "pieces": [clock.steps(series, *span, 2 * MOST_POINTS // len(spans)) for span in spans],
         "mark": [clock(middle), short(series.mean(middle, middle))],
     }
 
 
+def _partly(view: JobView) -> str:
+    return " (partial)" * bool(view.actual and view.partial)
+
+
 def _grid(account: Account) -> Chart | None:
     view, job = account.view, account.view.job
-    if view.actual:
-        spans, length_s, grams = (
-            account.record.working_spans(),
-            view.actual.duration_s,
-            view.actual.co2_g,
-        )
+    title, name = "When it will run", "As planned"
+    if view.actual and view.folder:
+        spans = account.record.working_spans() or worked(job, view.actual, view.folder) or []
+        length_s, grams = view.actual.duration_s, view.actual.co2_g
+        title, name = "When it ran", "The run" + _partly(view)
+        if not spans:
+            spans, name = [whole(view.actual)], f"{name}, with pauses at unknown times"
     elif job.plan and job.estimate and job.expected and job.state != State.DONE:
         spans, length_s, grams = job.plan.segments, job.estimate.duration_s, job.expected.co2_g
     else:
         return None
-    if view.actual and not spans and view.folder:  # its samples were removed
-        spans = [(view.actual.started_at, view.actual.started_at + length_s + view.actual.paused_s)]
     if not spans:
         return None
     start, end = min(job.queued_at, spans[0][0]), max(spans[-1][1], job.queued_at + length_s)
@@ -55,23 +60,28 @@ def _grid(account: Account) -> Chart | None:
         return None
     start, end = min(start, max(wide[0], series.start)), max(end, min(wide[1], series.end))
     clock = Clock(start)
+
+    def mass(value: float | None) -> str | None:
+        words = "" if view.actual else bound(job.estimate)
+        return None if value is None else words + units.mass(value)
+
     chart = {
         "kind": "grid",
         "section": "grid",
-        "title": "When it ran" if view.actual else "When it will run",
+        "title": title,
         "caption": f"{sources.grid_line(job.source)}.",
         "zone": clock.zone,
         "curve": clock.steps(series, start, end),
-        "run": _window("The run" if view.actual else "As planned", grams, spans, series, clock),
+        "run": _window(name, mass(grams), spans, series, clock),
     }
     if job.kind not in (Kind.FOREGROUND, Kind.TRACKED):
         at_once = [(job.queued_at, job.queued_at + length_s)]
-        name = f"Started at once{sites.baseline(job)}"
+        name = f"Started at once{sites.baseline(job)}{_partly(view)}"
         usual = (
             series if (first := job.on_first_site()) is job else account.series(*at_once[0], first)
         )
         if usual:
-            chart["atOnce"] = _window(name, view.run_now_co2_g, at_once, usual, clock)
+            chart["atOnce"] = _window(name, mass(view.run_now_co2_g), at_once, usual, clock)
     forecast = account.forecast if view.actual and job.source.kind == "live" else None
     if forecast and max(start, forecast.start) < min(end, forecast.end):
         chart["forecast"] = clock.steps(
@@ -105,7 +115,7 @@ def _power(account: Account) -> Chart | None:
         "kind": "power",
         "section": "components",
         "title": "Power over time",
-        "caption": f"Power over time, at PUE {account.view.job.pue:g}.",
+        "caption": f"Power over time{_partly(account.view)}, at PUE {account.view.job.pue:g}.",
         "zone": clock.zone,
         "names": [name.upper() for name in names],
         "rows": [*rows, [clock(end), *rows[-1][1:]]],
@@ -113,16 +123,19 @@ def _power(account: Account) -> Chart | None:
 
 
 def _against(account: Account) -> Chart | None:
+    """Only a whole run has an error."""
+    view = account.view
     rows = [
         {
             "label": figure.label,
-            "actual": short(100 * figure.actual / figure.predicted),
-            "range": figure.bounds
-            and [short(100 * end / figure.predicted) for end in figure.bounds],
-            "text": figure.as_text(figure.actual),
+            "error": short(figure.error_pct),
+            "range": None
+            if bound(view.job.estimate) or not figure.bounds
+            else [short(100 * (end / figure.actual - 1)) for end in figure.bounds],
+            "text": percent(figure.error_pct),
         }
-        for figure in figures(account.view)
-        if figure.predicted and figure.actual is not None
+        for figure in (figures(view) if view.error_pct() else ())
+        if figure.actual and figure.error_pct is not None
     ]
     if not rows:
         return None
