@@ -11,7 +11,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from ecosched.tracker import estimate_run
-from ecosched.tracker.progress.hook_folder import HookProgress
+from ecosched.tracker.hook.levels import Level, Look
+from ecosched.tracker.progress.nest import Nest
 from ecosched.tracker.progress.pilot import StopRule, extrapolate
 
 Epochs = list[tuple[float, float]]
@@ -63,23 +64,14 @@ def accuracy(runs: dict[str, Epochs], origins: dict[str, str]) -> None:
 
 def pilot_of(run: Epochs) -> tuple[float, float]:
     """Its length and its estimate, in seconds. Steps are taken to be even within an epoch."""
-    hook, rule, began_s = HookProgress(None, None), StopRule(None, False, True), 0.0
-    record = {
-        "stage": "",
-        "unit": "epoch",
-        "total": len(run),
-        "source": "",
-        "ranks": 1,
-        "doubt": "",
-    }
+    nest, rule, began_s = Nest(), StopRule(None, False, True), 0.0
     for epoch, (seconds, _) in enumerate(run):
         steps = math.ceil(seconds / STEP_S)
-        for step in range(1, steps + 1):
-            now_s, done = began_s + seconds * step / steps, epoch + step / steps
-            hook.feed(
-                1, record | {"done": done, "steps": done, "steps_per_epoch": steps}, now_s, {1}
-            )
-            progress = hook.progress(None)
+        for step in range(steps):
+            now_s = began_s + seconds * step / steps
+            levels = [Level("", "", "epoch", epoch, len(run)), Level("", "", "step", step, steps)]
+            nest.add(Look(levels), now_s)
+            progress = nest.progress()
             if now_s >= rule.target_s(progress, now_s):
                 return now_s, extrapolate(progress, [(0, 0), (now_s, 0)]).duration_s
         began_s += seconds

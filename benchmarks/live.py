@@ -1,92 +1,173 @@
-"""Pilots' estimates of live CPU trainings, beside Carbontracker's rule on the same runs.
+"""Pilots' estimates of live CPU trainings, beside Carbontracker's rule and the machine's own drift.
 
-    python benchmarks/live.py ENVIRONMENT [NAME...]
+    python benchmarks/live.py ENVIRONMENT [--repeats N] [NAME...]
 
 ENVIRONMENT is a virtual environment with tests/frameworks.txt and pykeen. Each training is
-submitted unmodified, with no hint of its length. Carbontracker's rule is the first epoch's energy
-times the epochs; it is applied to the full run's own record, with start-up left out of that epoch
-as its `epoch_start` would leave it. Use a quiet machine.
+submitted unmodified, with no hint of its length, and run bare before each submission.
+Carbontracker's rule is the first epoch's energy times the epochs. It is given the pilot's own
+first epoch, and the start-up as the pilot measured it. About 20 minutes on two quiet cores.
 """
 
+import argparse
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
+from ecosched.tracker.progress.hook_folder import HookFolder
 from ecosched.tracker.progress.reader import interpolate
 from ecosched.tracker.run.folder import RunDir
 
 HERE = Path(__file__).resolve().parent
-TWO_RANKS = ["torchrun", "--standalone", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+TWO_RANKS = "torchrun --standalone --nproc-per-node=2 --local-addr=127.0.0.1"
+# Each command's {} is its epochs, chosen for a run of under half a minute.
 TRAININGS = {
-    "plain": [HERE / "trainings/plain.py", 70],
-    "lightning": [HERE / "trainings/with_lightning.py", 60],
-    "trainer": [HERE / "trainings/with_trainer.py", 30],
-    "torchrun": [*TWO_RANKS, HERE.parent / "examples/sharded.py", "--epochs=16"],
-    "pykeen": ["pykeen", "train", "distmult", "--dataset=kinships", "--number-epochs=700"],
+    "plain": ("Plain PyTorch", f"python {HERE}/trainings/plain.py {{}}", 20),
+    "lightning": ("Lightning", f"python {HERE}/trainings/with_lightning.py {{}}", 16),
+    "trainer": ("The Trainer, on MiniLM", f"python {HERE}/trainings/with_trainer.py {{}}", 10),
+    "torchrun": (
+        "FSDP on two ranks",
+        f"{TWO_RANKS} {HERE.parent}/examples/sharded.py --width=16 --epochs={{}}",
+        6,
+    ),
+    "pykeen": (
+        "PyKEEN's command",
+        "pykeen train distmult --dataset=kinships --number-epochs={}",
+        50,
+    ),
 }
 
 
-def carbontracker_kwh(run: RunDir) -> float:
-    joules_at = [(sample.time, sample.energy_j) for sample in run.samples()]
-    lines = [x for path in run.hook_folder.glob("*.marks") for x in path.read_text().splitlines()]
-    marks = [mark for mark in map(json.loads, lines) if mark.get("unit") == "epoch"]
-    time_at = [(mark["done"], mark["time"]) for mark in marks]
-    # From the first step to the same point an epoch later.
-    began, ended = (interpolate(time_at, time_at[0][0] + epochs) for epochs in (0, 1))
-    first_j = interpolate(joules_at, ended) - interpolate(joules_at, began)
-    return first_j * marks[-1]["total"] / 3.6e6
+@dataclass(frozen=True)
+class Trial:
+    bare_s: float
+    pilot_s: float
+    run_s: float
+    time_error_pct: float
+    energy_error_pct: float
+    range_held: bool
+    rule_error_pct: float | None  # None if the pilot saw no whole epoch
 
 
-def measure(command: list[object], environment: Path) -> tuple[dict, float]:
+def carbontracker_kwh(pilot: RunDir, epochs: int) -> float | None:
+    began: dict[float, float] = {}
+    records = sorted((r for _, r in HookFolder(pilot.hook_folder).new_records(set())), key=_time)
+    for record in records:
+        for level in record["looks"][0]["levels"] if record["looks"] else ():
+            if level.get("noun") == "epoch" and "turns" in level:
+                began.setdefault(level["turns"], record["time"])
+    if len(began) < 2:
+        return None
+    (first, first_at), (second, second_at) = sorted(began.items())[:2]
+    joules_at = [(sample.time, sample.energy_j) for sample in pilot.samples()]
+    start_up_j, after_j = (interpolate(joules_at, at) for at in (first_at, second_at))
+    return (start_up_j + (after_j - start_up_j) / (second - first) * epochs) / 3.6e6
+
+
+def _time(record: dict) -> float:
+    return record["time"]
+
+
+def run(command: list[str], scratch: str, environment: Path) -> str:
+    project = tempfile.mkdtemp(dir=scratch)
+    variables = {
+        "ECOSCHED_HOME": f"{scratch}/state",
+        "ECOSCHED_OFFLINE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYSTOW_HOME": project,
+        "PATH": f"{environment / 'bin'}:{os.environ['PATH']}",
+    }
+    ran = subprocess.run(
+        command, cwd=project, env=os.environ | variables, capture_output=True, text=True
+    )
+    if ran.returncode:
+        sys.exit(ran.stderr[-3000:])
+    return ran.stdout
+
+
+def trial(command: list[str], epochs: int, environment: Path) -> Trial:
     with tempfile.TemporaryDirectory() as scratch:
-        state, project = Path(scratch, "state"), Path(scratch, "project")
-        project.mkdir()
-        variables = {
-            "ECOSCHED_HOME": str(state),
-            "ECOSCHED_OFFLINE": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
-        variables |= {"PYSTOW_HOME": str(project), "PYTHONDONTWRITEBYTECODE": "1"}
-        variables["PATH"] = f"{environment / 'bin'}:{os.environ['PATH']}"
+        began_s = time.monotonic()
+        run(command, scratch, environment)
+        bare_s = time.monotonic() - began_s
         submit = [sys.executable, "-m", "ecosched", "submit", "--now", "--wait", "--json"]
-        result = subprocess.run(
-            [*submit, "--intensity=400", *map(str, command)],
-            cwd=project,
-            env=os.environ | variables,
-            capture_output=True,
-            text=True,
+        job = json.loads(run([*submit, "--intensity=400", *command], scratch, environment))
+        rule_kwh = carbontracker_kwh(
+            RunDir(next(Path(scratch).glob("state/jobs/*/pilot-1"))), epochs
         )
-        if result.returncode:
-            sys.exit(result.stderr[-3000:])
-        return json.loads(result.stdout), carbontracker_kwh(
-            RunDir(next(state.glob("jobs/*/run-1")))
-        )
+    actual, errors = job["actual"], job["error_pct"]
+    low_kwh, high_kwh = job["predicted"]["energy_range_kwh"]
+    return Trial(
+        bare_s,
+        job["pilot"]["duration_s"],
+        actual["duration_s"],
+        errors["duration"],
+        errors["energy"],
+        low_kwh <= actual["energy_kwh"] <= high_kwh,
+        rule_kwh and 100 * (rule_kwh / actual["energy_kwh"] - 1),
+    )
 
 
-def main(environment: Path, names: list[str]) -> None:
-    print("training   pilot s  run s  time error  energy error  in range  Carbontracker's rule")
-    ours, theirs = [], []
-    for name in names or TRAININGS:
-        job, rule_kwh = measure(TRAININGS[name], environment.absolute())
-        actual, errors = job["actual"], job["error_pct"]
-        low_kwh, high_kwh = job["predicted"]["energy_range_kwh"]
-        ours.append(errors["energy"])
-        theirs.append(100 * (rule_kwh / actual["energy_kwh"] - 1))
-        print(
-            f"{name:9}  {job['pilot']['duration_s']:7.0f}  {actual['duration_s']:5.0f}  "
-            f"{errors['duration']:+9.1f}%  {ours[-1]:+11.1f}%  "
-            f"{low_kwh <= actual['energy_kwh'] <= high_kwh!s:>8}  {theirs[-1]:+19.1f}%",
-            flush=True,
-        )
-    medians = (statistics.median(map(abs, errors)) for errors in (ours, theirs))
-    print("Median energy error: {:.1f}%, against {:.1f}%".format(*medians))
+def percents(values: list[float | None]) -> str:
+    return ", ".join("-" if value is None else f"{value:+.1f}%" for value in values)
+
+
+def row(label: str, trials: list[Trial]) -> str:
+    cells = (
+        label,
+        ", ".join(f"{each.bare_s:.1f}" for each in trials) + " s",
+        f"{statistics.median(each.pilot_s for each in trials):.0f} s",
+        f"{statistics.median(each.run_s for each in trials):.0f} s",
+        percents([each.energy_error_pct for each in trials]),
+        f"{sum(each.range_held for each in trials)} of {len(trials)}",
+        percents([each.rule_error_pct for each in trials]),
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def summary(trials: list[Trial]) -> None:
+    errors = {
+        "The pilot's energy": [each.energy_error_pct for each in trials],
+        "The pilot's duration": [each.time_error_pct for each in trials],
+        "Carbontracker's rule": [e for each in trials if (e := each.rule_error_pct) is not None],
+        "The bare run's duration, as an estimate": [
+            100 * (each.bare_s / each.run_s - 1) for each in trials
+        ],
+    }
+    print("\n| Estimate | Runs | Median error | Bias (mean signed error) |\n|---|---|---|---|")
+    for name, found in errors.items():
+        if found:
+            median, bias = statistics.median(map(abs, found)), statistics.fmean(found)
+            print(f"| {name} | {len(found)} | {median:.1f}% | {bias:+.1f}% |")
+    held = sum(each.range_held for each in trials)
+    print(f"\nThe range held in {held} of {len(trials)} runs ({held / len(trials):.0%}).")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("environment", type=Path)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--repeats", type=int, default=3)
+    given, every = parser.parse_intermixed_args(), []
+    environment = given.environment.absolute()
+    print("| Training | Bare runs | Pilot | Run | Energy error | In range | Carbontracker's rule |")
+    print("|---|---|---|---|---|---|---|")
+    for name in given.names or TRAININGS:
+        label, command, epochs = TRAININGS[name]
+        if name == "trainer":  # its download must not be timed
+            with tempfile.TemporaryDirectory() as scratch:
+                run(command.format(0.1).split(), scratch, environment)
+        words = command.format(epochs).split()
+        trials = [trial(words, epochs, environment) for _ in range(given.repeats)]
+        print(row(label, trials), flush=True)
+        every += trials
+    summary(every)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    main(Path(sys.argv[1]), sys.argv[2:])
+    main()

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 def loaders():
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
-    images, labels = nn.functional.interpolate(images, size=24), torch.tensor(digits.target)
+    images, labels = nn.functional.interpolate(images, size=12), torch.tensor(digits.target)
     return (
         DataLoader(TensorDataset(images[:1400], labels[:1400]), batch_size=32, shuffle=True),
         DataLoader(TensorDataset(images[1400:], labels[1400:]), batch_size=64),

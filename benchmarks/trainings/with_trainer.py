@@ -17,10 +17,10 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 lines = [line for text in topics.values() for line in text.splitlines() if len(line) > 30][::8]
-rows = [{**tokenizer(line.strip()), "labels": int(line.startswith(" "))} for line in lines[:640]]
+rows = [{**tokenizer(line.strip()), "labels": int(line.startswith(" "))} for line in lines[:80]]
 settings = TrainingArguments(
     "tuned",
-    num_train_epochs=int(sys.argv[1]),
+    num_train_epochs=float(sys.argv[1]),
     per_device_train_batch_size=16,
     eval_strategy="epoch",
     save_strategy="epoch",
@@ -30,5 +30,5 @@ settings = TrainingArguments(
 )
 model = AutoModelForSequenceClassification.from_pretrained(MODEL)
 Trainer(
-    model, settings, train_dataset=rows[:512], eval_dataset=rows[512:], processing_class=tokenizer
+    model, settings, train_dataset=rows[:64], eval_dataset=rows[64:], processing_class=tokenizer
 ).train()

@@ -10,7 +10,9 @@ import psutil
 import pytest
 from support.user import ROOT, eventually, moment, skip_outside_ci
 
+from ecosched.tracker.progress.family import look_from
 from ecosched.tracker.progress.hook_folder import HookFolder
+from ecosched.tracker.progress.nest import Nest
 from ecosched.tracker.run.folder import RunDir
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
@@ -149,18 +151,23 @@ TRAININGS = {
         {"fit(epochs=3)": ("epoch", 3, 30), "for e in range(2): fit(epochs=1)": ("epoch", 2, 20)},
     ),
 }
-# Each training runs in a forked process, with a report at every step.
+# Each training runs in a forked process, with a look at every step.
 EACH_STEP = """
-import runpy, sys
-reporter = sys.modules["_ecosched_hook.frameworks"].reporter
-reporter.gap_s = lambda now: 0
-type(reporter).due_at = property(lambda self: 0, lambda self, value: None)
-for name in map(str, sys.argv[1:]):  # opaque, or it would count as a sweep
+import json, runpy, sys
+from _ecosched_hook.looker import StackReader, as_record, reporter
+def step(locate=None):
+    reporter.steps += 1
+    look = reader.look(sys._getframe(), locate and locate(), reporter.steps)
+    print(json.dumps(as_record(look)), file=looks, flush=True)
+def _bootstrap():  # the bottom of the stack, as in a worker
+    runpy.run_path(name, globals())
+reporter.step = step
+for name in sys.argv[1:]:
     if pid := os.fork():
         assert os.waitpid(pid, 0)[1] == 0, name
-        open("pids", "a").write(f"{pid} ")
     else:
-        runpy.run_path(name, globals())
+        reader, looks = StackReader(), open(name + ".looks", "w")
+        _bootstrap()
         os._exit(0)
 """
 
@@ -170,18 +177,31 @@ def test_the_hook_counts_silent_trainings_from_first_step_to_last(researcher, li
     preamble, trainings = TRAININGS[library]
     files = [researcher.write(f"t{n}.py", source) for n, source in enumerate(trainings)]
     driver = researcher.write("site-packages/driver.py", SETUP + preamble + EACH_STEP)
-    folder = HookFolder(researcher.root / "hook")
-    environment = folder.install(researcher.env)
+    environment = HookFolder(researcher.root / "hook").install(researcher.env)
     subprocess.run(
         [TORCH_BIN / "python", driver, *files], env=environment, cwd=researcher.project, check=True
     )
-    records = [(pid, r) for pid, r in folder.new_records(set()) if "steps" in r]
-    pids = map(int, (researcher.project / "pids").read_text().split())
-    for pid, (source, (unit, total, steps)) in zip(pids, trainings.items(), strict=True):
-        seen = [record for whose, record in records if whose == pid]
-        assert {(r["unit"], r["total"], r["doubt"]) for r in seen} == {(unit, total, "")}, source
-        even = [total * n / steps for n in range(1, steps + 1)]
-        assert [record["done"] for record in seen] == pytest.approx(even), source
+    for file, (source, (unit, total, steps)) in zip(files, trainings.items(), strict=True):
+        nest, lines = Nest(), file.with_suffix(".py.looks").read_text().splitlines()
+        for count, line in enumerate(lines, 1):
+            nest.add(look_from(json.loads(line)), count, count)
+        seen = nest.progress(succeeded=True)
+        assert (seen.unit, seen.done, seen.total) == (unit, total, total), source
+        assert (seen.doubt, len(lines)) == ("", steps), source
+
+
+def test_the_totals_of_other_libraries_are_read_from_their_stacks(researcher):
+    source = """
+        import numpy as np
+        from sklearn.ensemble import RandomForestClassifier
+        from sklearn.model_selection import GridSearchCV
+        X = np.random.rand(3000, 20)
+        GridSearchCV(RandomForestClassifier(90), {"random_state": range(60)}).fit(X, X[:, 0] > 0.5)
+    """
+    researcher.write("search.py", source)
+    predicted = researcher.json("estimate", "--pilot-time=25s", "search.py")["predicted"]
+    assert "300 fits" in predicted["basis"] or "of 300 steps" in predicted["basis"]
+    assert not predicted["at_least"]
 
 
 def test_the_hook_changes_no_result_and_breaks_no_compiled_step(researcher):

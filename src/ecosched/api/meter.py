@@ -215,12 +215,8 @@ class Meter:
 
     def _tell_outer_job(self) -> None:
         """Under `ecosched submit`, the block's epochs serve the pilot as progress."""
-        folder, total = os.environ.get(hook_folder.VARIABLE), self._tally.job.spec.epochs
-        if folder and total:
-            bar = f"Epochs: 0%| | {self._tally.epochs_ended}/{total} []"
-            marks = Path(folder, f"{os.getpid()}.marks")
-            with suppress(OSError), open(marks, "a", opener=atomic.private_opener) as file:
-                file.write(json.dumps({"time": time.time(), "text": bar}) + "\n")
+        if total := self._tally.job.spec.epochs:
+            hook_folder.report_epochs(self._tally.epochs_ended, total)
 
     def stop(self, ending: Ending, failure: str | None) -> dict[str, Any]:
         reply = self.read()

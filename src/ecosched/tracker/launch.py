@@ -11,12 +11,14 @@ from pathlib import Path
 
 from ecosched.errors import InputError
 from ecosched.system import atomic
+from ecosched.tracker import notebooks
 from ecosched.tracker.inheritance import Inheritance
 from ecosched.tracker.progress.hook_folder import without_hook
 from ecosched.tracker.records import from_stored
 
 _INTERPRETERS = {
     ".py": ("python3", "python"),
+    ".ipynb": ("python3", "python"),
     ".sh": ("bash", "sh"),
     ".r": ("Rscript",),
     ".jl": ("julia",),
@@ -103,6 +105,8 @@ class Surroundings:
             return [program, *rest]
         if not os.path.isfile(path):
             raise self.not_found(first)
+        if first.endswith(".ipynb") and (runner := notebooks.command(command, self._which)):
+            return runner
         shebang, executable = shebang_of(path), os.access(path, os.X_OK)
         if interpreters and not (shebang and executable and "/" in first):
             if not (program := self._which(*interpreters)):

@@ -1,5 +1,7 @@
 """Estimates from history and from FLOPs, progress during a run, and budgets."""
 
+import json
+import subprocess
 import time
 from dataclasses import replace
 
@@ -34,33 +36,50 @@ def test_a_job_that_ran_before_is_estimated_from_that_run(user):
 
 
 @pytest.mark.parametrize(
-    ("changed", "when", "still_counts"),
+    ("change", "when", "still_counts"),
     [
-        ("notes.md", "after", True),
-        ("out/config.yaml", "during", True),
-        ("train.py", "during", False),
-        ("models/net.py", "after", False),
-        ("conf/model.yaml", "after", False),
-        ("corpus/new.txt", "after", False),  # named in the script
-        ("../images/new.png", "after", False),  # named in the arguments
+        ("echo x > notes.md", "after", True),
+        ("mkdir other; echo x > other/results.csv", "after", True),
+        ("mkdir out; echo x > out/config.yaml", "during", True),
+        ("echo x >> train.py", "during", False),
+        ("echo x >> .env", "during", False),
+        ("echo x > ckpt.pt", "during", False),  # the script asks whether it exists
+        ("echo x >> models/net.py", "after", False),
+        ("echo x >> conf/model.yaml", "after", False),
+        ("echo x >> .env", "after", False),
+        ("echo x >> params.json", "after", False),
+        ("rm conf/model.yaml; echo x > conf/notes.md", "after", False),
+        ("ln -sfn ../big data", "after", False),
+        ("ln -sfn big ../current", "after", False),  # named in the arguments
+        ("echo x > corpus/new.txt", "after", False),  # named in the script
+        ("echo x > ../images/new.png", "after", False),
+        ("echo x >> ../far/rows.csv", "after", False),  # named in a module
     ],
 )
-def test_which_changes_end_a_history(user, changed, when, still_counts):
-    script = user.write("train.py", "read('corpus')")
-    for name in ("models/net.py", "conf/model.yaml", "corpus/a.txt", "../images/a.png"):
+def test_which_changes_end_a_history(user, change, when, still_counts):
+    script = user.write("train.py", "read('corpus'); exists('ckpt.pt')")
+    inputs = (
+        "conf/model.yaml corpus/a.txt .env params.json ../images/a.png ../big/a ../far/rows.csv"
+    )
+    for name in inputs.split():
         user.write(name, "")
-    launch = Launch(["/bin/sh", "train.py", "../images"], str(user.project), {}, str(script))
+    user.write("models/net.py", f"ROWS = '{user.root}/far/rows.csv'")
+    (user.project / "data").symlink_to("../images")
+    (user.root / "current").symlink_to("images")
+    launch = Launch(["/bin/sh", "train.py", "../current"], str(user.project), {}, str(script))
+    history.keep_listing(launch, str(user.state), user.home)
+    listing = json.loads((user.home / "listing.json").read_text())
     moments = []
     for phase in ("during", "after"):
         time.sleep(0.07)
         moments.append(time.time())
         time.sleep(0.07)
         if phase == when:
-            user.write(changed, "new")
+            subprocess.run(change, shell=True, cwd=user.project, check=True)
     actual = Usage(moments[0], 1, 1, 1, {}, 1, 1)
     ran = Job(spec=JobSpec(), state="done", source=None, actual=actual)
     ran = replace(ran, started_at=moments[0], finished_at=moments[1])
-    assert history.still_valid([ran], launch, str(user.state)) == [ran] * still_counts
+    assert history.still_valid([ran], [listing], launch, str(user.state)) == [ran] * still_counts
 
 
 def test_the_estimate_improves_during_the_run(user):

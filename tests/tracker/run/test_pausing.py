@@ -18,7 +18,6 @@ from ecosched.tracker.run.folder import RunDir
 STEPPING = """
 import os, sys, time, types, tqdm
 from _ecosched_hook.frameworks import reporter
-from _ecosched_hook.positions import Position
 rank = int(not os.fork())
 sys.modules["torch.distributed"] = types.SimpleNamespace(
     is_available=lambda: 1, is_initialized=lambda: 1,
@@ -27,7 +26,7 @@ sys.modules["torch.distributed"] = types.SimpleNamespace(
 while True:
     time.sleep(0.01 + 0.004 * rank)
     open(f"steps-{rank}", "a").write(".")
-    reporter.step(lambda: Position("", "step", reporter.steps, None, ""))
+    reporter.step()
 """
 
 

@@ -48,11 +48,10 @@ def from_pilot(job: Job, run: RunDir, usage: Usage, finished: bool) -> Estimate:
     progress = status.progress if status else None
     if finished:
         whole, basis = estimate_repeat(energy_j_at[-1:]), "The job ran to its end within the pilot."
-    elif progress and (extrapolated := pilot.extrapolate(progress, energy_j_at)):
-        whole, basis = extrapolated, _basis(progress)
-    else:
+        return _with_power(whole, job, usage, basis)
+    if not (progress and (extrapolated := pilot.extrapolate(progress, energy_j_at))):
         raise _no_estimate(usage, progress)
-    return _with_power(whole, job, usage, basis)
+    return _bounded(_with_power(extrapolated, job, usage, _basis(progress)), progress, usage)
 
 
 def from_history(job: Job, earlier: Sequence[Job]) -> Estimate:
@@ -109,18 +108,43 @@ def _with_power(whole: RunEstimate, job: Job, usage: Usage, basis: str) -> Estim
 
 def _basis(progress: Progress) -> str:
     ranks = f" on {progress.ranks} ranks" if progress.ranks > 1 else ""
-    text = f"Estimated from {progress.describe()}{ranks}, by {progress.source}."
-    if progress.doubt:
-        return f"{text} {progress.doubt}"
-    if progress.may_repeat and progress.unit == "step":
-        return (
-            f"{text} This takes that counter for the whole job; if it is one epoch, give --epochs."
-        )
-    if progress.may_repeat:
+    seen = replace(progress, doubt="", at_most=False).describe()
+    text = f"Estimated from {seen}{ranks}, by {progress.source}"
+    is_news = progress.loops and not seen.endswith(f"of {progress.loops}")
+    text += f": {progress.loops}." if is_news else "."
+    if progress.later_s >= 1:
+        text += f" It then sleeps for {units.duration(progress.later_s)}."
+    if progress.at_most:
+        text += " That is a cap, and it may stop early."
+    if progress.lost_hook:
+        text += f" Note that {progress.lost_hook}."
+    if progress.may_repeat and progress.unit == "epoch":
         return f"{text} This takes the job's counter for one epoch; if it is all, give --steps."
-    if progress.within_epoch:
+    if progress.within_epoch and progress.unit == "epoch" and progress.done < 2:
         return f"{text} Work between epochs, such as validation, may not have been seen."
     return text
+
+
+def _bounded(estimate: Estimate, progress: Progress, pilots: Usage) -> Estimate:
+    slowing = "each turn of its loop took longer than the one before"
+    if doubt := progress.doubt or slowing * pilot.is_slowing(progress):
+        option = "--epochs N" if progress.unit == "epoch" else "--steps N"
+        total = f"its total with {option}, or " * (doubt != slowing and "differ in" not in doubt)
+        warning = (
+            f"The estimate is a lower bound: {doubt}. So the job starts as soon as it can, and "
+            f"its deadline cannot be promised. To settle it, give {total}its whole time with "
+            "--duration."
+        )
+        return replace(estimate, at_least=True, warning=warning)
+    if not progress.at_most:
+        return estimate
+    (_, longest_s), (_, most_kwh) = estimate.duration_range_s, estimate.energy_range_kwh
+    return replace(
+        estimate,
+        at_most=True,
+        duration_range_s=(min(pilots.duration_s, estimate.duration_s), longest_s),
+        energy_range_kwh=(min(pilots.energy_kwh, estimate.energy_kwh), most_kwh),
+    )
 
 
 def _no_estimate(usage: Usage, progress: Progress | None) -> InputError:
@@ -130,14 +154,15 @@ def _no_estimate(usage: Usage, progress: Progress | None) -> InputError:
         f"({units.number(watts)} W)"
     )
     unit_s = pilot.seconds_per_unit(progress) if progress else None
+    lost = f" Note that {progress.lost_hook}." if progress and progress.lost_hook else ""
     if progress and unit_s and not progress.total:
         return InputError(
             f"The pilot found no total, so there is no estimate. {measured}, at "
-            f"{units.duration(unit_s)} per {progress.unit}.",
+            f"{units.duration(unit_s)} per {progress.unit}.{lost}",
             "Give the total with --epochs N (or --steps N), or the whole time with --duration 2h.",
         )
     return InputError(
-        f"The pilot saw too little progress for an estimate. {measured}.",
+        f"The pilot saw too little progress for an estimate. {measured}.{lost}",
         "Give the whole time with --duration 2h. If the job prints its progress, give --epochs N "
         "or --progress PATTERN, and allow a longer pilot with --pilot-time 10m.",
     )

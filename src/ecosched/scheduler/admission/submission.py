@@ -171,6 +171,8 @@ class Admission:
     def _with_files(self, job: Job, launch: Launch, alike: Sequence[Launch]) -> Job:
         folder, state, captured = self._store.folder(job), str(self._store.home.state), job.captured
         runs_here = LOCAL in (job.spec.sites or [LOCAL])
+        if job.kind != Kind.ESTIMATE:
+            history.keep_listing(launch, state, folder.path)
         if job.spec.snapshot:
             from ecosched.tracker.workspace import snapshot
 

@@ -2,6 +2,11 @@
 
 - It uses only the standard library of Python 3.8, and only relative imports: the job's
   environment need not have ecosched.
-- It never changes what the job computes, and never raises into it.
+- It never changes what the job computes, never calls the job's code from its own thread, and
+  never raises into it.
 - It talks to the supervisor through files in the folder that `ECOSCHED_HOOK` names.
+
+`looker` is a thread that reads the `stack` a few times a second. A running loop's iterator is out
+of reach, so `loops` and `iterables` work from `sources` and `values`, and `ahead` reads the code
+that is still to run. `libraries` and `frameworks` know what the stack cannot tell.
 """

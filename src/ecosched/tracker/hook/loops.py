@@ -1,204 +1,340 @@
-"""The loops around the running step: how long each is, and how far it has come.
-
-A running loop's iterator is out of reach, so this reads the loop's source and its variables.
-"""
+"""One running loop: how long it is, how far it has come, and whether it may stop early."""
 
 from __future__ import annotations
 
 import ast
-import linecache
-import os
+import operator
 import re
-from types import FrameType
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, Iterator, NamedTuple
 
-from .values import Scope, called_name, is_loader
+from . import passes, sources, values
+from .iterables import Iterables, Reading, is_endless
+from .levels import Level, stops_early
+from .sources import called_name, last_name, words_of
+from .values import Scope
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_PASS_THROUGH = ("enumerate", "tqdm", "track", "zip", "iter", "progress_bar")
-_STEP_NAME = re.compile("step|iter|update", re.I)
+_NOUNS = {
+    "epoch": r"(?<!per_)epoch|^ep?\b",
+    "trial": "trial",
+    "fold": "fold|split",
+    "seed": "seed",
+    "episode": "episode",
+    "round": r"round\b|rounds|boost",
+    "tree": r"tree|n_estimators",
+    "generation": r"generation|^gen\b",
+    "file": r"file|path|glob|listdir",
+    "step": "step|batch|iter|loader",
+}
+_COUNTS = re.compile(r"step|iter|update|epoch|episode|frame|time|count|\blen\b|\b(t|ep|it)\b", re.I)
+_MEASURES = re.compile(
+    r"reward|score|loss|acc(?!ept)|err|bad|patien|wait|fail|since|best|no_|stale|streak|tol|"
+    r"retr|attempt|tries",
+    re.I,
+)
+_CLOCK = re.compile(r"\b(time|monotonic|perf_counter)\b")
+_ACCIDENT = re.compile(r"nan|finite|\bisinf|interrupt|signal|preempt|kill|shutdown|abort", re.I)
+_CONVERGES = re.compile(r"tol|converge|improve|patience|early|timeout", re.I)
+_WAITS = ("join", "result", "get", "wait", "communicate")
 
 
-class Loop(NamedTuple):
-    place: str
-    turns: int | None  # iterations finished before the present one
-    length: int | None
-    names_epochs: bool
-    kind: str  # loader, phases, counted, or opaque for an iterable that says nothing
-    in_library: bool
-    step_limit: tuple[int, int] | None  # from `if step >= max_steps: break`
+class Exit(NamedTuple):
+    tests: tuple[Any, ...]  # all hold when it is taken; empty in an `except`
+    is_own: bool  # or else it leaves only a loop inside this one
 
 
-class _Source:
+class Counter(NamedTuple):
+    done: float
+    limit: float
+    test: Any
+    per_turn: bool  # it counts this loop's turns, not work inside them
+    noun: str
+
+
+class Facts:
     """What can be told of a loop before it runs."""
 
-    def __init__(self, node: ast.For | ast.While, filename: str) -> None:
-        self.node = node
-        self.place = f"{filename}:{node.lineno}"
-        self.widest = range(0)
-        header = [node.target, node.iter] if isinstance(node, ast.For) else [node.test]
-        words = (getattr(n, "id", getattr(n, "attr", "")) for h in header for n in ast.walk(h))
-        self.names_epochs = any(re.search("epoch", w, re.I) and "per" not in w for w in words)
-        inside = [n for statement in node.body for n in ast.walk(statement)]
-        self.assigned = {n.id for n in inside if isinstance(n, ast.Name) and _is_stored(n)}
-        self.inner_targets = {
-            name for n in inside if isinstance(n, ast.For) for name in _names(n.target)
+    def __init__(self, node: Any) -> None:
+        body = getattr(node, "body", [])
+        self.target = getattr(node, "target", None)
+        header = [node.test] if self.target is None else [self.target, node.iter]
+        self.spoilt = sources.stored_in(*body)
+        self.exits = list(_exits(body, (), True))
+        self.noun = noun_in(words_of(header[0])) or noun_in(words_of(*header))
+        self.is_endless = is_endless(header[-1])
+        inside = list(sources.statements(body))
+        inner_loops = [each.body for each in inside if isinstance(each, sources.LOOPS)]
+        nested = {each for block in inner_loops for each in sources.statements(block)}
+        self.additions: dict[str, list[Any]] = {}
+        self.reset = set(sources.stored_in(*(n.target for n in inside if type(n) is ast.For)))
+        for each in inside:
+            if name := _added_to(each):
+                self.additions.setdefault(name, []).append(each)
+            elif isinstance(each, (ast.Assign, ast.AugAssign)):
+                for target in getattr(each, "targets", None) or [vars(each)["target"]]:
+                    self.reset |= {last_name(target), *sources.stored_in(target)}
+        self.once_a_turn = {
+            name: added[0]
+            for name, added in self.additions.items()
+            if len(added) == 1 and added[0] not in nested and _adds_one(added[0])
         }
-        self.exits = [
-            comparison
-            for n in inside
-            if isinstance(n, ast.If) and isinstance(n.body[-1], (ast.Break, ast.Return))
-            for comparison in _comparisons(n.test, (ast.Gt, ast.GtE, ast.Eq))
+        calls = [vars(each)["value"] for each in inside if isinstance(each, ast.Expr)]
+        methods = [call for call in calls if isinstance(getattr(call, "func", 0), ast.Attribute)]
+        self.bars = [call.func.value for call in methods if call.func.attr == "update"]
+        # A list that grows by one a turn counts the turns, like a variable that does.
+        direct = [each.value for each in body if isinstance(each, ast.Expr)]
+        self.lists = [c.func.value for c in methods if c.func.attr == "append" and c in direct]
+        self.tallies = [
+            each.target
+            for each in body
+            if each in self.once_a_turn.values()
+            if isinstance(each, ast.AugAssign)
         ]
 
 
-def _is_stored(node: ast.Name) -> bool:
-    return isinstance(node.ctx, ast.Store)
+facts_of = lru_cache(maxsize=None)(Facts)
 
 
-def _names(target: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(target) if isinstance(node, ast.Name)}
+def noun_in(words: str) -> str:
+    return next((noun for noun, signs in _NOUNS.items() if re.search(signs, words, re.I)), "")
 
 
-def _comparisons(test: ast.AST, operators: tuple[type, ...]) -> list[ast.Compare]:
-    parts = test.values if isinstance(test, ast.BoolOp) else [test]
-    compares = [part for part in parts if isinstance(part, ast.Compare)]
-    return [part for part in compares if len(part.ops) == 1 and isinstance(part.ops[0], operators)]
+def _added_to(node: Any) -> str:
+    if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add):
+        return last_name(node.target)
+    if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
+        name = last_name(node.targets[0])
+        return name if type(node.value.op) is ast.Add and last_name(node.value.left) == name else ""
+    return ""
 
 
-_trees: dict[str, ast.AST | None] = {}
-_sources: dict[ast.AST, _Source] = {}
-_around: dict[tuple[str, int], list[_Source]] = {}
+def _adds_one(node: Any) -> bool:
+    return getattr(getattr(node.value, "right", node.value), "value", None) == 1
 
 
-def _sources_around(filename: str, line: int) -> list[_Source]:
-    """The loops of one function that hold a line, the outermost first."""
-    if (filename, line) in _around:
-        return _around[filename, line]
-    if filename not in _trees:
-        _trees[filename] = None  # stays so if the source cannot be parsed
-        _trees[filename] = ast.parse("".join(linecache.getlines(filename)))
-    found: list[_Source] = []
-    node = _trees[filename]
-    while node:
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
-            found = []
-        elif isinstance(node, (ast.For, ast.While)) and any(_holds(s, line) for s in node.body):
-            if node not in _sources:
-                _sources[node] = _Source(node, filename)
-            found.append(_sources[node])
-        node = next((child for child in ast.iter_child_nodes(node) if _holds(child, line)), None)
-    _around[filename, line] = found
-    return found
+def _exits(block: list[Any], tests: tuple[Any, ...], is_own: bool) -> Iterator[Exit]:
+    for node in block:
+        prunes = isinstance(node, ast.Raise) and re.search("Prun|Stop", words_of(node))
+        if isinstance(node, ast.Break):
+            yield Exit(tests, is_own)
+        elif isinstance(node, ast.Return) or prunes:
+            yield Exit(tests, True)
+        elif isinstance(node, ast.If):
+            yield from _exits(node.body, (*tests, node.test), is_own)
+            yield from _exits(node.orelse, (*tests, ast.UnaryOp(ast.Not(), node.test)), is_own)
+        elif not isinstance(node, sources.FUNCTIONS):
+            accidents = [h.body for h in getattr(node, "handlers", ()) if not _is_stop(h.type)]
+            for inner in sources.blocks_of(node):
+                if inner not in accidents:
+                    yield from _exits(inner, tests, is_own and not isinstance(node, sources.LOOPS))
 
 
-def _holds(node: Any, line: int) -> bool:
-    if type(node).__name__ == "match_case":  # it has no lines of its own
-        return any(_holds(child, line) for child in node.body)
-    return bool(getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0))
+def _is_stop(caught: Any) -> bool:
+    return bool(caught and re.search("Early|Prun", words_of(caught)))
 
 
-def _read_for(source: _Source, node: ast.For, scope: Scope) -> tuple[Any, ...]:
-    iterable, target, counter, first = node.iter, node.target, None, 0
-    while called_name(iterable) in _PASS_THROUGH and getattr(iterable, "args", None):
-        assert isinstance(iterable, ast.Call)
-        name, options = called_name(iterable), [k.value for k in iterable.keywords]
-        parts = getattr(target, "elts", [])
-        if name == "enumerate" and len(parts) == 2:
-            counter, target = parts
-            first = next((scope.whole_number(x) or 0 for x in iterable.args[1:] + options), 0)
-        elif name == "zip" and parts:
-            target = parts[0]
-        iterable = iterable.args[0]
-    values = scope.get(iterable)
-    if type(values).__module__.startswith("tqdm"):
-        values = values.iterable
-    if is_loader(values):
-        return None, None, "loader"
-    if not isinstance(values, (range, list, tuple)):
-        return None, None, "opaque"
-
-    def trusted(variable: ast.AST | None) -> Any:
-        is_own = isinstance(variable, ast.Name) and variable.id not in source.assigned
-        return scope.get(variable) if variable and is_own else None
-
-    if isinstance(values, range):  # its start may be a counter that has moved on since
-        if values.stop == source.widest.stop and len(values) < len(source.widest):
-            values = source.widest
-        source.widest = values
-    count, item = trusted(counter), trusted(target)
-    if isinstance(count, int):
-        index: int | None = count - first
-    elif isinstance(values, range):
-        index = values.index(item) if isinstance(item, int) and item in values else None
-    else:
-        places = [n for n, value in enumerate(values) if _is_same(value, item)]
-        index = places[0] if len(places) == 1 else None
-    is_phase = isinstance(item, str) and item.lower().startswith("train")
-    return index, len(values), "phases" if is_phase else "counted"
+def _comparisons(test: Any, operators: tuple[type, ...]) -> list[Any]:
+    if isinstance(test, ast.BoolOp):
+        return [found for part in test.values for found in _comparisons(part, operators)]
+    is_one = isinstance(test, ast.Compare) and len(test.ops) == 1
+    return [test] if is_one and isinstance(test.ops[0], operators) else []
 
 
-def _is_same(value: Any, item: Any) -> bool:
-    scalars = type(value) is type(item) and isinstance(item, (int, float, str))
-    return bool(value == item) if scalars else value is item and item is not None
+class Loop:
+    """A loop at the moment of one look. `memory` lasts as long as this run of the loop."""
 
+    def __init__(self, node: Any, scope: Scope, line: int, memory: dict[str, Any]) -> None:
+        self.node, self.facts, self.memory = node, facts_of(node), memory
+        self._scope, self._line = scope, line
+        self.counters: list[Counter] = []
+        self.phase, self.in_bytes, self.serial = "", False, None
 
-def _read_while(node: ast.While, scope: Scope) -> tuple[Any, ...]:
-    for test in _comparisons(node.test, (ast.Lt, ast.LtE)):
-        index, length = scope.get(test.left), scope.whole_number(test.comparators[0])
-        name = str(getattr(test.left, "id", getattr(test.left, "attr", "")))
-        # `while bad_epochs < patience` is no counter.
-        counts = re.fullmatch(
-            r"[a-z]|(\w*_)?(step|iter\w*|update|ep|epoch|it)s?(_\w+)?", name, re.I
+    def level(self, key: str, claimed: list[Any]) -> Level:
+        """`claimed` are the tests of counters that a loop around this one goes by."""
+        facts, node = self.facts, self.node
+        is_for = facts.target is not None
+        reading = self._of_iterable() if is_for else Reading()
+        self.phase, self.in_bytes = reading.phase, reading.in_bytes
+        turns, length, noun = reading.turns, reading.length, facts.noun
+        self.counters = [each for each in self._counters() if each.test not in claimed]
+        explained = [*claimed, *(counter.test for counter in self.counters)]
+        for counter in list(self.counters):
+            is_own = last_name(counter.test and counter.test.left) in self._own_names()
+            if counter.per_turn and (is_own or not length):
+                self.counters.remove(counter)
+                length = min(length or counter.limit, counter.limit)
+                turns, noun = counter.done if turns is None else turns, noun or counter.noun
+        if turns is None:
+            turns = self._tally(length)
+        skipped = self._skipped() if turns is not None else 0
+        return Level(
+            key,
+            sources.place_of(self._scope.filename, node.lineno if not is_for else node.iter.lineno),
+            "byte" if reading.in_bytes else noun,
+            None if turns is None else max(turns, 0),
+            length,
+            skipped,
+            self._may_stop_early(explained),
+            reading.uneven,
         )
-        if isinstance(index, int) and length and counts and not re.search("bad|no_|since", name):
-            return index - isinstance(test.ops[0], ast.LtE), length, "counted"
-    return None, None, "opaque"
 
+    def _own_names(self) -> frozenset[str]:
+        return sources.stored_in(self.facts.target) if self.facts.target else frozenset()
 
-def _step_limit(source: _Source, scope: Scope) -> tuple[int, int] | None:
-    for test in source.exits:
-        counter = ast.dump(test.left)
-        limit_is_named = re.search("max|total|num|train", ast.dump(test.comparators[0]), re.I)
-        own = _names(source.node.target) if isinstance(source.node, ast.For) else set()
-        restarts = _names(test.left) & (source.inner_targets | own)
-        if _STEP_NAME.search(counter) and limit_is_named and not restarts:
-            done, limit = scope.whole_number(test.left), scope.whole_number(test.comparators[0])
-            if done is not None and limit and 0 <= done <= limit + 1:
-                return min(done, limit), limit
-    return None
-
-
-def enclosing(frame: FrameType | None, outside: tuple[str, ...] = ()) -> list[Loop]:
-    """The outermost first. With `outside`, only those that call into these packages."""
-    frames: list[FrameType] = []
-    while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        filename = frame.f_code.co_filename
-        if package in outside:
-            frames.clear()
-        elif package not in ("torch", "_ecosched_hook") and (
-            _is_installed(filename) or not filename.startswith(_STANDARD_LIBRARY)
-        ):
-            frames.append(frame)
-        frame = frame.f_back
-    loops: list[Loop] = []
-    for frame in reversed(frames):
-        filename = frame.f_code.co_filename
-        sources = _sources_around(filename, frame.f_lineno)
-        scope = Scope(frame) if sources else None
-        for source in sources:
-            assert scope
-            if isinstance(source.node, ast.For):
-                index, length, kind = _read_for(source, source.node, scope)
-            else:
-                index, length, kind = _read_while(source.node, scope)
-            limit, installed = _step_limit(source, scope), _is_installed(filename)
-            loops.append(
-                Loop(source.place, index, length, source.names_epochs, kind, installed, limit)
+    def _of_iterable(self) -> Reading:
+        node, scope, memory = self.node, self._scope, self.memory
+        reading = Iterables(scope, self.facts.spoilt).read(node.iter, node.target)
+        lines = range(getattr(node, "lineno", node.iter.lineno - 2), node.iter.end_lineno + 1)
+        begun = (passes.by_line.get((scope.filename, line)) for line in lines)
+        current = next(filter(None, begun), None)
+        is_range = called_name(node.iter) == "range"
+        if current and not (self.facts.is_endless or is_range or reading.in_bytes):
+            self.serial = current.serial  # type: ignore[assignment]
+            length = reading.length or (current.length if current.direct else None)
+            fits = reading.turns is None and (current.direct or length == current.length)
+            reading = reading._replace(
+                length=length, turns=current.turns if fits else reading.turns
             )
-    return loops
+        iterator = scope.layers[1].get(".0") if self.memory.get("is_first") else None
+        if type(iterator).__name__ in ("list_iterator", "range_iterator", "tuple_iterator"):
+            left = operator.length_hint(iterator)
+            memory["longest"] = max(memory.get("longest", 0), reading.length or left + 1)
+            return reading._replace(length=memory["longest"], turns=memory["longest"] - left - 1)
+        if is_range and (now := scope.get(node.iter)) is not None:
+            # Its start may be a counter that has moved on since, or its end a list that shrinks.
+            first, item = memory.setdefault("range", now), scope.number(node.target)
+            if first != now and first.stop != now.stop and item not in first:
+                first = memory["range"] = now
+            if first != now and reading.turns is not None and item in first:
+                return reading._replace(length=len(first), turns=first.index(item))
+        return reading
+
+    def _skipped(self) -> int:
+        """Of `range(start, epochs)`, where a checkpoint set `start`."""
+        counted, given = (
+            self.memory.get("range"),
+            getattr(getattr(self.node, "iter", 0), "args", []),
+        )
+        if not counted or counted.step != 1 or not given[1:] or type(given[0]) is ast.Constant:
+            return 0
+        from_one = _adds_one(ast.Expr(given[1])) or counted.stop % 10 == 1
+        return int(max(counted.start - from_one, 0))
+
+    def _tally(self, length: float | None) -> float | None:
+        """A variable or a list that gains one each turn."""
+        scope = self._scope
+        found = [scope.number(name) for name in self.facts.tallies]
+        found += [len(items) for items in map(scope.get, self.facts.lists) if type(items) is list]
+        for inner in getattr(self.node, "body", ()):  # or one each turn of a loop inside
+            if isinstance(inner, ast.For) and (each := Iterables(scope).read(inner.iter).length):
+                counts = map(scope.number, facts_of(inner).tallies)
+                is_kept = not self.facts.reset.intersection(map(last_name, facts_of(inner).tallies))
+                found += [count // each for count in counts if count is not None and is_kept]
+        count = next((count for count in found if count is not None), None)
+        return count % length if count and length and count > length else count
+
+    def _counters(self) -> Iterator[Counter]:
+        scope, facts = self._scope, self.facts
+        tests = _comparisons(getattr(self.node, "test", None), (ast.Lt, ast.LtE, ast.Gt))
+        for test in tests:
+            if not isinstance(test.ops[0], ast.Gt):
+                yield from self._counter(test, isinstance(test.ops[0], ast.LtE))
+            elif scope.number(test.comparators[0]) == 0 and not _MEASURES.search(words_of(test)):
+                yield from self._countdown(test)
+        for way_out in facts.exits:
+            if False not in map(scope.truth, way_out.tests):
+                for part in way_out.tests:
+                    for test in _comparisons(part, (ast.Gt, ast.GtE, ast.Eq)):
+                        yield from self._counter(test, False)
+        for name in facts.bars:
+            bar = scope.get(name)
+            if values.is_named(bar, "tqdm") and last_name(name) not in facts.spoilt:
+                own = values.own_attributes(bar)
+                if values.number(own.get("total")) and own.get("iterable") is None:
+                    done = own["n"] + own.get("_ecosched_n", 0)
+                    yield Counter(done, own["total"], _BarTest.of(name), False, "step")
+
+    def _counter(self, test: Any, counts_from_one: bool) -> Iterator[Counter]:
+        facts, words = self.facts, words_of(test.left)
+        is_shifted = isinstance(test.left, ast.BinOp) and _adds_one(ast.Expr(test.left))
+        name = last_name(test.left.left if is_shifted else test.left)
+        is_own = name in self._own_names()
+        if _MEASURES.search(words_of(test)) or (name in facts.reset and not is_own):
+            return
+        is_clock = not name and bool(_CLOCK.search(words))
+        is_length = called_name(test.left) == "len"
+        grows = name in facts.additions or is_own or (name and _COUNTS.search(name))
+        done, limit = self._scope.number(test.left), self._scope.number(test.comparators[0])
+        if not (grows or is_clock or is_length) or done is None or not limit or limit < 0:
+            return
+        if is_clock:
+            origin = self.memory.setdefault("origin", done if done > limit / 2 else 0)
+            yield Counter(done - origin, limit - origin, test, False, "second")
+        elif is_own:
+            is_index = done == int(done) and (_COUNTS.search(name) or re.search("^.$|id", name))
+            if is_index and done <= limit:
+                yield Counter(done, limit, test, True, noun_in(words))
+        elif done <= limit * 1.5 + 1:
+            added = facts.once_a_turn.get(name)
+            ahead = counts_from_one + bool(added and added.lineno < self._line)
+            yield Counter(done - ahead, limit, test, bool(added), noun_in(words))
+
+    def _countdown(self, test: Any) -> Iterator[Counter]:
+        left = self._scope.number(test.left)
+        falls = any(
+            isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Sub)
+            for node in sources.statements(self.node.body)
+            if last_name(getattr(node, "target", None)) == last_name(test.left) != ""
+        )
+        if left and falls and last_name(test.left) not in self.facts.additions:
+            most = self.memory["most"] = max(self.memory.get("most", 0), left)
+            yield Counter(most - left, most, test, False, noun_in(words_of(test.left)))
+
+    def _may_stop_early(self, explained: list[Any]) -> bool:
+        scope, is_users = self._scope, sources.is_users(self._scope.filename)
+        test = getattr(self.node, "test", None)
+        further = test.values if isinstance(test, ast.BoolOp) else []
+        ways = [(part,) for part in further if part not in explained]
+        ways += [way.tests for way in self.facts.exits if way.is_own]
+        for tests in ways:
+            words = words_of(*tests)
+            if any(part in explained for test in tests for part in ast.walk(test)):
+                continue
+            settings = [t for t in tests if not self._changes(t, is_users)]
+            if _ACCIDENT.search(words) or False in map(scope.truth, settings):
+                continue
+            if (
+                is_users
+                or _CONVERGES.search(words)
+                or stops_early(scope.layers[1].get("callbacks"))
+            ):
+                return True
+        return False
+
+    def _changes(self, test: Any, is_users: bool) -> bool:
+        if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+            return all(self._changes(part, is_users) for part in test.values)
+        words = words_of(test)
+        is_flag = is_users and isinstance(test, ast.Attribute) and "args" not in words
+        return is_flag or bool(self.facts.spoilt.intersection(words.split()))
+
+    def item_ids(self) -> tuple[int, ...]:
+        """They change when a new turn begins."""
+        names = sorted(self._own_names() - self.facts.spoilt)
+        return tuple(id(self._scope.get(ast.Name(name))) for name in names)
 
 
-def _is_installed(filename: str) -> bool:
-    return "site-packages" in filename or "dist-packages" in filename
+class _BarTest(NamedTuple):
+    """Stands for the test of a bar that is updated by hand, so that one loop alone claims it."""
+
+    name: str
+    left: None = None
+
+    @classmethod
+    def of(cls, node: Any) -> _BarTest:
+        return cls(last_name(node))
+
+
+def only_waits(statement: Any) -> bool:
+    calls = (part for own in sources.header_of(statement) for part in ast.walk(own))
+    return any(called_name(call) in _WAITS for call in calls)

@@ -1,7 +1,7 @@
 """The counters that a job prints: epochs, steps and tqdm bars."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ecosched.errors import InputError
@@ -20,9 +20,12 @@ _BOOSTING_ROUND = re.compile(rf"^\[{_COUNT}\]()\s+\S.*:\s?-?\d")  # XGBoost and 
 _BAR = re.compile(r"(.*?)\s*\d+%\|[^|]*\|\s*(\d+(?:\.\d+)?[kMG]?)/(\d+(?:\.\d+)?[kMG]?)\s*\[(.*)")
 _SIDE_WORK = re.compile(
     r"load|map\b|filter|tokeni[sz]|process|prepar|extract|fetch|generating|scan|cach|read|"
-    r"eval|valid|\bval\b|test|sanity|sav|writ|shard",
+    r"eval|valid|\bval\b|test|sanity|sav|writ|shard|executing",
     re.I,
 )
+_SERIES = re.compile(rf"\b(fold|trial|seed|stage|phase){_GAP}{_COUNT}\s*(?:/|of)\s*{_COUNT}", re.I)
+_MEDIA_TIME = re.compile(r"^\s*(Duration: |(?:frame|size)=.{0,80}? time=)(\d+:\d\d:\d\d\.\d+)")
+_MEDIA_LIMIT = re.compile(r"(?: -t | -to |duration=)(\d+(?::\d+)*(?:\.\d+)?)")
 _SCALE = {"k": 1e3, "M": 1e6, "G": 1e9}
 
 
@@ -40,6 +43,7 @@ class Line:
     is_bar: bool = False
     nested: bool = False  # drawn beneath another bar
     has_results: bool = False  # a loss or the like, so the epoch it names has run
+    series: Count | None = None  # of whole trainings, as in "Fold 2/5"; `label` then names them
 
 
 def _number(text: str) -> float:
@@ -71,10 +75,38 @@ def parse_line(text: str) -> Line | None:
         match := _STEP.search(rest) or _BRACKETED.search(rest) or _BOOSTING_ROUND.match(rest)
     ):
         step = _count(match[1], match[2])
+    series = _SERIES.search(text)
+    if series and not (epoch or step):
+        return Line(label=series[1].lower(), series=_count(series[2], series[3]))
     if not epoch and not step:
         return None
     has_results = bool(re.search(r"(?<![\d:])\d+\.\d|loss|done|finish|complete|took", rest, re.I))
+    if series and not step:
+        outer = _count(series[2], series[3])
+        return Line(epoch, label=series[1].lower(), has_results=has_results, series=outer)
     return Line(epoch, step, has_results=has_results)
+
+
+class MediaClock:
+    """FFmpeg prints how far into its input it is, and how long that is."""
+
+    def __init__(self) -> None:
+        self.total_s: float | None = None
+
+    def read(self, text: str, argv: Sequence[str]) -> Line | None:
+        if not (match := _MEDIA_TIME.search(text)):
+            return None
+        seconds = _clock_s(match[2])
+        if match[1].startswith("Duration"):
+            self.total_s = self.total_s or seconds
+            return None
+        limits = map(_clock_s, _MEDIA_LIMIT.findall(" ".join(argv)))
+        self.total_s = min(filter(None, [self.total_s, *limits]), default=None)
+        return Line(step=Count(seconds, self.total_s), label="media")
+
+
+def _clock_s(text: str) -> float:
+    return sum(float(part) * 60**place for place, part in enumerate(text.split(":")[::-1]))
 
 
 def _parse_bar(label: str, count: Count, tail: str, nested: bool) -> Line | None:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ecosched.tracker.progress.estimate import DRIFT, RunEstimate, estimate_run, relative_error
-from ecosched.tracker.progress.hook_folder import WARM_UP_EPOCHS
-from ecosched.tracker.progress.reader import OUTPUT, Mark, Progress, interpolate
+from ecosched.tracker.progress.reader import Mark, Progress, interpolate
 
 QUIET_LIMIT_S = 60.0  # while no total is in sight
 LIMIT_S = 300.0
@@ -32,8 +31,8 @@ _UNSURE_WATCH_S = 8.0
 _SEE_THE_END_S = {False: 15.0, True: 120.0}  # by whether the job is known to have epochs
 # What a pilot may spend on being surer: little of a long job, and more of a short one.
 _AFFORDABLE_SHARE, _SHORT_JOB_SHARE, _SHORT_JOB_AFFORDS_S = 0.04, 0.25, 60.0
-_HOOK_EPOCHS = 1 + WARM_UP_EPOCHS  # before the hook has timed a whole one
 _UNSEEN_VALIDATION = 0.25
+_SLOWING = 1.5  # the last stretch over the first, where each was longer than the one before
 # A machine's speed wanders over tens of seconds, so a brief look can be steady and still be off.
 _BRIEF_S, _BRIEF_DRIFT = 60.0, 0.25
 
@@ -78,8 +77,10 @@ class StopRule:
         if not progress or not unit_s or not (total or progress.unit == "epoch"):
             return limit_s
         last_s, done = progress.marks[-1]
-        job_s = last_s + unit_s * ((total or done) - done)
-        if total and done >= total:  # it is about to exit, or to start its real work
+        job_s = last_s + unit_s * ((total or done) - done) + progress.later_s
+        if progress.has_ended or (
+            total and done >= total
+        ):  # it is about to exit, or to start its real work
             return min(limit_s, last_s + QUIET_LIMIT_S)
         affordable_s = max(
             job_s * _AFFORDABLE_SHARE, min(job_s * _SHORT_JOB_SHARE, _SHORT_JOB_AFFORDS_S)
@@ -87,13 +88,18 @@ class StopRule:
         target_s = _settled_at_s(progress, elapsed_s, job_s, affordable_s if total else math.inf)
 
         # The end of a short counter shows whether it was the job, an epoch or a preamble.
-        if progress.may_repeat or progress.within_epoch:
+        if progress.settles_at:
+            # A long training is too dear to sit out, whatever follows it.
+            is_preamble = progress.unit != "epoch" or progress.settles_at != total
+            worth_s = _SEE_THE_END_S[bool(progress.doubt) and is_preamble]
+            round_end_s = last_s + unit_s * (progress.settles_at - done)
+            if round_end_s - progress.marks[0][0] <= worth_s or round_end_s <= affordable_s:
+                target_s = max(target_s, round_end_s, elapsed_s + 0.5)
+            target_s = max(target_s, progress.marks[0][0] + _UNSURE_WATCH_S * progress.within_epoch)
+        elif progress.may_repeat or progress.within_epoch:
             round_end_s = job_s
             if progress.unit == "epoch":
-                began = progress.marks[0][1]
-                needed = (
-                    math.floor(began) + 2 if progress.source == OUTPUT else began + _HOOK_EPOCHS
-                )
+                needed = math.floor(progress.marks[0][1]) + 2
                 round_end_s = last_s + unit_s * (needed - done)
             worth_s = _SEE_THE_END_S[self.expects_epochs and progress.may_repeat]
             if round_end_s <= (worth_s if progress.may_repeat else max(worth_s, affordable_s)):
@@ -118,10 +124,17 @@ def _settled_at_s(progress: Progress, elapsed_s: float, job_s: float, affordable
     return max(steady[0][0] + watch_s, elapsed_s + 0.5)
 
 
+def is_slowing(progress: Progress) -> bool:
+    """Each turn costs more than the one before, so the first ones say too little."""
+    stretches_s = [b[0] - a[0] for a, b in pairwise(_steady_marks(progress.marks))]
+    grows = len(stretches_s) == _STRETCHES and stretches_s == sorted(stretches_s)
+    return grows and stretches_s[-1] > _SLOWING * stretches_s[0]
+
+
 def extrapolate(progress: Progress, energy_j_at: list[tuple[float, float]]) -> RunEstimate | None:
     """The whole job, from its marks and the (seconds, joules so far) of its pilot."""
     steady = _steady_marks(progress.marks)
-    if not steady or not progress.total or progress.total <= steady[-1][1]:
+    if not steady or progress.has_ended or not progress.total or progress.total <= steady[-1][1]:
         return None
     points = [(0.0, 0.0), *((at_s, interpolate(energy_j_at, at_s)) for at_s, _ in steady)]
     stretches = [(max(b[0] - a[0], 0), max(b[1] - a[1], 0)) for a, b in pairwise(points)]
@@ -131,7 +144,9 @@ def extrapolate(progress: Progress, energy_j_at: list[tuple[float, float]]) -> R
     def for_units(remaining: float) -> RunEstimate:
         return estimate_run(stretches, len(stretches) + remaining / stretch_units, drift=drift)
 
-    remaining = progress.total - steady[-1][1]
+    remaining = (
+        progress.total - steady[-1][1] + progress.later_s / (seconds_per_unit(progress) or 1)
+    )
     likely = for_units(remaining)
     longest = for_units(
         (remaining + progress.unsure_units) * (1 + _UNSEEN_VALIDATION * progress.within_epoch)

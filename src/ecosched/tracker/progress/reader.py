@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from ecosched.tracker.progress.counters import Count, Line, parse_line, pattern_parser
+from ecosched.tracker.progress.counters import Count, Line, MediaClock, parse_line, pattern_parser
 
 _MOST_MARKS = 2000
 _MOST_TRACKS = 50
@@ -32,6 +32,11 @@ class Progress:
     doubt: str = ""  # why the total may not be the whole job's
     at_most: bool = False  # the total is a cap
     skipped: float = 0.0  # done before this run, which resumed from there
+    loops: str = ""  # that were counted, as in "20 epochs x 100 steps"
+    later_s: float = 0.0  # of plain sleep, after the counted work
+    settles_at: float | None = None  # the work done by when a longer look would know more
+    lost_hook: str = ""  # why a Python process of the job had none
+    has_ended: bool = False  # the counted work has, though the job may not have
 
     @property
     def done(self) -> float:
@@ -82,44 +87,69 @@ class Track:
         self.marks.append((elapsed_s, done))
 
 
+def _finished(seen: Progress, end_s: float) -> Progress:
+    """A job that ended well has also done the work after its last line."""
+    marks, total = seen.marks, seen.total
+    if not (total and marks[1:]) or seen.done >= total:
+        return seen
+    (_, before), (last_s, done) = marks[-2:]
+    unit_s = (last_s - marks[0][0]) / (done - marks[0][1])
+    if total - done > 1.5 * (done - before):
+        return seen
+    if seen.unit == "epoch" and total - done == 1 and end_s - last_s < 0.5 * unit_s:
+        return replace(seen, marks=[(at_s, n + 1) for at_s, n in marks])  # each line was an end
+    return replace(seen, marks=[*marks, (min(last_s + unit_s * (total - done), end_s), total)])
+
+
 class ProgressReader:
     def __init__(
         self, epochs: int | None = None, steps: int | None = None, pattern: str | None = None
     ) -> None:
         self._given_epochs, self._given_steps = epochs, steps
-        self.epochs_given = bool(epochs)
+        self.argv: Sequence[str] = ()  # of the program that prints; its numbers confirm a total
+        self.is_unsure_of_ends = False  # whether an epoch's line comes before it or after
         self._has_pattern = pattern is not None
         self._parse = parse_line if pattern is None else pattern_parser(pattern, bool(epochs))
         self._pending = ""
+        self.next_stage()
+
+    def next_stage(self) -> None:
+        """Another program has started, with counters of its own."""
         self._epochs = Track(None)
+        self._earlier_epochs = 0.0  # before their counter started again
+        self._series: Line | None = None
+        self._media = MediaClock()
         self._first_epoch_line = Line()
         self._outer_total = math.inf  # of an unlabelled bar that turned out to count epochs
         self._epoch_holds_steps = False  # its number appeared before its steps had run
         self._steps: dict[tuple[str, float | None], list[Track]] = {}
 
-    def feed(self, text: str, elapsed_s: float) -> None:
+    def feed(self, text: str, elapsed_s: float, since_s: float | None = None) -> None:
+        """With `since_s`, the lines are taken to have come evenly from then on."""
         *lines, self._pending = re.split(r"[\r\n]", self._pending + text)
         self._pending = self._pending[:4000]
         # A bar has no line end until it is redrawn, which would time it one update late.
         if "%|" in self._pending and "]" in self._pending.partition("%|")[2]:
             lines.append(self._pending)
-        self.feed_lines(lines, elapsed_s)
+        found = [line for text in lines if (line := self._line(text))]
+        gap_s = 0.0 if since_s is None or not found else (elapsed_s - since_s) / len(found)
+        for place, line in enumerate(found, 1):
+            self.see(line, elapsed_s - gap_s * (len(found) - place))
 
-    def feed_lines(self, lines: list[str], elapsed_s: float) -> None:
-        for line in filter(None, map(self._parse, lines)):
-            if line.nested and not self._is_epoch_loop(line):
-                continue
-            if (
-                line.step
-                and not line.nested
-                and line.is_bar
-                and line.step.total == self._outer_total
-            ):
-                line = Line(epoch=line.step, is_bar=True)
-            if line.epoch:
-                self._see_epoch(line, line.epoch, elapsed_s)
-            if line.step:
-                self._see_step(line, line.step, elapsed_s)
+    def _line(self, text: str) -> Line | None:
+        return (not self._has_pattern and self._media.read(text, self.argv)) or self._parse(text)
+
+    def see(self, line: Line, elapsed_s: float) -> None:
+        if line.nested and not self._is_epoch_loop(line):
+            return
+        if line.step and not line.nested and line.is_bar and line.step.total == self._outer_total:
+            line = Line(epoch=line.step, is_bar=True)
+        if line.series:
+            self._series = line
+        if line.epoch:
+            self._see_epoch(line, line.epoch, elapsed_s)
+        if line.step:
+            self._see_step(line, line.step, elapsed_s)
 
     def _is_epoch_loop(self, inner: Line) -> bool:
         """Tell an epoch's steps from an evaluation, by when the bar opened within its outer one."""
@@ -148,6 +178,9 @@ class ProgressReader:
             epoch.done < self._epochs.done or (epoch.total and not self._epochs.total)
         ):
             self._epochs = Track(None)
+        if self._epochs.marks[1:] and epoch.done <= min(1, self._epochs.done - 2):
+            self._earlier_epochs += self._epochs.total or self._epochs.done
+            self._epochs, self._steps = Track(None), {}
         if not self._epochs.marks:
             self._first_epoch_line = line
         self._epochs.total = self._epochs.total or epoch.total
@@ -168,12 +201,32 @@ class ProgressReader:
         if len(self._epochs.marks) == 1 and step.total and step.done < step.total:
             self._epoch_holds_steps = True
 
-    def progress(self) -> Progress | None:
-        """The most trustworthy reading so far; None until some counter has been seen."""
-        best = self._best_reading()
-        if best and self._has_pattern:
-            return replace(best, source="your pattern", may_repeat=False)
-        return best
+    def progress(self, succeeded_s: float | None = None) -> Progress | None:
+        """The most trustworthy reading so far, if any. `succeeded_s` is when the job ended well."""
+        if not (best := self._best_reading()):
+            return None
+        best = self._in_series(_finished(best, succeeded_s) if succeeded_s else best)
+        self.is_unsure_of_ends &= not succeeded_s
+        numbers = {float(n) for word in self.argv[1:] for n in re.findall(r"\b\d{1,12}\b", word)}
+        if best.unit == "step" and (best.total in numbers or self._media.total_s):
+            best = replace(best, may_repeat=False)
+        return replace(best, source="your pattern", may_repeat=False) if self._has_pattern else best
+
+    def _in_series(self, one: Progress) -> Progress:
+        """Of several trainings in a row, as under "Fold 2/5"."""
+        series, before = self._series, self._earlier_epochs if one.unit == "epoch" else 0.0
+        marks = [(at_s, before + done) for at_s, done in one.marks]
+        if not one.total or self._given_epochs or self._given_steps:
+            return replace(one, marks=marks)
+        is_repeated = series and series.label in ("fold", "trial", "seed") and one.unit == "epoch"
+        if series and series.series and series.series.total and is_repeated:
+            count = series.series.total
+            loops = f"{count:.0f} {series.label}s x {one.total:,.10g} epochs"
+            return replace(one, marks=marks, total=count * one.total, loops=loops)
+        doubt = "its epochs start again, and nothing says how often" if before else ""
+        if series and not doubt:
+            doubt = f"it counts {series.label}s as well, which may repeat this work or add to it"
+        return replace(one, marks=marks, total=before + one.total, doubt=doubt)
 
     def _best_reading(self) -> Progress | None:
         whole_epochs = self._by_epochs()
@@ -197,11 +250,17 @@ class ProgressReader:
         reports = first_line.has_results and not self._epoch_holds_steps
         if len(marks) > 1 and marks[0][1] <= 1:
             epoch_s = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
-            reports = reports and marks[0][0] > 0.5 * epoch_s
+            is_late = marks[0][0] > 0.5 * epoch_s
+            self.is_unsure_of_ends = is_late and not (reports or self._epoch_holds_steps)
+            reports = reports and is_late
+        elif not self._epoch_holds_steps:
+            self.is_unsure_of_ends = not reports
         shift = from_zero + reports - 1
         # "Epoch 0/9" may mean nine epochs or ten.
         unsure = float(from_zero and not self._given_epochs)
-        return Progress("epoch", [(at_s, done + shift) for at_s, done in marks], total, unsure)
+        ends = [(at_s, done + shift) for at_s, done in marks]
+        stride = ends[1][1] - ends[0][1] if ends[1:] else 1
+        return Progress("epoch", ends, total, unsure, skipped=max(ends[0][1] - stride, 0))
 
     def _by_steps(self, rounds: list[Track], epochs: Progress | None) -> Progress:
         latest = rounds[-1]

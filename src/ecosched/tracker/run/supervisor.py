@@ -285,7 +285,8 @@ class Supervisor:
         living, enough = self._recorder.pids, False
         try:
             if self._progress:
-                self._progress.update(sample, living, final=over)
+                succeeded = bool(self._job and self._job.returncode == 0 and not self._stopping)
+                self._progress.update(sample, living, succeeded if over else None)
             elif self._pilot and not self._stopping:
                 enough = self._pilot.has_seen_enough(sample, living)
         except OSError:

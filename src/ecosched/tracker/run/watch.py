@@ -1,9 +1,8 @@
-"""Following a job's progress: by the user's pattern, else the hook, else its output."""
+"""Following a job's progress: through a full run, or until its pilot has seen enough."""
 
 import math
 import os
 import pty
-import signal
 import termios
 import tty
 from contextlib import suppress
@@ -12,72 +11,16 @@ from pathlib import Path
 
 from ecosched.system import atomic
 from ecosched.tracker.launch import Launch
-from ecosched.tracker.progress.hook_folder import HookFolder, HookProgress
+from ecosched.tracker.progress.combined import PARSED_BYTES, JobProgress
 from ecosched.tracker.progress.pilot import StopRule, extrapolate
-from ecosched.tracker.progress.reader import OUTPUT, Mark, Progress, ProgressReader, interpolate
+from ecosched.tracker.progress.reader import Progress, interpolate
 from ecosched.tracker.records import ProgressSpec, Sample
 from ecosched.tracker.run.folder import RunDir, Status
 
 _CHUNK_BYTES = 65536
-_PARSED_BYTES = 8192  # of each reading, so that parsing never slows a very chatty job
-_PATTERN_LIMIT_S = 1.0
+_MOST_EPOCHS_A_READING = 50  # more are kept as one entry
 _MOST_POINTS = 1000
 _PUBLISH_SHARE_OF_AGE, _PUBLISH_AT_LEAST_EVERY_S = 0.05, 10.0
-
-
-def _too_slow(*_: object) -> None:
-    raise TimeoutError
-
-
-class ProgressWatch:
-    def __init__(self, run: RunDir, spec: ProgressSpec) -> None:
-        self._has_pattern = spec.pattern is not None
-        self._output = ProgressReader(spec.epochs, spec.steps, spec.pattern)
-        self._hook = HookProgress(spec.epochs, spec.steps)
-        self._folder = HookFolder(run.hook_folder)
-
-    def see_output(self, chunk: bytes, elapsed_s: float) -> None:
-        cut = b"\n" if len(chunk) > _PARSED_BYTES else b""
-        text = (cut + chunk[-_PARSED_BYTES:]).decode(errors="replace")
-        if not self._has_pattern:
-            return self._output.feed(text, elapsed_s)
-        signal.signal(signal.SIGALRM, _too_slow)  # a pattern can backtrack for hours
-        with suppress(TimeoutError):
-            signal.setitimer(signal.ITIMER_REAL, _PATTERN_LIMIT_S)
-            try:
-                self._output.feed(text, elapsed_s)
-            finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-
-    def see_hook(self, sample: Sample, living: set[int]) -> None:
-        for pid, record in self._folder.new_records(living):
-            elapsed_s = max(sample.active_s - (sample.time - record["time"]), 0.0)
-            if "text" not in record:
-                self._hook.feed(pid, record, elapsed_s, living)
-            elif not self._has_pattern:
-                self._output.feed_lines(record["text"].splitlines(), elapsed_s)
-
-    @property
-    def expects_training(self) -> bool:
-        return bool(self._folder.pids())
-
-    def exact_marks(self, seen: Progress) -> list[Mark]:
-        """The marks behind a reading, as they were taken."""
-        return seen.marks if seen.source == OUTPUT or self._has_pattern else self._hook.marks
-
-    def progress(self) -> Progress | None:
-        printed = self._output.progress()
-        if self._has_pattern:
-            return printed
-        printed_epochs = printed.total if printed and printed.unit == "epoch" else None
-        hooked = self._hook.progress(printed_epochs)
-        if not (hooked and printed):
-            return hooked or printed
-        # A loop that the hook can see no epochs in may be just one of those that are printed.
-        printed_is_wider = hooked.doubt or (hooked.unit == "step" and self._output.epochs_given)
-        if printed.total and (not hooked.total or (printed_is_wider and printed_epochs)):
-            return replace(printed, ranks=hooked.ranks)
-        return hooked
 
 
 class RunWatch:
@@ -85,24 +28,27 @@ class RunWatch:
 
     def __init__(self, run: RunDir, spec: ProgressSpec, from_start: bool) -> None:
         self._run = run
-        self._watch = ProgressWatch(run, spec)
+        self._watch = JobProgress(run.hook_folder, spec)
         logs = (run.output, run.errors)
         self._offsets = {log: 0 if from_start else _size_bytes(log) for log in logs}
         self._energy_j_at: list[tuple[float, float]] = [(0.0, 0.0)]
-        self._point_gap_s = self._publish_at_s = 0.0
+        self._point_gap_s = self._publish_at_s = self._read_s = self._written_s = 0.0
         self._epochs_ended = max((epoch for epoch, _ in run.epoch_ends()), default=0)
 
-    def update(self, sample: Sample, living: set[int], final: bool) -> None:
+    def update(self, sample: Sample, living: set[int], succeeded: bool | None) -> None:
+        """`succeeded` is None until the job has ended."""
         for log in self._offsets:
             if chunk := self._new_output(log):
-                self._watch.see_output(chunk, sample.active_s)
-        self._watch.see_hook(sample, living)
+                self._time_output(chunk, sample.time - os.stat(log).st_mtime, sample.active_s)
+        self._read_s, final = sample.active_s, succeeded is not None
+        self._watch.see_processes(sample, living)
         if sample.active_s > self._energy_j_at[-1][0] + self._point_gap_s:
             self._energy_j_at.append((sample.active_s, sample.energy_j))
             if len(self._energy_j_at) > _MOST_POINTS:
                 self._energy_j_at = self._energy_j_at[::2]
                 self._point_gap_s = 2 * sample.active_s / _MOST_POINTS
-        if (final or sample.active_s >= self._publish_at_s) and (seen := self._watch.progress()):
+        is_due = final or sample.active_s >= self._publish_at_s
+        if is_due and (seen := self._watch.progress(succeeded)):
             gap_s = min(sample.active_s * _PUBLISH_SHARE_OF_AGE, _PUBLISH_AT_LEAST_EVERY_S)
             self._publish_at_s = sample.active_s + gap_s
             estimate = extrapolate(seen, [*self._energy_j_at, (sample.active_s, sample.energy_j)])
@@ -110,25 +56,32 @@ class RunWatch:
             self._run.write_status(Status(sample.active_s, newest, estimate=estimate))
             self._note_epochs(seen)
 
+    def _time_output(self, chunk: bytes, age_s: float, now_s: float) -> None:
+        """A log is read once a second, but its date tells when the last line was written."""
+        written_s = min(max(now_s - age_s, self._read_s), now_s)
+        since_s = max(self._written_s, 2 * self._read_s - written_s)
+        self._watch.see_output(chunk, written_s, since_s)
+        self._written_s = written_s
+
     def _new_output(self, log: Path) -> bytes:
         size_bytes, offset = _size_bytes(log), self._offsets[log]
         self._offsets[log] = size_bytes
         if size_bytes <= offset:
             return b""
-        start = max(offset, size_bytes - _PARSED_BYTES - 1)
+        start = max(offset, size_bytes - PARSED_BYTES - 1)
         with open(log, "rb") as file:
             return os.pread(file.fileno(), size_bytes - start, start)
 
     def _note_epochs(self, seen: Progress) -> None:
-        ended = math.floor(seen.done)
-        if seen.unit != "epoch" or ended <= self._epochs_ended:
+        time_at = [(done, at_s) for at_s, done in self._watch.exact_marks]
+        if seen.unit != "epoch" or not time_at:
             return
-        time_at = [(done, at_s) for at_s, done in self._watch.exact_marks(seen)]
-        # Epochs that passed between two readings are kept as one entry.
-        epochs = {math.floor(done) for done, _ in time_at if done >= self._epochs_ended + 1}
-        for epoch in sorted(epoch for epoch in epochs if epoch >= time_at[0][0]):
+        first = max(self._epochs_ended + 1, math.ceil(time_at[0][0]))
+        last = math.floor(time_at[-1][0])
+        stride = max(math.ceil((last - first + 1) / _MOST_EPOCHS_A_READING), 1)
+        for epoch in reversed(range(last, first - 1, -stride)):
             self._run.append_epoch_end(epoch, interpolate(time_at, epoch))
-        self._epochs_ended = ended
+            self._epochs_ended = epoch
 
 
 def _size_bytes(path: Path) -> int:
@@ -138,13 +91,6 @@ def _size_bytes(path: Path) -> int:
         return 0
 
 
-def _mentions_epochs(launch: Launch) -> bool:
-    text = " ".join(launch.argv[1:])
-    with suppress(OSError), open(launch.script or os.devnull, errors="replace") as script:
-        text += script.read(1_000_000)
-    return "epoch" in text.lower()
-
-
 class PilotWatch:
     """Reads a pilot's output as it comes, and says when to stop."""
 
@@ -152,11 +98,11 @@ class PilotWatch:
         self, run: RunDir, spec: ProgressSpec, limit_s: float | None, launch: Launch
     ) -> None:
         self._run = run
-        self._watch = ProgressWatch(run, spec)
+        self._watch = JobProgress(run.hook_folder, spec)
         self._rule = StopRule(
             limit_s,
             total_given=bool(spec.epochs or spec.steps),
-            expects_epochs=bool(spec.epochs) or _mentions_epochs(launch),
+            expects_epochs=bool(spec.epochs) or "epoch" in launch.text().lower(),
         )
         # A terminal, because most programs hold their output back from a pipe.
         try:
@@ -181,8 +127,11 @@ class PilotWatch:
         return bool(chunk)
 
     def has_seen_enough(self, sample: Sample, living: set[int]) -> bool:
-        self._watch.see_hook(sample, living)
+        self._watch.see_processes(sample, living)
         progress, elapsed_s = self._watch.progress(), sample.elapsed_s
         target_s = self._rule.target_s(progress, elapsed_s, self._watch.expects_training)
+        if elapsed_s >= target_s and (lost := self._watch.lost_hook()):
+            seen = progress or Progress("step", [(0.0, 0.0)], None)
+            progress = replace(seen, lost_hook=lost)
         self._run.write_status(Status(elapsed_s, progress, target_s))
         return elapsed_s >= target_s

@@ -1,0 +1,139 @@
+"""The source of running code: which statements hold a line, and what they mention."""
+
+from __future__ import annotations
+
+import ast
+import gc
+import linecache
+import os
+import sys
+import warnings
+from functools import lru_cache
+from types import CodeType
+from typing import Any, Iterator
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+FORS = (ast.For, ast.AsyncFor)
+LOOPS = (*FORS, ast.While)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OUR_COPY = "<ecosched>"
+
+# Or the job would print a file's syntax warnings a second time.
+warnings.filterwarnings("ignore", module=_OUR_COPY)
+
+
+def is_installed(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+def is_standard(filename: str) -> bool:
+    return filename.startswith((_STANDARD_LIBRARY, "<frozen")) and not is_installed(filename)
+
+
+def is_users(filename: str) -> bool:
+    return not (is_installed(filename) or is_standard(filename))
+
+
+def parse(text: str, filename: str = "") -> Any:
+    """Each node learns its file. None if the text is no Python."""
+    collects = gc.isenabled()
+    gc.disable()  # a collection would run the job's finalizers in our thread
+    try:
+        tree = ast.parse(text, _OUR_COPY)
+    except (SyntaxError, ValueError):
+        return None
+    finally:
+        if collects:
+            gc.enable()
+    vars(tree)["filename"] = filename
+    return tree
+
+
+@lru_cache(maxsize=None)
+def tree_of(filename: str) -> Any:
+    """As it was when first asked for: the user may edit the file while the job runs."""
+    if filename in linecache.cache:  # a notebook's cell
+        return parse("".join(linecache.getlines(filename)), filename)
+    if filename == "<string>":
+        words = getattr(sys, "orig_argv", [])
+        return parse(words[-len(sys.argv)]) if words and sys.argv[:1] == ["-c"] else None
+    try:
+        with open(filename, encoding="utf-8-sig", errors="replace") as file:
+            return parse(file.read(), filename)
+    except OSError:
+        return None
+
+
+def blocks_of(node: Any) -> list[list[Any]]:
+    parts = [*getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+    own = [getattr(node, name, None) for name in ("body", "orelse", "finalbody")]
+    return [block for block in own + [part.body for part in parts] if isinstance(block, list)]
+
+
+def holds(node: Any, line: int) -> bool:
+    return bool(node.lineno <= line <= node.end_lineno)
+
+
+@lru_cache(maxsize=4096)
+def trail(filename: str, line: int) -> list[Any]:
+    """From a line's function or module, through the statements that hold the line."""
+    found: list[Any] = []
+    node = tree_of(filename)
+    while node:
+        found = [node] if isinstance(node, FUNCTIONS) else [*found, node]
+        node = next((s for block in blocks_of(node) for s in block if holds(s, line)), None)
+    return found
+
+
+@lru_cache(maxsize=1024)
+def definition_of(code: CodeType, filename: str) -> Any:
+    tree = tree_of(filename)
+    for node in statements(tree.body, into=(*FUNCTIONS, ast.ClassDef)) if tree else ():
+        if isinstance(node, FUNCTIONS) and node.name == code.co_name:
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            if first == code.co_firstlineno:
+                return node
+    return None
+
+
+def statements(block: list[Any], into: tuple[type, ...] = ()) -> Iterator[Any]:
+    """All that a block holds, but for the bodies of definitions."""
+    for node in block:
+        yield node
+        if isinstance(node, into) or not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            for inner in blocks_of(node):
+                yield from statements(inner, into)
+
+
+def header_of(statement: Any) -> list[Any]:
+    """A statement's own expressions, without its blocks."""
+    children = ast.iter_child_nodes(statement)
+    return [child for child in children if isinstance(child, (ast.expr, ast.withitem))]
+
+
+def called_name(node: Any) -> str:
+    """`f` for `f(x)` and `a.f(x)`; empty for anything but a call."""
+    return last_name(getattr(node, "func", None))
+
+
+def last_name(node: Any) -> str:
+    return str(getattr(node, "id", None) or getattr(node, "attr", ""))
+
+
+@lru_cache(maxsize=4096)
+def words_of(*nodes: Any) -> str:
+    """The names, attributes and keys that these expressions mention."""
+    every = [part for node in nodes for part in ast.walk(node)]
+    keys = [n.value for n in every if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    return " ".join([*filter(None, map(last_name, every)), *filter(str.isidentifier, keys)])
+
+
+@lru_cache(maxsize=1024)
+def stored_in(*nodes: Any) -> frozenset[str]:
+    names = (part for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name))
+    return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store))
+
+
+def place_of(filename: str, line: int) -> str:
+    return f"{os.path.basename(filename)}:{line}"

@@ -1,0 +1,240 @@
+"""What a shell script has still to run, given the command that it is running. Pure.
+
+This is no full parser. What it cannot place, it reports as work that may follow.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from ecosched.tracker.hook.levels import Level, Look, is_uneven
+
+_PIECE = (
+    r"""'[^']*'|"(?:\\.|[^"\\])*"|\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\$\{[^}]*\}|`[^`]*`"""
+)
+_TOKEN = re.compile(
+    rf"(?P<comment>#.*)|\(\(.*?\)\)|\w+=\([^)]*\)|\d*>&\d*|&>>?|&&|\|\||\|&|[;\n|&()]|"
+    rf"(?:{_PIECE}|\\.|[^\s;|&()])+"
+)
+_HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?(.*\n)(?:.*\n)*?\s*\1$", re.M)
+_VARIABLE = re.compile(r"\$\{(\w+)(?:\[[@*]\]|:?[-=]([^}]*))?\}|\$(\w+)")
+_ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.S)
+_ENDS_COMMAND = (";", "\n", "&&", "||", "|", "|&", "&", "(", ")")
+_OPENING_WORDS = ("do", "then", "{", "!", "time", "exec", "export", "local", "readonly", "declare")
+# Commands that take no time to speak of.
+LIGHT = re.compile(
+    r":|\[\[?|awk|basename|break|cat|cd|chmod|conda|continue|cp|cut|date|deactivate|df|dirname|"
+    r"du|echo|exit|false|grep|head|hostname|kill|ln|ls|mail|mkdir|mktemp|module|mv|notify-send|"
+    r"nvidia-smi|popd|printf|pushd|pwd|read|return|rm|rmdir|sed|seq|set|shift|sleep|sort|sync|tail|"
+    r"tee|test|touch|tr|trap|true|ulimit|umask|uniq|unset|wait|wc|which|>.*"
+)
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_MOST_VALUES = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    line: int
+    variable: str = ""
+    values: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Command:
+    words: list[str]
+    line: int
+    loops: tuple[Loop, ...]
+    branches: tuple[tuple[int, int], ...]  # each `if` around it, and which arm
+    joined_by: str = ""  # to the command before
+    in_background: bool = False
+
+    @property
+    def is_light(self) -> bool:
+        if self.words[0] in ("source", "."):
+            return "activate" in self.words[-1]
+        is_listed = LIGHT.fullmatch(os.path.basename(self.words[0]))
+        return bool(is_listed) and self.words[:2] != ["conda", "run"]
+
+    @property
+    def sleep_s(self) -> float:
+        match = re.fullmatch(r"sleep (\d+\.?\d*)([smhd]?)", " ".join(self.words))
+        return float(match[1]) * _SECONDS[match[2]] if match else 0.0
+
+
+class _Parser:
+    def __init__(self, variables: dict[str, str]) -> None:
+        self.commands: list[Command] = []
+        self._variables = dict(variables)
+        self._loops: list[Loop] = []
+        self._branches: list[tuple[int, int]] = []
+        self._functions: dict[str, list[Command]] = {}
+        self._defining: tuple[str, int] | None = None
+
+    def read(self, text: str) -> None:
+        text = _HERE_DOCUMENT.sub(lambda m: m[2] + "\n" * (m[0].count("\n") - 1), text)
+        text = re.sub(
+            r"(?m)^\s*?(?:function +(\w+)(?: *\(\))?|(\w+) *\(\))", r"function \1\2;", text
+        )
+        words: list[str] = []
+        line, joined_by = 1, ""
+        for match in _TOKEN.finditer(text + "\n"):
+            token = match[0]
+            if token == "\\" or match["comment"]:
+                continue
+            if token not in _ENDS_COMMAND:
+                words.append(token)
+            elif words and text[match.start() - 1 : match.end()] != "\\\n":
+                self._statement(words, line, joined_by, token == "&")
+                words, joined_by = [], token
+            line += token.count("\n")
+
+    def _expand(self, word: str) -> str:
+        def value(match: re.Match[str]) -> str:
+            return self._variables.get(match[1] or match[3]) or match[2] or match[0]
+
+        return _VARIABLE.sub(value, word.strip("'\""))
+
+    def _values(self, words: list[str]) -> tuple[str, ...] | None:
+        text = " ".join(map(self._expand, words))
+        text = re.sub(r"\{(\d+)\.\.(\d+)\}", r"$(seq \1 \2)", text)
+        text = re.sub(r"(?:\$\(|`)seq (?:-w )?([\d ]+)[)`]", lambda m: _sequence(m[1]), text)
+        return None if re.search(r"[$*?`{]", text) or not text else tuple(text.split())
+
+    def _loop(self, words: list[str], line: int) -> Loop:
+        header = self._expand("".join(words[1:]))
+        if counted := re.fullmatch(
+            r"\(\((\w+) *= *(\d+); *\1 *<(=?) *(\w+); *\S+\+\+ *\)\)", header
+        ):
+            end = self._variables.get(counted[4], counted[4])
+            last = int(end) - (not counted[3]) if end.isdigit() else -1
+            return Loop(line, counted[1], tuple(_sequence(f"{counted[2]} {last}").split()) or None)
+        if words[0] == "for" and words[2:3] == ["in"]:
+            self._variables.pop(words[1], None)
+            return Loop(line, words[1], self._values(words[3:]))
+        return Loop(line)
+
+    def _statement(self, words: list[str], line: int, joined_by: str, in_background: bool) -> None:
+        first = words[0]
+        if first in ("for", "while", "until"):
+            return self._loops.append(self._loop(words, line))
+        if first == "function":
+            self._defining = words[-1], len(self.commands)
+        elif first == "}" and self._defining:
+            name, start = self._defining
+            self._functions[name], self.commands[start:] = self.commands[start:], []
+            self._defining = None
+        elif first in ("done", "fi", "esac", "}"):
+            del (self._loops if first == "done" else self._branches if first == "fi" else [])[-1:]
+        elif first in ("if", "elif", "else", *_OPENING_WORDS) or _ASSIGNMENT.fullmatch(first):
+            if first == "if":
+                self._branches.append((line, 0))
+            elif first in ("elif", "else") and self._branches:
+                self._branches[-1] = self._branches[-1][0], self._branches[-1][1] + 1
+            elif assigned := _ASSIGNMENT.fullmatch(first):
+                self._variables[assigned[1]] = self._expand(assigned[2].strip("()"))
+            if words[1:]:
+                self._statement(words[1:], line, joined_by, in_background)
+        elif not first.startswith(("((", "case")):
+            around = tuple(self._loops), tuple(self._branches)
+            expanded = [part for word in words for part in self._expand(word).split()] or [":"]
+            own = Command(expanded, line, *around, joined_by, in_background)
+            self.commands += [
+                replace(each, loops=own.loops + each.loops, branches=own.branches + each.branches)
+                for each in self._functions.get(first, ())
+            ] or [own]
+        return None
+
+
+def _sequence(arguments: str) -> str:
+    *starts, last = map(int, arguments.split())
+    first, step = (*starts, 1, 1)[:2]
+    values = range(first, last + 1, step or 1)
+    return " ".join(map(str, values)) if len(values) <= _MOST_VALUES else "?"
+
+
+class Script:
+    """Follows one shell through its script, as its children come and go."""
+
+    def __init__(self, name: str, text: str, variables: dict[str, str]) -> None:
+        parser = _Parser(variables)
+        parser.read(text)
+        self._name, self._commands = name, parser.commands
+        self._place: int | None = None
+        self._child = 0
+        self._times_run: dict[int, int] = {}
+
+    def stage(self) -> str:
+        return f"{self._name}#{self._place}/"
+
+    def look(self, child: int, argv: Sequence[str]) -> Look:
+        if child != self._child or self._place is None:
+            self._child, self._place = child, self._find(argv)
+            if self._place is not None:
+                self._times_run[self._place] = self._times_run.get(self._place, 0) + 1
+        if self._place is None:
+            heavy = sum(not command.is_light for command in self._commands)
+            return Look(follows=f"perhaps, in {self._name}" if heavy != 1 else "")
+        running = self._commands[self._place]
+        loops = () if running.in_background else running.loops
+        levels = self._levels(loops, running, argv)
+        follows, later_s = "", 0.0
+        for command in self._later(running):
+            shared = sum(loop in command.loops for loop in loops)
+            where = f"{self._name}:{command.line}" * (not command.is_light)
+            if shared:
+                level = levels[shared - 1]
+                levels[shared - 1] = level._replace(besides=level.besides or where)
+            else:
+                follows, later_s = follows or where, later_s + command.sleep_s
+        return Look(levels, follows=follows, later_s=later_s)
+
+    def _find(self, argv: Sequence[str]) -> int | None:
+        """The command most like a child's; of several, the next."""
+        seen = {os.path.basename(part) for word in argv for part in word.split()}
+        scores = []
+        for command in self._commands:
+            words = {os.path.basename(word) for word in command.words}
+            literal = {word for word in words if not re.search("[$<>]", word)}
+            scores.append((len(words & seen), -len(literal - seen)))
+        best = max(scores, default=(0, 0))
+        places = [place for place, score in enumerate(scores) if score == best and best[0]]
+        later = (place for place in places if self._place is None or place > self._place)
+        return next(later, next(iter(places), None))
+
+    def _later(self, running: Command) -> list[Command]:
+        found, in_pipe = [], True
+        for command in self._commands[self._commands.index(running) + 1 :]:
+            in_pipe = in_pipe and command.joined_by in ("|", "|&", "||")
+            arms = dict(command.branches)
+            if in_pipe or any(arms.get(line, arm) != arm for line, arm in running.branches):
+                continue
+            found.append(command)
+        return found
+
+    def _levels(self, loops: Sequence[Loop], running: Command, argv: Sequence[str]) -> list[Level]:
+        levels, left = [], self._times_run[self._place or 0] - 1
+        for loop in reversed(loops):
+            values, where = loop.values or (), f"{self._name}:{loop.line}"
+            left, turns = divmod(left, len(values)) if values else (0, left)
+            option, value = _passed(loop.variable, running.words, argv)
+            turns = values.index(value) if values.count(value) == 1 else turns
+            settings = [float(each) if each.isdigit() else each for each in values]
+            uneven = next((n for n in (loop.variable, option) if is_uneven(n, settings)), "")
+            noun = next((n for n in ("seed", "fold", "trial") if n in loop.variable.lower()), "run")
+            levels.append(Level(where, where, noun, turns, len(values) or None, uneven=uneven))
+        return levels[::-1]
+
+
+def _passed(variable: str, words: list[str], argv: Sequence[str]) -> tuple[str, str]:
+    """The option by which a loop's variable is passed, and the value that the child was given."""
+    use = re.compile(rf"\$\{{?{re.escape(variable)}\b\}}?")
+    for before, word in pairwise(words):
+        if variable and use.search(word):
+            prefix, suffix = use.split(word, 1)
+            after = [b for a, b in pairwise(argv) if a == before or prefix]
+            found = (x for x in after if x.startswith(prefix) and x.endswith(suffix))
+            value = next(found, "").removeprefix(prefix).removesuffix(suffix)
+            return (prefix or before * before.startswith("-")).strip("-="), value
+    return "", ""

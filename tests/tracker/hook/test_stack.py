@@ -1,0 +1,249 @@
+"""A program's source in, its total out. `step()` takes a look, on a simulated clock."""
+
+import ast
+import sys
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from ecosched.tracker.hook.stack import StackReader
+from ecosched.tracker.progress.nest import Nest
+
+PRELUDE = "import itertools, time, glob, os; import numpy as np\n"
+
+
+class Enough(BaseException):
+    pass
+
+
+def run(tmp_path, source, looks=12, **given):
+    """The reading after each of the first so many steps."""
+    path, reader, nest, seen = tmp_path / "job.py", StackReader(), Nest(**given), []
+    path.write_text(PRELUDE + textwrap.dedent(source))
+    code = compile(path.read_text(), str(path), "exec")
+
+    def step(*_):
+        nest.add(reader.look(sys._getframe(1), None, 0), len(seen) + 1)
+        seen.append(nest.progress())
+        if len(seen) == looks:
+            raise Enough
+
+    def _bootstrap():
+        with suppress(Enough):
+            exec(code, {"step": step, "here": str(tmp_path), "__name__": "__main__"})
+
+    # The reader takes a library's function of this name for the bottom of the stack.
+    _bootstrap.__code__ = _bootstrap.__code__.replace(co_filename="site-packages/test.py")
+    _bootstrap()
+    return seen
+
+
+FIT = "def fit(epochs, data=range(5)):\n for epoch in range(epochs):\n  for x in data: step()\n"
+COUNTED = {
+    "3 epochs x 4 steps": "n = 10\nfor epoch in range(1, 3 + 1):\n for i in range(0, n, 3): step()",
+    "120 steps": "cfg = {'n': '120'}\nfor it in range(int(cfg['n'])): step()",
+    "7 runs x 9 steps": "for _ in range(7):\n for j in range(9): step()",
+    "70 steps": "n, last = 0, 70\nwhile n < last:\n step()\n n += 1",
+    "71 steps": "n = 71\nwhile n > 0:\n step()\n n -= 1",
+    "72 steps": "found = []\nwhile len(found) < 72:\n step()\n found.append(1)",
+    "40 steps": "t, dt = 0.0, 0.5\nwhile t < 40:\n step()\n t += dt",
+    "80 steps": "n, most = 0, 80\nwhile True:\n n += 1\n step()\n if n >= most: break",
+    "81 steps": "for i in itertools.count():\n if i >= 81: break\n step()",
+    "82 steps": "for i, x in enumerate(range(999)):\n if i == 82: break\n step()",
+    "83 steps": "rows = [step() for x in [str(n) for n in range(83)]]",
+    "84 steps": "total = sum(step() or 0 for x in range(84))",
+    "85 tasks": "def f(x): step()\nrows = [[n] for n in range(85)]\nlist(map(f, rows))",
+    "86 steps": "rows = np.zeros((86, 3))\nfor row in rows: step()",
+    "87 steps": "for x in np.linspace(0, 1, 87): step()",
+    "88 steps": "d = {str(n): [] for n in range(88)}\nfor name, x in d.items(): step()",
+    "90 steps": "for a, b in itertools.product(range(9), range(10)): step()",
+    "91 steps": "def size(n=90): return n + 1\nfor i in range(size()): step()",
+    "92 steps": "it = zip(range(92), itertools.cycle('ab'))\nfor i, x in it: step()",
+    "30 files": """
+        for n in range(30): open(f"{here}/{n}.txt", "w").close()
+        for path in sorted(glob.glob(os.path.join(here, "*.txt"))): step()
+    """,
+    "25 steps": """
+        def batches(data, size):
+            n = len(data)
+            for start in range(0, n, size): yield data[start : start + size]
+        data = list(range(100))
+        for i, batch in enumerate(batches(data, 4)): step()
+    """,
+    "4 epochs x 30 steps": """
+        class Args:
+            @property
+            def epochs(self): return 4
+        def one(data):
+            for n, x in enumerate(data, start=1): step()
+        def fit(args):
+            for e in range(args.epochs): one([7] * 30)
+        fit(Args())
+    """,
+    "700 steps": """
+        def train(steps=0, max_steps=700):
+            for epoch in range(1000):
+                for i in range(3):
+                    steps += 1
+                    step()
+                    if steps >= max_steps: return
+        train()
+    """,
+    "2 runs x 30 epochs x 5 steps": FIT + "for lr in [0.1, 0.2]: fit(30)",
+    "9 epochs x 50 steps": """
+        for epoch in range(9):
+            for phase in ["train", "val"]:
+                for i in range(50): step()
+    """,
+    "210 epochs x 5 steps": FIT + "fit(10)\nfit(epochs=200)",
+    "50 epochs x 5 steps": FIT + "fit(10)\nfit(20, range(10))",
+    "20 epochs x 5 steps": FIT
+    + "for attempt in range(3):\n try: fit(20); break\n except OSError: pass",
+    "5 folds x 20 epochs x 5 steps": FIT
+    + "class KFold:\n def __init__(self, n): self.n_splits = n\n"
+    + " def split(self, x): return iter([([], []) for _ in range(5)])\n"
+    + "cv = KFold(5)\nfor train, test in cv.split(0): fit(20)",
+    "21 epochs x 5 steps": FIT
+    + textwrap.dedent("""
+        def evaluate(model, loader):
+            for x in loader: model(x)
+        def main(again=False):
+            fit(21)
+            model.train()
+            evaluate(model, load("test"))
+            for name, value in results.items(): print(f"{name}: {value:.3f}")
+            for i in range(9): plt.imshow(images[i])
+            torch.save(model.state_dict(), "model.pt")
+            if again: fit(5)
+        main()
+    """),
+    "22 epochs": """
+        class Args: dry_run = False
+        args, loss = Args(), 1.0
+        for epoch in range(22):
+            step()
+            if args.dry_run: break
+            if np.isnan(loss): break
+    """,
+}
+
+
+@pytest.mark.parametrize("loops", COUNTED)
+def test_loops_give_the_total(tmp_path, loops):
+    seen = run(tmp_path, COUNTED[loops])
+    assert (seen[-1].loops, seen[-1].doubt, seen[-1].at_most) == (loops, "", False)
+    assert seen[-1].done > seen[-4].done
+
+
+LONG = "for i in range(500): step()\n"
+DOUBTED = {
+    "a loop of unknown length": FIT + "for fold in (x for x in 'ab' if x): fit(30)",
+    "a loop of unknown length at job.py:5": FIT + "while time.time(): fit(30)",
+    "follows (job.py:3)": LONG + "for epoch in range(9): model.update(data)",
+    "follows (job.py:4)": LONG + "x = 1\nmodel.fit(x)",
+    "follows (job.py:5)": FIT + "fit(30); os.system('more')",
+    "follows (job.py:6)": FIT + "fit(30)\nfit(unknown())",
+    "follows (job.py:7)": "def prepare():\n "
+    + LONG
+    + "def go(x):\n while x: work()\n\ngo(prepare())",
+    "more work, at job.py:4": "for k in range(9):\n " + LONG + " solver.solve()",
+    "differ in width": FIT + "for width in (8, 512): fit(30)",
+    "differ in n_layers": FIT + "for c in [{'n_layers': 1}, {'n_layers': 9}]: fit(30)",
+}
+
+
+@pytest.mark.parametrize("doubt", DOUBTED)
+def test_what_is_unexplained_is_owned_up_to(tmp_path, doubt):
+    last = run(tmp_path, DOUBTED[doubt])[-1]
+    assert doubt in last.doubt
+    assert last.total
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def n(left=[99, 99, 30]): return left.pop()\nfor e in range(n()): step()",
+        "bad_epochs = 0\nwhile bad_epochs < 30:\n step()\n bad_epochs += 1",
+        "reward = 0\nfor n in itertools.count():\n step()\n reward += 1\n if reward > 99: break",
+        "while True:\n for t in range(3): step()",
+    ],
+)
+def test_no_total_is_made_up(tmp_path, source):
+    last = run(tmp_path, source)[-1]
+    assert not (last and last.total)
+
+
+def test_a_cap_with_early_stopping_is_at_most(tmp_path):
+    source = "bad = 0\nfor epoch in range(1000):\n step()\n bad += 1\n if bad > 30: break"
+    last = run(tmp_path, source)[-1]
+    assert last.describe() == "11 of at most 1,000 epochs"
+
+
+def test_an_evaluation_now_and_then_does_not_multiply_the_total(tmp_path):
+    source = "for i in range(900):\n if i % 100 == 0:\n  for j in range(99): step()"
+    assert run(tmp_path, source)[-1].loops == "900 steps"
+
+
+def test_sleep_that_follows_is_counted(tmp_path):
+    last = run(tmp_path, LONG + "for e in range(60):\n time.sleep(10); print(e)")[-1]
+    assert (last.later_s, last.doubt) == (600, "")
+
+
+def test_a_resumed_loop_counts_from_its_checkpoint(tmp_path):
+    last = run(tmp_path, "start = 80\nfor epoch in range(start + 1, 101): step()")[-1]
+    assert (last.skipped, last.done, last.total) == (80, 91, 100)
+
+
+def test_a_later_phase_goes_on_from_the_first(tmp_path):
+    seen = run(tmp_path, FIT + "fit(2)\nfit(3)", looks=25)
+    assert {each.total for each in seen} == {5}
+    assert seen[-1].done == pytest.approx(4.8)
+
+
+def test_the_users_total_settles_a_doubt(tmp_path):
+    source = FIT + "while time.time(): fit(30)"
+    last = run(tmp_path, source, epochs=90)[-1]
+    assert (last.total, last.unit, last.doubt) == (90, "epoch", "")
+
+
+def test_looking_runs_none_of_the_jobs_code_and_keeps_nothing_alive(tmp_path):
+    source = """
+        import weakref
+        calls = []
+        class Job:
+            @property
+            def epochs(self):
+                calls.append("property")
+                return 2
+            def __getattr__(self, name):
+                calls.append(name)
+                return 3
+            def __len__(self):
+                calls.append("len")
+                return 1
+            def __eq__(self, other): calls.append("eq")
+        def train(job, jobs):
+            for epoch in range(job.epochs):
+                for i in range(job.steps * len(job)):
+                    for each in jobs:
+                        batch = Job()
+                        held = weakref.ref(batch)
+                        step()
+                        del batch
+                        assert held() is None
+        def remembers(n=2):
+            settings = locals()
+            for i in range(n): step()
+            assert settings == {"n": 2}
+        train(Job(), [Job(), Job()])
+        remembers()
+        assert calls == ["property", "steps", "len", "steps", "len"]
+    """
+    assert len(run(tmp_path, source, looks=99)) == 14
+
+
+def test_the_hook_keeps_to_the_syntax_of_python_3_8():
+    for path in Path(sys.modules[StackReader.__module__].__file__).parent.rglob("*.py"):
+        assert ast.parse(path.read_text(), feature_version=(3, 8)).body

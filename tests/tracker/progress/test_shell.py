@@ -1,0 +1,60 @@
+"""What a script has left to do while one of its commands runs."""
+
+import pytest
+
+from ecosched.tracker.progress.nest import described
+from ecosched.tracker.progress.shell import Script
+
+TRAIN = ["/env/bin/python", "train.py", "--seed", "2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "loops", "follows"),
+    [
+        (
+            "set -e\ncd $HOME # python other.py\npython train.py | tee log\necho done; cp a b",
+            "",
+            "",
+        ),
+        ("source env/bin/activate\nX=1 python train.py \\\n --seed 2 || notify", "", ""),
+        ("python prepare.py\npython train.py\npython score.py", "", "run.sh:3"),
+        ("python train.py && ./score", "", "run.sh:1"),
+        ("if [ $1 ]; then\n python train.py\nelse\n python other.py\nfi", "", ""),
+        ("cat <<END\npython x\nEND\npython train.py\ncat > a <<'E'\npython y\nE\n", "", ""),
+        ("for seed in 1 2 3; do python train.py --seed $seed; done", "3 seeds", ""),
+        ('N=4\nfor s in $(seq 1 $N)\ndo\n python train.py --seed "${s}"\ndone', "4 runs", ""),
+        ("for ((i = 0; i < 6; i++)); do python train.py; done; ./plot", "6 runs", "run.sh:1"),
+        (
+            "A=(a b)\nfor x in ${A[@]}; do for i in {1..5}; do python train.py; done; done",
+            "2 runs x 5 runs",
+            "",
+        ),
+        ("go() {\n python train.py --seed $1\n}\nfor s in 1 2; do go $s; done", "2 runs", ""),
+        ("for f in *.csv; do python train.py $f; done", "? runs", ""),
+        ("for s in 1 2; do python train.py --seed $s & done; wait", "", ""),
+        ("eval $FIRST\neval $SECOND", "", "perhaps, in run.sh"),
+    ],
+)
+def test_what_is_left(text, loops, follows):
+    look = Script("run.sh", text, {}).look(7, TRAIN)
+    assert (described(list(look.levels)), look.follows) == (loops, follows)
+    assert not any(level.besides or level.uneven for level in look.levels)
+
+
+def test_a_loops_turn_is_told_by_the_argument_or_else_by_counting():
+    text = "for s in 1 2 3; do python train.py --seed $s; done"
+    assert Script("", text, {}).look(7, TRAIN).levels[0].turns == 1
+    script = Script("", text.replace("$s", "2"), {})
+    assert [script.look(pid, TRAIN).levels[0].turns for pid in (7, 7, 8, 9)] == [0, 0, 1, 2]
+
+
+def test_the_same_command_twice_is_followed_in_order():
+    script = Script("run.sh", "python train.py\npython train.py\nsleep 2m", {})
+    first, second = script.look(7, TRAIN), script.look(8, TRAIN)
+    assert (first.follows, second.follows, second.later_s) == ("run.sh:2", "", 120)
+
+
+def test_a_sweep_of_sizes_or_with_more_in_each_turn_is_noticed():
+    text = "for w in 8 512; do\n python train.py --width $w\n python score.py\ndone"
+    [level] = Script("run.sh", text, {}).look(7, ["python", "train.py", "--width", "8"]).levels
+    assert (level.uneven, level.besides) == ("width", "run.sh:3")
