@@ -23,6 +23,7 @@ _COMMANDS = {
     "show": ("queue", "Show one job, why it has its window, and its history."),
     "logs": ("queue", "Print a job's output."),
     "wait": ("queue", "Wait for jobs to end."),
+    "serve": ("serve", "Show the queue live in a browser."),
     "start": ("control", "Start a waiting job as soon as a slot is free."),
     "hold": ("control", "Keep a job from starting until `release`."),
     "release": ("control", "Plan a held job again."),
