@@ -8,13 +8,13 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.meters import nvidia
 from ecosched.tracker.meters.nvidia import Gpu
 from ecosched.tracker.processes import uncounted_output
-from ecosched.tracker.records import GpuUse
-from ecosched.tracker.run.folder import RunDir
+from ecosched.tracker.records import GpuUse, MeterState
 
 VARIABLE, _ORDER, _BY_BUS = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
 _SET_IN_PYTHON = "chose-gpus"  # the hook makes this file
@@ -107,9 +107,9 @@ def _overrides(launch: Launch) -> bool:
     return bool(re.search(_OVERRIDES_IN_PYTHON, text) or re.search(_OVERRIDES_IN_SHELL, shell))
 
 
-def use_of(launch: Launch, run: RunDir) -> GpuUse | None:
+def use_of(launch: Launch, meters: MeterState, hook_folder: Path) -> GpuUse | None:
     """`launch` has the environment that the run really got. None if it used no GPU."""
-    if not (used := (meters := run.meter_state()).gpu_ids):
+    if not (used := meters.gpu_ids):
         return None
     gpus = nvidia.list_gpus()
 
@@ -119,6 +119,6 @@ def use_of(launch: Launch, run: RunDir) -> GpuUse | None:
     seen = shown(launch.environment)
     inside = ({*shown(launch.environment | {VARIABLE: text})} for text in meters.cuda_settings)
     pinned = not {*used} <= {*seen} or any(own != {*seen} for own in inside)
-    pinned = pinned or (run.hook_folder / _SET_IN_PYTHON).exists() or _overrides(launch)
+    pinned = pinned or (hook_folder / _SET_IN_PYTHON).exists() or _overrides(launch)
     in_order = [uuid for uuid in dict.fromkeys([*seen, *used]) if uuid in used]
     return GpuUse(seen, in_order, (meters.peak_gpu_memory_bytes or 0) // len(used) or None, pinned)

@@ -44,8 +44,8 @@ def standing(job: Job, now: float) -> str:
         text = "resumes as soon as a slot is free"
     elif job.has_processes or job.held:
         text = f"is {job.state}" + f" on {job.site}" * (job.site != LOCAL)
-    elif job.awaited_gpus:
-        text = f"is due. {job.awaited_gpus.rstrip('.')}"
+    elif job.awaits_others:
+        text = f"is due. {job.awaits_others.rstrip('.')}"
     elif job.planned_start and job.planned_start > now:
         text = f"will start {clock(job.planned_start)}"
     elif job.awaits_sweep:
@@ -81,8 +81,8 @@ def awaiting_pilot(job: Job) -> str:
         how = f"is queued; its pilot waits for {job.site}, which is unreachable"
     elif job.run_name or (job.site != LOCAL and not job.spec.after):
         how = "is piloting"
-    elif job.spec.after or job.awaited_gpus:
-        how = f"is queued. {(job.awaited_gpus or job.reason).rstrip('.')}"
+    elif job.spec.after or job.awaits_others:
+        how = f"is queued. {(job.awaits_others or job.reason).rstrip('.')}"
     else:
         how = "is queued; no slot is free, so its pilot waits"
     return paragraph(f"Job {job.id} {how}. `ecosched show {job.id}` will have its plan.")
@@ -110,7 +110,7 @@ def job_row(view: JobView, label: str, now: float) -> list[str]:
         elif job.awaits_sweep:
             when = "after the pilots"
         elif not (job.has_processes or job.started_at) and (job.planned_start or 0) <= now:
-            when = "after others" if job.awaited_gpus else "next free slot"
+            when = "after others" if job.awaits_others else "next free slot"
         duration = roughly(job.estimate, job.estimate.duration_s if job.estimate else None)
         co2 = roughly(job.estimate, job.expected.co2_g if job.expected else None, units.mass)
     if ahead := view.prospect:

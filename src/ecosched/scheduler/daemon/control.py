@@ -36,7 +36,7 @@ def start(queue: Queue, job_id: int, given: Mapping[str, object] | None = None) 
                 f"{job_id} is a schedule, so it cannot be started.",
                 "`start` takes the jobs that its ticks queue.",
             )
-        if job.state not in (State.WAITING, State.PILOTING) and not job.awaited_gpus:
+        if job.state not in (State.WAITING, State.PILOTING) and not job.awaits_others:
             remedy = "`resume` continues a paused job, and `retry` runs a failed one again."
             raise _cannot_be(job, "started", remedy)
         ignores = JobSpec().changed(given or {}).ignore_others

@@ -147,7 +147,7 @@ def _keep_a_supervisor_ready(jobs: Sequence[Job], now: float) -> None:
 def _moments(job: Job) -> Iterator[float]:
     """When the job is to start, rest, resume or have ended."""
     yield job.next_tick or job.planned_start or 0
-    yield time.time() + _GPU_POLL_S if job.awaited_gpus else 0
+    yield time.time() + _GPU_POLL_S if job.awaits_others else 0
     for span in job.plan.reserved if job.plan else ():
         yield from span
 

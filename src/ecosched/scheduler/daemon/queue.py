@@ -243,10 +243,10 @@ class Queue:
                     store.apply(transitions.checkpoint_asked(job))
                 if not run.stop_request():
                     run.request_stop(job.spec.checkpoint_signal, job.spec.checkpoint_grace_s, True)
-            case Verb.EXPLAIN if (job := store.get(job.id)).awaited_gpus != action.why:
+            case Verb.EXPLAIN if (job := store.get(job.id)).awaits_others != action.why:
                 siting = replace(job.siting, hindrance=action.why)
                 store.apply(
-                    transitions.heard(job, siting, None if job.awaited_gpus else action.why)
+                    transitions.heard(job, siting, None if job.awaits_others else action.why)
                 )
             case Verb.FREEZE:
                 run.request_pause()

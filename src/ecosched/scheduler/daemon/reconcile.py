@@ -224,7 +224,7 @@ def _share_out(
             yield Action(Verb.LAUNCH, job, share)
             free.take(share)
     for job in jobs:
-        if (why := free.awaited.get(job.key)) != job.awaited_gpus:
+        if (why := free.awaited.get(job.key)) != job.awaits_others:
             yield Action(Verb.EXPLAIN, job, why=why)
 
 

@@ -137,8 +137,8 @@ class Job:
         return max([self.gpus, *(use.seen.index(u) + 1 for u in use.used if u in use.seen)])
 
     @property
-    def awaited_gpus(self) -> str | None:
-        """A sentence, while it is due and others have the GPUs."""
+    def awaits_others(self) -> str | None:
+        """A sentence, while it is due and other programs or users have what it needs."""
         return self.siting.hindrance if self.site == LOCAL else None
 
     @property
@@ -192,7 +192,7 @@ class Job:
         return [
             *self.warnings,
             *twice,
-            *filter(None, [self.awaited_gpus, of_estimate, of_plan, of_site]),
+            *filter(None, [self.awaits_others, of_estimate, of_plan, of_site]),
         ]
 
     @property

@@ -194,7 +194,7 @@ class Supervisor:
             self._job, self._pilot, self._isolation, launch = started
             self._hold.name_process(self._job.pid)
             finished_at = self._watch(Sample(time.time(), 0, 0, 0, 0, 0))
-            gpu_use = gpu_view.use_of(launch, self._run)
+            gpu_use = gpu_view.use_of(launch, self._run.meter_state(), self._run.hook_folder)
         status = self._job.returncode
         exit_code = 128 - status if status < 0 else status
         detail = (
