@@ -55,6 +55,7 @@ JOBS = {
     "moves-out": "mv big ../results/; mv ../results/best.txt .",
     "writes-through-a-link": "echo new > outside/best.txt; echo x >> link",
     "writes-to-its-argument": 'mkdir "$4"; echo x > "$4/f"; echo y >> "$5"',
+    "writes-to-a-variable": 'mkdir "$OUT_DIR"; echo x > "$OUT_DIR/f"',
     "writes-at-home": 'mkdir "$HOME/.tool"; echo x >> "$HOME/history"',
     "notes-its-path": 'pwd > where; realpath big >> a',
     "uses-temporary-files": 't=$(mktemp); echo x > "$t"; cat "$t" > out; rm "$t"',
@@ -89,7 +90,11 @@ def populate(folder, script):
         setup = f"git init -q; git add above.txt results project/a; {COMMIT} -m first"
         subprocess.run(setup, shell=True, cwd=project.parent, check=True)
     arguments = ["a b", "", "$X && 'y'", f"{folder}/elsewhere/out", f"{folder}/elsewhere/log"]
-    return ["sh", "job.sh", *arguments], str(project), {"HOME": f"{folder}/home"}
+    return (
+        ["sh", "job.sh", *arguments],
+        str(project),
+        {"HOME": f"{folder}/home", "OUT_DIR": f"{folder}/elsewhere/new"},
+    )
 
 
 def files_left(folder):

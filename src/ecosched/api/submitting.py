@@ -62,6 +62,21 @@ def variables_of(env: Variables) -> dict[str, str]:
     return {name: value if sign else os.environ.get(name, "") for name, sign, value in entries}
 
 
+def _outside_any_snapshot(
+    session: Session, around: Surroundings, command: Command
+) -> tuple[Surroundings, Command]:
+    from ecosched.tracker.workspace.working_copy import step_outside
+
+    root, warnings = step_outside(session.home.state, around.directory)
+    for warning in warnings:
+        session.warn(warning)
+    environment = {name: text.replace(root, "") for name, text in around.environment.items()}
+    outside = replace(
+        around, directory=around.directory.removeprefix(root), environment=environment
+    )
+    return outside, [word.replace(root, "") for word in words_of(command, around)]
+
+
 class Submission:
     """Checked when it is made. Nothing is stored until one of its verbs is called."""
 
@@ -79,6 +94,8 @@ class Submission:
         if not all(name.isidentifier() and name.isascii() for name in variables):
             raise InputError("--env: that is not a variable's name.", "Give NAME or NAME=VALUE.")
         around = Surroundings.capture(cwd, variables)
+        if verb == "submit" and "/files/" in around.directory:
+            around, command = _outside_any_snapshot(session, around, command)
         if variables and verb != "run":
             given = {**given, "env": list(variables)}
         if cwd and os.path.isfile(file := around.path(as_argument(given.get("intensity") or ""))):
@@ -200,7 +217,7 @@ class Submission:
         if size_bytes := max((offer.send_bytes for offer in job.siting.offers), default=0):
             self._session.tell(Notice(f"The files to send come to {units.size(size_bytes)}."))
         if job.spec.snapshot:
-            copy = "it runs in a copy of this folder, and its new files arrive here when it ends."
+            copy = "it runs in a copy of this folder, and what it writes is brought here."
             self._session.tell(Notice(f"Snapshot: {copy}"))
         if not (pilot := job.captured.pilot):
             return

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -17,8 +18,8 @@ from ecosched.scheduler.jobs.store import Store
 from ecosched.system.atomic import remove_tree
 from ecosched.system.home import Home
 from ecosched.tracker.launch import Launch
-from ecosched.tracker.records import Predecessor
-from ecosched.tracker.workspace import edits, mirror, old_snapshot, snapshot
+from ecosched.tracker.records import Predecessor, RunSpec
+from ecosched.tracker.workspace import edits, mirror, old_snapshot, snapshot, working_copy
 from ecosched.tracker.workspace.working_copy import WorkingCopy
 
 LARGE_BYTES = 200
@@ -72,7 +73,10 @@ def test_random_edits_leave_what_they_would_without_a_snapshot(user, seeds, monk
                 job.enter("run-2")
             random_edits.main(seed, LARGE_BYTES, 20)
             warnings = job.leave("run-2") if job else []  # a sibling that ends half-way
-            random_edits.main(-seed - 1000, LARGE_BYTES, 20)
+            for part in range(4):
+                random_edits.main(seed * 4 + part + 1000, LARGE_BYTES, 5)
+                warnings += job.copy.publish(job.folder / "run-1") if job and seed % 2 else []
+            random_edits.main(seed + 10**6, LARGE_BYTES, 5)
             warnings += job.leave() if job else []
             results.append(
                 [seed, capsys.readouterr().out.split("\n"), tree(user.project), warnings]
@@ -128,6 +132,30 @@ def test_a_restart_finds_its_checkpoint_in_a_folder_that_the_user_made_meanwhile
     job.run("mkdir -p out; echo 7 > out/step")
     assert job.run("cat out/step") == "7\n"
     assert (user.project / "out").stat().st_mode & 0o777 == 0o700
+
+
+def test_results_show_while_it_runs_but_the_users_files_go_only_at_its_end(user, monkeypatch):
+    monkeypatch.setattr(working_copy, "_PUBLISH_EVERY_S", 0.02)
+    user.write("scrap", "")
+    job = Frozen(user)
+    with ExitStack() as running:
+        spec = RunSpec("", snapshot=str(job.folder / "snapshot"))
+        inside = working_copy.begin(job.launch, spec, job.folder / "run-1", running, []).directory
+        for epoch in (1, 2):
+            sh(f"rm -f scrap epoch*; touch epoch{epoch} a.db a.db-journal", inside)
+            wanted = [f"epoch{epoch}", "scrap"]
+            eventually(lambda: sorted(os.listdir(user.project)) == wanted)  # noqa: B023
+    sh("rm a.db-journal", inside)
+    assert (job.leave(), sorted(os.listdir(user.project))) == ([], ["a.db", "epoch2"])
+
+
+@pytest.mark.slow
+def test_a_job_that_a_snapshot_submits_runs_in_the_project(user):
+    later = 'ecosched submit --snapshot --duration=1s --now --after=1 "$PWD/next.sh"'
+    user.write("job.sh", f"echo 'pwd > out' > next.sh; {later}")
+    user("submit", "--snapshot", "--duration=1s", "--now", "--wait", "job.sh")
+    user("wait", 2)
+    assert (user.project / "out").read_text() == f"{user.project}\n"
 
 
 def test_a_chain_sees_what_its_earlier_jobs_wrote_but_not_the_users_edits(user):

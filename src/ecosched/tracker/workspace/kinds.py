@@ -38,6 +38,11 @@ def settings_among(argv: list[str]) -> list[str]:
     return re.findall(option + r"[=\0]([^\0]+)", "\0".join(argv))
 
 
+def is_database(path: str) -> bool:
+    """SQLite keeps its locks beside the name that it opened, so one must never get a second."""
+    return bool(re.search(r"\.(db|sqlite3?)(-wal|-shm|-journal)?$", path))
+
+
 def is_bytecode(path: str) -> bool:
     return "/__pycache__/" in path + "/"
 

@@ -16,7 +16,7 @@ import os
 import shutil
 import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -99,6 +99,20 @@ def _link_or_copy(source: str, target: str) -> None:
         mirror.copy_file(source, target)
 
 
+def _is_in_use(path: str, found: dict[str, Mark]) -> bool:
+    """A reader that met a database's journal without its lock would undo the transaction."""
+    sides = ("-wal", "-shm", "-journal")
+    return kinds.is_database(path) and (
+        path.endswith(sides) or any(path + s in found for s in sides)
+    )
+
+
+def _is_replaced(path: str, found: dict[str, Mark]) -> bool:
+    """By something else, in its place or in that of a folder above it."""
+    above = map(str, Path(path).parents)
+    return path in found or any(found.get(folder, ["folder"])[0] != "folder" for folder in above)
+
+
 class Merger:
     """One pass. It brings `records` up to date, and calls `save` where a repeat would do harm."""
 
@@ -111,15 +125,20 @@ class Merger:
         self._moving: dict[str, str] = {}  # by its new path, an original that the job renamed
         self._modes: list[tuple[str, int]] = []
         self._notes: list[str] = []
+        self._is_last = True
         self.changed: list[str] = []
         self.is_complete = True  # nothing is left that only the copy has
 
-    def merge(self) -> list[str]:
-        """Returns warnings."""
+    def merge(self, is_last: bool, may_delete: Collection[str] | None = None) -> list[str]:
+        """With `may_delete`, other deletions wait for a later pass. Returns warnings."""
         records, found = self._records, dict(self._scan(""))
+        self._is_last = is_last
         changed = sorted(path for path in found if self._is_changed(path, found[path]))
+        changed = [path for path in changed if is_last or not _is_in_use(path, found)]
         altered = set(changed)
         gone = [path for path in records if path not in found or path in altered]
+        if may_delete is not None:
+            gone = [path for path in gone if path in may_delete or _is_replaced(path, found)]
         self._lift_renamed(changed, found)
         for path in sorted(gone, reverse=True):
             # Looked at again, since another job may just have put it back.
@@ -259,7 +278,12 @@ class Merger:
         if not record or record.checksum is None or found[:2] != record.copy[:2]:
             return False
         before, after = int(record.copy[2]), int(found[2])
-        if after <= before or mark(path)[:1] != ["file"] or os.stat(copy).st_nlink > 1:
+        if (
+            kinds.is_database(path)
+            or after <= before
+            or mark(path)[:1] != ["file"]
+            or os.stat(copy).st_nlink > 1
+        ):
             return False
         with open(copy, "rb") as file:
             if zlib.crc32(start := file.read(before)) != record.checksum:
@@ -306,6 +330,8 @@ class Merger:
                 mirror.copy_file(source, aside)  # the job copied the portal, meaning its file
             elif found[0] == "link":
                 os.symlink(self._target(found), aside)
+            elif found[0] == "file" and kinds.is_database(path) and not self._is_last:
+                mirror.copy_file(self._root + path, aside)
             elif found[0] == "file":
                 _link_or_copy(self._root + path, aside)
             else:

@@ -25,6 +25,9 @@ from ecosched.tracker.workspace import kinds, paths
 MOST_ENTRIES = 100_000
 MOST_SIBLINGS = 2000
 _LEAN_BYTES, _LEAN_FILE_BYTES, _LEAN_ENTRIES = 100_000_000, 10_000_000, 10_000
+_OF_TOOLS = re.compile(
+    r"^(_|PATH|SHELL|(OLD)?PWD|TMPDIR)$|HOME$|CACHE|^(ECOSCHED|CONDA|VIRTUAL|XDG)"
+)
 _FICLONE = 0x40049409
 _WORTH_CLONING_BYTES = 100_000
 _MOST_CODE_BYTES = 5_000_000
@@ -150,6 +153,7 @@ def survey_for_pilot(launch: Launch, spec: PilotSpec) -> Survey:
     near = (p for folder in (roots[0], *beside) for p in paths.children(folder)[:MOST_SIBLINGS])
     text = code_text(launch, filter(kinds.is_code, near))
     repository = _repository(roots[0]) if not spec.confined or re.search(r"\bgit\b", text) else []
+    beside += _named_in_variables(launch, text)
     if spec.confined:
         everything = [*roots, *beside, *repository]
         whole = survey(everything, share, spec.copy_limit_bytes, lean=False)
@@ -157,8 +161,8 @@ def survey_for_pilot(launch: Launch, spec: PilotSpec) -> Survey:
         found = whole or survey(everything, share, lean_bytes, lean=True)
         assert found
         return found
-    needed, likely = _named_above([roots[0], *beside], text)
-    for wanted in ([*beside, *likely, *repository], [*beside, *repository], beside, []):
+    needed, likely = _named_above([roots[0], *beside[:1]], text)
+    for wanted in ([*beside, *likely, *repository], [*beside, *repository], beside[:1], []):
         if found := survey([*roots, *needed, *wanted], share, spec.copy_limit_bytes, lean=False):
             return found
     raise TooLarge(
@@ -168,6 +172,15 @@ def survey_for_pilot(launch: Launch, spec: PilotSpec) -> Survey:
         "Skip the pilot with --duration (such as --duration 2h), or raise the size with "
         "`ecosched config set pilot_copy_limit_mb N`.",
     )
+
+
+def _named_in_variables(launch: Launch, text: str) -> list[str]:
+    """Where the code may write, by a variable such as OUT_DIR that it mentions."""
+    words = set(re.findall(r"\w+", text))
+    values = (v for n, v in launch.environment.items() if n in words and not _OF_TOOLS.search(n))
+    found = {os.path.realpath(value) for value in values if re.fullmatch(r"/[^:]+", value)}
+    writable = (path for path in found if os.access(paths.nearest_existing(path), os.W_OK))
+    return sorted(path for path in writable if not paths.is_kernel_path(path))
 
 
 def _named_above(folders: list[str], text: str) -> tuple[list[str], list[str]]:

@@ -3,8 +3,8 @@
 - It lies on the project's file system, so that large files are hard links, results need no
   copying, and they fill the disk that they were meant for.
 - Runs that have the same frozen files, and overlap, share one. So they see each other's files
-  and locks, as they would in the project. Each carries all changes back when it ends, and the
-  last one removes the copy.
+  and locks, as they would in the project. Each carries all changes back when it ends, and new
+  files meanwhile. The last one removes the copy.
 - Its ledger is written once it is whole, and removed before it is. A copy that is not whole
   must never be read as the job's deletions.
 """
@@ -13,8 +13,8 @@ import errno
 import hashlib
 import json
 import os
-import re
 import shutil
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -30,8 +30,8 @@ from ecosched.tracker.workspace.merging import PORTAL, Record
 from ecosched.tracker.workspace.snapshot import Journal, Outlook, Snapshot
 
 PILOTS_COPY = "frozen"  # in its run folder
-# SQLite keeps its locks beside the name that it opened, and follows only symbolic links.
-_DATABASES = re.compile(r"\.(db|sqlite3?)(-wal|-shm|-journal)?$")
+_PUBLISH_EVERY_S = 30.0
+_PUBLISH_SHARE_OF_TIME = 0.01
 
 
 @dataclass
@@ -157,7 +157,7 @@ class _Layout:
         return snapshot.stays_whole(folder, tops, self._state) or snapshot.is_crowded(folder, tops)
 
     def _add_hard_link(self, path: str) -> bool:
-        if _DATABASES.search(path):
+        if kinds.is_database(path):
             return False
         try:
             os.link(path, self._root + path)
@@ -244,9 +244,17 @@ class WorkingCopy:
                 return []
             return self._merge(ledger, run)
 
-    def _merge(self, ledger: _Ledger, run: Path) -> list[str]:
+    def publish(self, run: Path, unless_within_s: float = 0) -> list[str]:
+        """Carry back what has been written so far. Returns warnings."""
+        if not 0 <= time.time() - self._ledger_file.stat().st_mtime < unless_within_s:
+            with self._locked():
+                if ledger := self._ledger():
+                    return self._merge(ledger, run, stays=True)
+        return []
+
+    def _merge(self, ledger: _Ledger, run: Path, stays: bool = False) -> list[str]:
         place = os.path.dirname(ledger.root)
-        ledger.users = [name for name in ledger.users if name != _name_of(run)]
+        ledger.users = [name for name in ledger.users if stays or name != _name_of(run)]
         if not all(map(os.path.lexists, (f"{place}/.gitignore", f"{ledger.root}/dev"))):
             self._ledger_file.unlink()
             with suppress(OSError):
@@ -254,10 +262,12 @@ class WorkingCopy:
             return [f"Its working copy, {place}, was deleted, so its results could not be saved."]
         kept = str(run / "kept")
         merger = merging.Merger(ledger.root, ledger.records, kept, lambda: self._save(ledger))
-        warnings = merger.merge()
-        self._note(merger.changed, ledger.writers)
+        # Someone may be half-way through deleting the copy, so the user's own files wait.
+        warnings = merger.merge(not ledger.users, set(ledger.written) if stays else None)
+        if merger.changed:
+            self._note(merger.changed, ledger.writers)
         ledger.written = sorted({*ledger.written, *merger.changed})
-        if ledger.users or not merger.is_complete:
+        if stays or ledger.users or not merger.is_complete:
             _follow_project(ledger)
             self._save(ledger)
         else:
@@ -320,6 +330,40 @@ def _follow_project(ledger: _Ledger) -> None:
                     ledger.records[path] = merging.of_hard_link(copy)
 
 
+@contextmanager
+def _publishing(copy: WorkingCopy, run: Path, notes: list[str]) -> Iterator[None]:
+    """So that logs and checkpoints can be followed in the project while the job runs."""
+
+    def publish() -> None:
+        rest_s = _PUBLISH_EVERY_S
+        while not ended.wait(rest_s):
+            began_s = time.thread_time()
+            with suppress(OSError):  # the last pass reports what still fails then
+                notes.extend(copy.publish(run, unless_within_s=rest_s / 2))
+            rest_s = max(_PUBLISH_EVERY_S, (time.thread_time() - began_s) / _PUBLISH_SHARE_OF_TIME)
+
+    ended = threading.Event()
+    (thread := threading.Thread(target=publish, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def step_outside(state: Path, directory: str) -> tuple[str, list[str]]:
+    """For a job that is submitted from a working copy, which will be gone when it starts.
+
+    Returns that copy's root, or nothing, and warnings. The project is brought up to date.
+    """
+    for file in state.glob(f"copies/{'?' * 16}.json") if "/files/" in directory else ():
+        stored = atomic.read_json(file)
+        if stored and stored["users"] and paths.is_within(directory, stored["root"]):
+            copy = WorkingCopy.of(str(state / "jobs" / stored["writers"][0] / "snapshot"))
+            return stored["root"], copy.publish(state / "jobs" / stored["users"][0]) if copy else []
+    return "", []
+
+
 def begin(launch: Launch, spec: RunSpec, run: Path, cleanup: ExitStack, notes: list[str]) -> Launch:
     """The launch that runs the snapshot. A pilot's copy is its own, and lasts until `cleanup`."""
     if not (copy := WorkingCopy.of(spec.snapshot)):
@@ -332,6 +376,7 @@ def begin(launch: Launch, spec: RunSpec, run: Path, cleanup: ExitStack, notes: l
     else:
         root, warnings = copy.enter(run, spec.chain)
         notes += warnings
+        cleanup.enter_context(_publishing(copy, run, notes))
     return copy.launch_in(root, launch)
 
 
