@@ -47,7 +47,8 @@ def standing(grid: Grid, folder: Path, access: Access) -> str:
     """One sentence for a user who has turned weather on."""
     source = grid.source
     if not (zone := zone_of(source)):
-        return "Weather is not used: it needs recent observations of the grid, and there are none."
+        cause = "you are offline" if access.offline else "no service or file of yours gives any"
+        return f"Weather is not used: it needs the grid's recent figures, and {cause}."
     if not regions.weather_points(zone):
         return f"Weather is not used: there are no weather points for {zone}."
     record = cache.read_weather(cache.path_of(folder, open_meteo.NAME, zone))

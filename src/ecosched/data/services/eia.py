@@ -109,7 +109,7 @@ class Eia(Service):
         self.fetch_history(since, self.now)
         self.harvest.remarks.append(
             "EIA's figures come about a day late, and count this grid's own generation, not its "
-            "imports. Their level can differ from other sources' by a third."
+            "imports. Their level can differ from other sources' by a third or more."
         )
 
     def fetch_history(self, start: float, end: float) -> None:
