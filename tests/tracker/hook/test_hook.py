@@ -24,6 +24,26 @@ def test_the_jobs_own_sitecustomize_still_runs(tmp_path):
     assert hooked_python(tmp_path, code, PYTHONPATH=str(tmp_path)) == "theirs\n1 False\n"
 
 
+def test_the_side_thread_is_unseen_and_outlasts_a_fork(tmp_path):
+    code = """if 1:
+        import os, threading, time
+        tasks = lambda: len(os.listdir("/proc/self/task"))
+        looks = os.path.join(os.environ["ECOSCHED_HOOK"], f"{os.getpid()}.looks")
+        for round in range(2):
+            while not os.path.exists(looks): time.sleep(0.05)
+            print(threading.active_count(), tasks(), flush=True)
+            os.waitpid(os.fork() or os._exit(0), 0)
+            os.unlink(looks)
+    """
+    assert hooked_python(tmp_path, code) == "1 2\n1 2\n"
+
+
+def test_a_users_file_named_like_a_module_that_the_hook_needs_is_not_run(tmp_path):
+    (tmp_path / "ast.py").write_text("print('mine')")
+    code = f"import sys, time; sys.path[0] = {str(tmp_path)!r}; time.sleep(0.8)"
+    assert hooked_python(tmp_path, code) == ""
+
+
 def test_a_job_runs_on_when_the_hooks_folder_is_gone(tmp_path):
     code = (
         "import os, shutil; shutil.rmtree(os.environ['ECOSCHED_HOOK']); import tqdm;"

@@ -119,6 +119,19 @@ COUNTED = {
             if again: fit(5)
         main()
     """),
+    "4,950 steps": "for i in range(100):\n for j in range(i + 1, 100): step()",
+    "1,110 epochs": "for n in [10, 100, 1000]:\n for epoch in range(n): step()",
+    "93 steps": "rows = [step() for i in range(93)]\ntable = np.array(rows).T\nprint(table.std())",
+    "94 steps": "def work():\n for i in range(94): yield step()\nfor x in work(): pass",
+    "23 epochs x 50 steps": """
+        def run(loader, train):
+            for x in loader: step()
+        for epoch in range(23):
+            run(range(50), True)
+            run(val_loader, False)
+        if best > 1: run(test_loader, False)
+        wandb.finish()
+    """,
     "22 epochs": """
         class Args: dry_run = False
         args, loss = Args(), 1.0
@@ -149,6 +162,8 @@ DOUBTED = {
     + LONG
     + "def go(x):\n while x: work()\n\ngo(prepare())",
     "more work, at job.py:4": "for k in range(9):\n " + LONG + " solver.solve()",
+    "follows (job.py:8)": LONG + "\n" * 5 + "tool = make()\ntool.embed(rows)",
+    "differ in k": FIT + "for k in (30, 900): fit(k)",
     "differ in width": FIT + "for width in (8, 512): fit(30)",
     "differ in n_layers": FIT + "for c in [{'n_layers': 1}, {'n_layers': 9}]: fit(30)",
 }

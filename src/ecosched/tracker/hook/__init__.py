@@ -7,6 +7,6 @@
 - It talks to the supervisor through files in the folder that `ECOSCHED_HOOK` names.
 
 `looker` is a thread that reads the `stack` a few times a second. A running loop's iterator is out
-of reach, so `loops` and `iterables` work from `sources` and `values`, and `ahead` reads the code
-that is still to run. `libraries` and `frameworks` know what the stack cannot tell.
+of reach, so `loops` and `iterables` work from `sources` and `values`, and `following` judges the
+code that lies `ahead`. `libraries` and `frameworks` know what the stack cannot tell.
 """

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-import json
-import os
+import builtins
 import re
+import sys
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from . import sources, values
 from .iterables import Iterables
@@ -35,15 +35,30 @@ _CHEAP_CALL = re.compile(
     r"str|int|float|len|round|sum|min|max|abs|sorted|zip|enumerate|range|list|dict|tuple|set|"
     r"items?|keys|values|get|tolist|cpu|numpy|detach|numel|mean|std|open|close|flush|remove|"
     r"unlink|rmtree|plot|set_\w+|strip|split|\w*parameters|state_dict|isinstance|\w+with|"
-    r"repr|replace|array|asarray|clone|copy|argmax|join|result|terminate|"
+    r"repr|replace|array|asarray|clone|copy|argmax|join|result|terminate|add_\w+|"
 )
+_HARMLESS_CALL = re.compile(r"plot|show|save|export|write|dump|report|score|^to_|finish|upload")
+_QUICK = [
+    "numpy",
+    "pandas",
+    "matplotlib",
+    "seaborn",
+    "json",
+    "pickle",
+    "csv",
+    "os",
+    "pathlib",
+    "time",
+    "math",
+    "statistics",
+]
 _MANY_PLAIN_TURNS = 5_000_000
 _MOST_STATEMENTS = 3000
 
 
 class Work(NamedTuple):
     where: str
-    kind: str  # loop, call, sleep, or same for a loop that is running now
+    kind: str  # loop, sleep, call, unknown for any other call, or same for a loop that is running
     amount: float | None = None  # a loop's innermost turns; seconds; turns of the same loop
     trains: bool = False
     is_side_work: bool = False  # it evaluates, saves or plots
@@ -56,6 +71,7 @@ class Reader:
     def __init__(self, running: dict[Any, float | None], current_call: str) -> None:
         self._running, self._current_call = running, current_call
         self._left = _MOST_STATEMENTS
+        self._quick: set[str] = set()  # names for what a quick call returned
 
     def block(self, block: Sequence[Any], scope: Scope, context: str = "") -> list[Work]:
         found: list[Work] = []
@@ -80,6 +96,13 @@ class Reader:
             return found + self._loop(node, node.body, scope, context)
         truth = scope.truth(node.test) if isinstance(node, ast.If) else None
         blocks = sources.blocks_of(node)[: 3 if hasattr(node, "handlers") else None]
+        if isinstance(node, (ast.Assign, ast.With)) and not found:
+            self._quick |= sources.stored_in(*header)
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            homes = {
+                (a.asname or a.name): getattr(node, "module", a.name) or "" for a in node.names
+            }
+            self._quick |= {name for name, home in homes.items() if home.split(".")[0] in _QUICK}
         scope.assign(node)
         for block in blocks if truth is None else [blocks[not truth]]:
             inside = self.block(block, scope, f"{context} {words_of(*header)}")
@@ -97,12 +120,13 @@ class Reader:
         where = sources.place_of(scope.filename, header[0].lineno)
         context = f"{context} {words_of(*header)}"
         scope.bound.update(dict.fromkeys(sources.stored_in(*header, *body), values.Unknown))
-        inside = self.block(body, scope, context)
+        self._quick -= sources.stored_in(*header)
+        inside = [work for work in self.block(body, scope, context) if work.kind != "unknown"]
         same = [work for work in inside if work.kind == "same"]
         if node in self._running:
             if turns is None and node is not next(iter(self._running)):
                 turns = self._running[node]
-            inside = same or [Work(where, "same", 1, loop=node)]
+            inside = same or [Work(where, "same", 1, False, bool(_SIDE_WORK.search(context)), node)]
         elif same:  # with it go its validation and the like
             inside = same
         elif not any(work.kind == "loop" for work in inside):
@@ -143,7 +167,7 @@ class Reader:
         with suppress(Exception):
             called = _users_function(node, scope)
             inside = Scope.of_call(called, node, scope)
-            work = self.block(called.node.body, inside, f"{context} {name}")
+            work = self.block(called.node.body, inside, f"{context} {words_of(node)}")
             return [each._replace(where=where) for each in work]
         owner = getattr(node.func, "value", None)
         if name == "train" and owner and _is_a_mode(node, scope.get(owner), words_of(owner)):
@@ -151,14 +175,32 @@ class Reader:
         is_pool = name == "map" and owner and re.search("pool|exec|^(p|ex)$", words_of(owner), re.I)
         hands_over = any(self._is_heavy_function(each, scope) for each in node.args)
         if _HEAVY_CALL.fullmatch(name) or is_pool or hands_over or name == self._current_call:
-            return [Work(where, "call")]
-        return []
+            return [Work(where, "call", is_side_work=bool(_SIDE_WORK.search(name)))]
+        if _CHEAP_CALL.fullmatch(name) or self._is_quick(node, scope):
+            return []
+        return [Work(where, "unknown", is_side_work=bool(_HARMLESS_CALL.search(name)))]
+
+    def _is_quick(self, node: Any, scope: Scope) -> bool:
+        """It belongs to the standard library or one for tables and charts, or came from one."""
+        while hasattr(node, "func") or (
+            hasattr(node, "value") and not isinstance(node, ast.Constant)
+        ):
+            node = getattr(node, "func", None) or node.value
+        if not isinstance(node, ast.Name) or node.id in self._quick or hasattr(builtins, node.id):
+            return True
+        value = scope.get(node)
+        own = values.own_attributes(value)
+        is_code = type(value).__name__ in ("function", "builtin_function_or_method", "type")
+        home = own.get("__name__") if type(value) is type(ast) else type(value).__module__
+        home = str(value.__module__ if is_code else home).partition(".")[0]
+        file = getattr(sys.modules.get(home), "__file__", None)
+        return value is not None and (home in _QUICK or not file or sources.is_standard(file))
 
     def _is_heavy_function(self, node: Any, scope: Scope) -> bool:
         if not isinstance(node, ast.Name) or type(scope.get(node)).__name__.lower() != "function":
             return False
         call = ast.copy_location(ast.Call(node, [ast.Starred(node)], []), node)
-        return bool(self.call(call, scope))
+        return any(work.kind != "unknown" for work in self.call(call, scope))
 
 
 def _is_a_mode(call: Any, owner: Any, words: str) -> bool:
@@ -189,68 +231,3 @@ def _methods(filename: str) -> dict[str, list[Any]]:
         for method in node.body if isinstance(node, ast.ClassDef) else ():
             found.setdefault(getattr(method, "name", ""), []).append(method)
     return found
-
-
-def remainders(trail: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
-    """From the inside out: each statement that holds the line, and what follows it there."""
-    for outer, inner in reversed(list(zip(trail, trail[1:]))):
-        block = next(block for block in sources.blocks_of(outer) if inner in block)
-        rest = block[block.index(inner) + 1 :]
-        if hasattr(outer, "handlers") and block is outer.body:
-            rest += outer.orelse + outer.finalbody
-        yield outer, rest
-
-
-def pending_calls(statement: Any, current: str) -> list[Any]:
-    """Those of the running statement that come after the present one, as `fit(prepare())` has."""
-    parts: list[Any] = [part for own in sources.header_of(statement) for part in ast.walk(own)]
-    is_comprehension = current.startswith("<")
-    running = [
-        part
-        for part in parts
-        if (
-            isinstance(part, sources.COMPREHENSIONS)
-            if is_comprehension
-            else called_name(part) == current
-        )
-    ]
-    if not running or not current:
-        return []
-    end = min((part.end_lineno, part.end_col_offset) for part in running)
-    calls = (part for part in parts if isinstance(part, ast.Call))
-    return [call for call in calls if (call.end_lineno, call.end_col_offset) > end]
-
-
-def later_cells(cell: str) -> list[Any] | None:
-    """Of the notebook that this kernel's parent runs. None if that cannot be found."""
-    with suppress(Exception):
-        parent = f"/proc/{os.getppid()}"
-        with open(f"{parent}/cmdline") as file:
-            name = next(word for word in file.read().split("\0") if word.endswith(".ipynb"))
-        with open(os.path.join(parent, "cwd", name), encoding="utf-8") as file:
-            cells = [each for each in json.load(file)["cells"] if each["cell_type"] == "code"]
-        texts = ["".join(each["source"]) for each in cells]
-        lines = set(cell.splitlines())
-        shared = [len(lines.intersection(text.splitlines())) for text in texts]
-        later = "\n".join(texts[shared.index(max(shared)) + 1 :])
-        later = re.sub(r"(?m)^(\s*)(!.*(python|\.sh)|%run).*", r"\1system()", later)
-        return list(sources.parse(re.sub(r"(?m)^(\s*)[!%].*", r"\1pass", later)).body)
-    return None
-
-
-def first_of_note(found: list[Work], steps: float | None, is_training: bool) -> str:
-    """Where the first work is that may matter beside so many steps of the running loops."""
-    for work in found:
-        if work.kind != "loop":
-            matters = work.kind == "call" or (work.amount is None and not work.is_side_work)
-        elif work.trains:
-            matters = True
-        elif work.amount is None or steps is None:
-            matters = not (work.is_side_work and is_training)
-        elif is_training:
-            matters = work.amount > steps * (1.0 if work.is_side_work else 0.25)
-        else:
-            matters = work.amount > steps * 0.1 or not work.is_side_work
-        if matters:
-            return work.where
-    return ""

@@ -101,7 +101,7 @@ def _is_something(value: Any) -> bool:
 def _tasks_in(scope: Scope, statement: Any) -> Any:
     """Of `parallel(delayed(f)(x) for x in xs)`, `parallel(tasks)` or `pool.imap(f, xs)`."""
     iterables = Iterables(scope)
-    parts = [part for own in sources.header_of(statement) for part in ast.walk(own)]
+    parts = sources.parts_of(statement)
     calls = [part for part in parts if isinstance(part, ast.Call) and part.args]
     given = [c.args[0] for c in calls if "parallel" in sources.words_of(c.func).lower()]
     given += [c for c in calls if sources.called_name(c) in ("imap", "imap_unordered")]

@@ -22,6 +22,9 @@ _SHARE_OF_TIME, _PILOT_SHARE_OF_TIME = 0.002, 0.01
 _LONGEST_GAP_S = 30.0
 _REPORT_SHARE_OF_AGE, _TURN_SHARE_OF_AGE = 0.01, 0.0005
 _MOST_THREADS = 16
+# The job may put mocks in their place, and count the calls.
+_open, _now, _monotonic = open, time.time, time.monotonic
+_cpu_s = getattr(time, "thread_time", time.monotonic)
 
 
 class Looker:
@@ -36,26 +39,26 @@ class Looker:
 
     def look(self) -> float:
         """Returns the time until the next."""
-        cpu_s = time.thread_time()
+        cpu_s = _cpu_s()
         with suppress(Exception):
             self._report()
         # A look that parses a file says nothing of what the next ones cost.
-        self._costs_s = [self._costs_s[1], time.thread_time() - cpu_s]
+        self._costs_s = [self._costs_s[1], _cpu_s() - cpu_s]
         if self._is_pilot:
             return min(max(_PILOT_GAP_S, min(self._costs_s) / _PILOT_SHARE_OF_TIME), 1.0)
-        by_age_s = (time.monotonic() - self._began_s) * _REPORT_SHARE_OF_AGE
+        by_age_s = (_monotonic() - self._began_s) * _REPORT_SHARE_OF_AGE
         usual_s = min(max(by_age_s, _PILOT_GAP_S), _GAP_S)
         return min(max(usual_s, min(self._costs_s) / _SHARE_OF_TIME), _LONGEST_GAP_S)
 
     def _report(self) -> None:
-        frames, at = sys._current_frames(), time.time()
+        frames, at = sys._current_frames(), _now()
         del frames[_thread.get_ident()]
         look = self._read(self._main, frames.pop(self._main))
         levels = look.levels if look else ()
         others = list(frames.items())[:_MOST_THREADS] if look and look.waiting else []
         threads = [seen for thread in others if (seen := self._read(*thread)) and seen.levels]
         del frames, others
-        now_s = time.monotonic()
+        now_s = _monotonic()
         age_s, gap_s = now_s - self._began_s, now_s - self._written_s
         # The end of an epoch is worth a line of its own.
         outline = [(x.key, x.turns) for x in levels if x.noun == "epoch" or x is levels[0]]
@@ -64,7 +67,7 @@ class Looker:
             self._written_s, self._outline = now_s, outline
             record: dict[str, Any] = {"time": at, "steps": reporter.steps, "ranks": reporter.ranks}
             record["looks"] = [as_record(each) for each in (look, *threads) if each]
-            with open(self._path, "a", opener=private) as file:
+            with _open(self._path, "a", opener=private) as file:
                 file.write(json.dumps(record) + "\n")
 
     def _read(self, thread: int, frame: Any) -> Look | None:

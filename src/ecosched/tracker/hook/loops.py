@@ -24,6 +24,7 @@ _NOUNS = {
     "tree": r"tree|n_estimators",
     "generation": r"generation|^gen\b",
     "file": r"file|path|glob|listdir",
+    "iteration": r"max_?iter|n_iter|iterations",
     "step": "step|batch|iter|loader",
 }
 _COUNTS = re.compile(r"step|iter|update|epoch|episode|frame|time|count|\blen\b|\b(t|ep|it)\b", re.I)
@@ -35,6 +36,7 @@ _MEASURES = re.compile(
 _CLOCK = re.compile(r"\b(time|monotonic|perf_counter)\b")
 _ACCIDENT = re.compile(r"nan|finite|\bisinf|interrupt|signal|preempt|kill|shutdown|abort", re.I)
 _CONVERGES = re.compile(r"tol|converge|improve|patience|early|timeout", re.I)
+_WEIGHED_TURNS = 200
 _WAITS = ("join", "result", "get", "wait", "communicate")
 
 
@@ -62,6 +64,12 @@ class Facts:
         self.exits = list(_exits(body, (), True))
         self.noun = noun_in(words_of(header[0])) or noun_in(words_of(*header))
         self.is_endless = is_endless(header[-1])
+        own = sources.stored_in(self.target) if self.target else frozenset()
+        nested_fors = (each for each in body if isinstance(each, ast.For))
+        sized = (each for each in nested_fors if own.intersection(words_of(each.iter).split()))
+        self.dependent: Any = next(
+            sized, None
+        )  # a loop inside whose length may go by this one's item
         inside = list(sources.statements(body))
         inner_loops = [each.body for each in inside if isinstance(each, sources.LOOPS)]
         nested = {each for block in inner_loops for each in sources.statements(block)}
@@ -318,6 +326,44 @@ class Loop:
         is_flag = is_users and isinstance(test, ast.Attribute) and "args" not in words
         return is_flag or bool(self.facts.spoilt.intersection(words.split()))
 
+    @property
+    def size(self) -> float | None:
+        """The present item, in a sweep of numbers that are far apart."""
+        items: Any = self._scope.get(self.node.iter) if self.facts.target else None
+        if type(items) not in (list, tuple) or not 1 < len(items) <= _WEIGHED_TURNS:
+            return None
+        is_wide = all(map(values.number, items)) and max(items) >= 2 * min(items)
+        return self._scope.number(self.node.target) if is_wide else None
+
+    def inner_turns(self, turns: float) -> tuple[Any, float, float] | None:
+        """A loop inside whose length changes: it, its turns before this turn, and in all."""
+        if self.facts.dependent and "weights" not in self.memory:
+            self.memory["weights"] = self._weights()
+        if not (weights := self.memory.get("weights")):
+            return None
+        stride, lengths = weights
+        whole, part = divmod(int(turns), stride)
+        before = stride * sum(lengths[:whole]) + part * lengths[min(whole, len(lengths) - 1)]
+        return self.facts.dependent, before, stride * sum(lengths)
+
+    def _weights(self) -> tuple[int, list[float]] | None:
+        """The inner loop's lengths, at every so many turns."""
+        scope, source, target = self._scope.inner(), self.node.iter, self.node.target
+        while called_name(source) in ("tqdm", "list"):
+            source = source.args[0]
+        items = scope.get(source)
+        if called_name(source) == "enumerate" and hasattr(target, "elts"):
+            items, target = range(int(Iterables(scope).read(source).length or 0)), target.elts[0]
+        if type(items) not in (range, list, tuple) or not isinstance(target, ast.Name):
+            return None
+        stride, lengths = len(items) // _WEIGHED_TURNS + 1, []
+        scope.bound.update(dict.fromkeys(self._own_names() | self.facts.spoilt, values.Unknown))
+        for item in items[stride // 2 :: stride]:
+            scope.bound[target.id] = item
+            lengths.append(Iterables(scope).read(self.facts.dependent.iter).length)
+        known = [length for length in lengths if length is not None]
+        return (stride, known) if known == lengths and len(set(known)) > 1 else None
+
     def item_ids(self) -> tuple[int, ...]:
         """They change when a new turn begins."""
         names = sorted(self._own_names() - self.facts.spoilt)
@@ -336,5 +382,4 @@ class _BarTest(NamedTuple):
 
 
 def only_waits(statement: Any) -> bool:
-    calls = (part for own in sources.header_of(statement) for part in ast.walk(own))
-    return any(called_name(call) in _WAITS for call in calls)
+    return any(called_name(part) in _WAITS for part in sources.parts_of(statement))

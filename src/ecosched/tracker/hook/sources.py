@@ -6,6 +6,7 @@ import ast
 import gc
 import linecache
 import os
+import re
 import sys
 import warnings
 from functools import lru_cache
@@ -18,9 +19,9 @@ LOOPS = (*FORS, ast.While)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OUR_COPY = "<ecosched>"
-
 # Or the job would print a file's syntax warnings a second time.
-warnings.filterwarnings("ignore", module=_OUR_COPY)
+_QUIET = "ignore", None, Warning, re.compile(_OUR_COPY), 0
+_open = open  # the job may put a mock in its place
 
 
 def is_installed(filename: str) -> bool:
@@ -37,6 +38,8 @@ def is_users(filename: str) -> bool:
 
 def parse(text: str, filename: str = "") -> Any:
     """Each node learns its file. None if the text is no Python."""
+    filters: Any = warnings.filters
+    filters[:0] = [] if _QUIET in filters else [_QUIET]
     collects = gc.isenabled()
     gc.disable()  # a collection would run the job's finalizers in our thread
     try:
@@ -59,7 +62,7 @@ def tree_of(filename: str) -> Any:
         words = getattr(sys, "orig_argv", [])
         return parse(words[-len(sys.argv)]) if words and sys.argv[:1] == ["-c"] else None
     try:
-        with open(filename, encoding="utf-8-sig", errors="replace") as file:
+        with _open(filename, encoding="utf-8-sig", errors="replace") as file:
             return parse(file.read(), filename)
     except OSError:
         return None
@@ -86,6 +89,16 @@ def trail(filename: str, line: int) -> list[Any]:
     return found
 
 
+def remainders(trail: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+    """From the inside out: each statement that holds the line, and what follows it there."""
+    for outer, inner in reversed(list(zip(trail, trail[1:]))):
+        block = next(block for block in blocks_of(outer) if inner in block)
+        rest = block[block.index(inner) + 1 :]
+        if hasattr(outer, "handlers") and block is outer.body:
+            rest += outer.orelse + outer.finalbody
+        yield outer, rest
+
+
 @lru_cache(maxsize=1024)
 def definition_of(code: CodeType, filename: str) -> Any:
     tree = tree_of(filename)
@@ -110,6 +123,12 @@ def header_of(statement: Any) -> list[Any]:
     """A statement's own expressions, without its blocks."""
     children = ast.iter_child_nodes(statement)
     return [child for child in children if isinstance(child, (ast.expr, ast.withitem))]
+
+
+@lru_cache(maxsize=4096)
+def parts_of(statement: Any) -> list[Any]:
+    """Every node of a statement's own expressions."""
+    return [part for own in header_of(statement) for part in ast.walk(own)]
 
 
 def called_name(node: Any) -> str:

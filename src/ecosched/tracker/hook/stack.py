@@ -1,169 +1,26 @@
-"""From a thread's stack to the nest of its running loops, and the work that follows them."""
+"""From a thread's stack to the nest of its running loops."""
 
 from __future__ import annotations
 
-import ast
-import linecache
 import math
-import opcode
 import re
-import sys
-from functools import lru_cache
-from types import CodeType, FrameType
-from typing import Any, Iterator
+from types import FrameType
+from typing import Any
 
-from . import ahead, libraries, sources
+from . import libraries, sources
+from .calls import COMPREHENSION_FRAMES, Call, calls_of, is_occasional, mapped_over
+from .following import Following
 from .levels import Framework, Level, Look, share_done
-from .loops import Loop, only_waits
+from .loops import Loop, facts_of, only_waits
 from .sources import called_name, words_of
-from .values import Scope, Unknown
 
-# Their loops start, carry or wait for the work, and never repeat it.
-_PLUMBING = re.compile(
-    r"_ecosched_hook|torch|tqdm|rich|click|typer|fire|absl|accelerate|jax|numpy|IPython|ipykernel|"
-    r"tornado|traitlets|zmq|papermill|nbclient|nbconvert|jupyter_\w+|_pytest|pluggy|joblib|loky|"
-    r"wrapt|decorator|multiprocess|debugpy|_pydev\w+|coverage"
-)
-_WAITS_IN = re.compile(
-    r"/(threading|subprocess|selectors|queue|connection|popen_\w+|parallel)\.py$"
-)
+_WAITS_IN = re.compile(r"/(threading|subprocess|selectors|queue|connection|popen_\w+|parallel)\.py")
 _TRAINERS = ("lightning", "pytorch_lightning", "transformers", "keras", "tf_keras")
 _TAKES_TASKS = ("worker", "_worker", "_process_worker")
-_STARTS_WORKER = ("_bootstrap", "_bootstrap_inner")
-_TRAINING_NOUNS = ("epoch", "trial", "fit", "tree", "round", "timestep")
-_RESUMED_NOUNS = ("epoch", "step", "round", "episode")
-_TRAINING_FUNCTION = re.compile(r"_?(fit|train|learn)")
-_COMPREHENSION_FRAMES = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
-_GENERATOR = 0x20
+_RESUMED_NOUNS = ("epoch", "step", "iteration", "round", "episode")
 _DEEPEST = 6
-_LONG_SLEEP_S = 10
 _MOST_REMEMBERED = 500
 _LOOKS_TO_JUDGE, _MOST_CHANGES_A_LOOK = 8, 0.35
-
-
-class _Call:
-    """A frame, as it stood when the look began."""
-
-    def __init__(self, frame: FrameType, callee: _Call | None) -> None:
-        self.frame, self.callee, self.line = frame, callee, frame.f_lineno or 0
-        self.filename, self.name = frame.f_code.co_filename, frame.f_code.co_name
-        self.package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        self.is_users = sources.is_users(self.filename) and self.package != "_ecosched_hook"
-        self.is_read = self.is_users or _is_library(self.filename, self.package)
-        self.levels_before = 0
-        self.counted: libraries.Count | None = None  # in the library that it calls
-        self._scope: Scope | None = None
-
-    @property
-    def trail(self) -> list[Any]:
-        return sources.trail(self.filename, self.line)
-
-    @property
-    def scope(self) -> Scope:
-        if not self._scope:
-            self._scope = Scope.of_frame(self.frame, self.callee.frame if self.callee else None)
-            has_source = self.is_read and not libraries.count_for(self.filename, self.name)
-            self._scope.function = next(iter(self.trail), None) if has_source else None
-        return self._scope
-
-    @property
-    def is_fetching(self) -> bool:
-        """Its callee is making the next item of a loop."""
-        callee = self.callee
-        if not callee:
-            return False
-        is_generator = callee.frame.f_code.co_flags & _GENERATOR
-        is_inline = callee.name == "<genexpr>" and not isinstance(self.trail[-1], sources.FORS)
-        fetches = is_generator or callee.name in ("__next__", "next", "fetch_batch")
-        return bool(fetches and not is_inline)
-
-    def is_in_header(self, loop: Any) -> bool:
-        return isinstance(loop, sources.FORS) and self.line <= (loop.iter.end_lineno or 0)
-
-    def loops(self) -> list[Any]:
-        if self.name == "<lambda>" or not self.is_read:
-            return []
-        if not (self.is_users or _may_loop(self.frame.f_code)):
-            return []  # which spares parsing most of a library's files
-        statements, comprehensions = _loops_at(self.filename, self.line)
-        if self.name in _COMPREHENSION_FRAMES:
-            bound = set(self.frame.f_code.co_varnames + self.frame.f_code.co_cellvars)
-            return [c for c in comprehensions if sources.stored_in(c.target) <= bound]
-        if sys.version_info >= (3, 12):  # which runs them in the frame around them
-            inlined = [c for c in comprehensions if self.scope.get(c.target) is not None]
-            statements = statements + inlined
-        last = self.trail[-1] if self.trail else None
-        if isinstance(last, sources.FORS) and self.callee and not self.is_fetching:
-            return [node for node in statements if node is not last]  # it has not begun
-        return statements
-
-
-@lru_cache(maxsize=None)
-def _is_library(filename: str, package: str) -> bool:
-    return sources.is_installed(filename) and not _PLUMBING.fullmatch(package)
-
-
-@lru_cache(maxsize=4096)
-def _may_loop(code: CodeType) -> bool:
-    names = {opcode.opname[number] for number in code.co_code[::2]}
-    jumps_back = sys.version_info < (3, 11) or any("BACKWARD" in name for name in names)
-    return jumps_back or "FOR_ITER" in names
-
-
-@lru_cache(maxsize=4096)
-def _loops_at(filename: str, line: int) -> tuple[list[Any], list[Any]]:
-    """The loops that hold a line and will come round again: statements, and comprehensions."""
-    trail, leaves, found = sources.trail(filename, line), False, []
-    if not trail[1:]:
-        return [], []
-    if isinstance(trail[-1], sources.LOOPS):
-        found.append(trail[-1])
-    leaves = isinstance(trail[-1], ast.Return)
-    for (outer, rest), inner in zip(ahead.remainders(trail), trail[::-1]):
-        leaves = leaves or any(isinstance(node, (ast.Break, ast.Return)) for node in rest)
-        if isinstance(outer, sources.LOOPS) and inner in outer.body:
-            found += [] if leaves else [outer]  # as a loop that retries does
-            leaves = False
-    parts: list[Any] = [part for own in sources.header_of(trail[-1]) for part in ast.walk(own)]
-    around = [p for p in parts if isinstance(p, sources.COMPREHENSIONS) and sources.holds(p, line)]
-    return found[::-1], [loop for each in around for loop in each.generators]
-
-
-@lru_cache(maxsize=4096)
-def _is_occasional(filename: str, line: int, loop: Any) -> bool:
-    """The line is under a test such as `step % 100 == 0`, within the loop."""
-    trail = sources.trail(filename, line)
-    inside = trail[trail.index(loop) :] if loop in trail else trail
-    tests = [node.test for node in inside if isinstance(node, ast.If)]
-    own = sources.stored_in(loop.target) if hasattr(loop, "target") else frozenset()
-    periodic = any(isinstance(part, ast.Mod) for test in tests for part in ast.walk(test))
-    return periodic or bool((own - {"phase"}).intersection(words_of(*tests).split()))
-
-
-@lru_cache(maxsize=4096)
-def _mapped_over(statement: Any, function: str) -> Any:
-    """The call that was handed this function, and now calls it from compiled code."""
-    parts: list[Any] = [part for own in sources.header_of(statement) for part in ast.walk(own)]
-    if any(called_name(part) == function for part in parts):
-        return None
-    calls = (part for part in parts if isinstance(part, ast.Call))
-    return next((call for call in calls if function in map(sources.last_name, call.args)), None)
-
-
-def _calls(frame: FrameType | None) -> list[_Call]:
-    """The outermost first. Left out are a forked worker's parent, and a library's import."""
-    found: list[_Call] = []
-    while frame:
-        call = _Call(frame, found[-1] if found else None)
-        if call.name in _STARTS_WORKER and not call.is_users:
-            break
-        if call.name == "_worker_loop" and call.package == "torch":
-            return []
-        found.append(call)
-        if call.filename.startswith("<frozen importlib") and not any(c.is_users for c in found):
-            found = [call]
-        frame = frame.f_back
-    return found[::-1]
 
 
 class _Nest:
@@ -172,6 +29,7 @@ class _Nest:
     def __init__(self) -> None:
         self.levels: list[Level] = []
         self.loops: list[Loop | None] = []
+        self.stand_ins: list[tuple[int, dict[str, Any]]] = []  # depths, and their loops' memories
         self.route = ""  # the calls since the latest level
         self.occasional = self.is_complete = False
 
@@ -189,14 +47,14 @@ class StackReader:
 
     def __init__(self) -> None:
         self._memories: dict[tuple[str, ...], tuple[Any, dict[str, Any]]] = {}
-        self._work: dict[Any, list[tuple[Any, list[ahead.Work]]]] = {}
+        self._following = Following()
 
     def look(self, frame: FrameType, framework: Framework | None, steps: int) -> Look | None:
         """None while a library loads, which happens once and is no part of any turn."""
-        calls, nest, source = _calls(frame), _Nest(), Look().source
+        calls, nest, source = calls_of(frame), _Nest(), Look().source
         if calls and calls[-1].filename.startswith("<frozen importlib"):
             return None
-        caller: _Call | None = None
+        caller: Call | None = None
         for count, call in enumerate(calls):
             call.levels_before = len(nest.levels)
             if framework and call.package in framework.packages:
@@ -212,23 +70,18 @@ class StackReader:
             if nest.is_complete or len(nest.levels) >= _DEEPEST:
                 calls = calls[: count + 1]
                 break
-        self._count_by_watching(nest, steps)
+        _count_by_watching(nest, steps)
         _apply_limits(nest)
-        last = _Call(frame, None)
-        waiting = not last.is_users and bool(_WAITS_IN.search(last.filename))
-        if last.is_users and last.trail[1:]:
-            words = words_of(*sources.header_of(last.trail[-1]))
-            waiting = bool(re.search(r"\b(system|wait|waitpid)\b", words))
-        is_worker = any(not c.is_users and c.name in _TAKES_TASKS for c in calls)
-        look = Look(nest.levels, source, waiting=waiting, is_worker=is_worker)
-        is_training = bool(
-            steps or framework or any(_TRAINING_FUNCTION.match(c.name) for c in calls)
+        _weigh_turns(nest)
+        for depth, memory in nest.stand_ins:
+            memory["stand-in"] = next(iter(nest.levels[depth:]), None)
+        is_worker = any(not call.is_users and call.name in _TAKES_TASKS for call in calls)
+        look = Look(
+            nest.levels, source, waiting=_is_waiting(Call(frame, None)), is_worker=is_worker
         )
-        return (
-            self._with_work_ahead(look, calls, nest, is_training)
-            if nest.levels or waiting
-            else look
-        )
+        loops = [loop.node if loop else None for loop in nest.loops]
+        is_idle = not (nest.levels or look.waiting)
+        return look if is_idle else self._following.add_to(look, calls, loops, bool(steps))
 
     def _memory(self, nest: _Nest, key: str) -> dict[str, Any]:
         """It lasts while the loops around this one stay in their turns."""
@@ -240,7 +93,7 @@ class StackReader:
             self._memories[path] = turns, {}
         return self._memories[path][1]
 
-    def _read(self, call: _Call, caller: _Call | None, nest: _Nest) -> None:
+    def _read(self, call: Call, caller: Call | None, nest: _Nest) -> None:
         count = libraries.count_for(call.filename, call.name)
         if count:
             self._read_library(count, call, caller, nest)
@@ -257,8 +110,8 @@ class StackReader:
         for position, node in enumerate(call.loops()):
             line = node.iter.lineno if hasattr(node, "iter") else node.lineno
             key = _key_for(nest, f"{call.name}:{line}")
-            memory = self._memory(nest, key)
-            memory["is_first"] = call.name in _COMPREHENSION_FRAMES and position == 0
+            memory = self._memory(nest, f"{key} {call.name}")
+            memory["is_first"] = call.name in COMPREHENSION_FRAMES and position == 0
             loop = Loop(node, call.scope, call.line, memory)
             level = loop.level(key, claimed)
             claimed += [counter.test for counter in loop.counters]
@@ -266,10 +119,14 @@ class StackReader:
             if loop.phase:
                 nest.route += loop.phase
                 continue
-            is_counted = level.length and level.turns is not None
-            if is_fetching and not is_counted and _fetches_with_count(call):
-                nest.route = key + "="  # the generator's loop, or the pool's count, stands in
-                return
+            # Where the work is in making the items, the generator's or the pool's count stands in.
+            memory["fetches"] = memory.get("fetches", 0) + (1 if is_fetching else -1)
+            if memory["fetches"] >= 0 and not (level.length and level.turns is not None):
+                if is_fetching and _fetches_with_count(call):
+                    nest.stand_ins.append((len(nest.levels), memory))
+                    nest.route = key + "="
+                    return
+                level = memory.get("stand-in") or level
             if nest.levels or level.noun not in _RESUMED_NOUNS or level.turns is None:
                 level = level._replace(skipped=0)
             elif level.length:
@@ -278,17 +135,17 @@ class StackReader:
             gathers = call.is_users and only_waits(call.trail[-1])
             nest.add(level._replace(gathers=gathers or is_fetching), loop)
             nest.is_complete = nest.is_complete or is_fetching or loop.in_bytes
-            nest.occasional = _is_occasional(call.filename, call.line, node)
+            nest.occasional = is_occasional(call.filename, call.line, node)
         if not nest.route.endswith("="):
             nest.route += f"{call.line}>" if call.is_users and call.callee else ""
         if call.is_users and call.callee and call.callee.is_users and call.trail[1:]:
-            mapping = _mapped_over(call.trail[-1], call.callee.name)
+            mapping = mapped_over(call.trail[-1], call.callee.name)
             if mapping:
                 is_map = called_name(mapping) == "map" and len(mapping.args) == 2
                 _read_map(call, mapping.args[1] if is_map else mapping, nest)
 
     def _read_library(
-        self, count: libraries.Count, call: _Call, caller: _Call | None, nest: _Nest
+        self, count: libraries.Count, call: Call, caller: Call | None, nest: _Nest
     ) -> None:
         if caller and caller.counted is count:
             return  # one pool, in several frames
@@ -301,145 +158,52 @@ class StackReader:
             if caller:
                 caller.counted = count
 
-    def _count_by_watching(self, nest: _Nest, steps: int) -> None:
-        """Where no variable tells a slow loop's turn, count its changes."""
-        for depth, (level, loop) in enumerate(zip(nest.levels, nest.loops)):
-            if level.turns is not None or not loop:
-                continue
-            memory, item = loop.memory, loop.item_ids()
-            inner = [*nest.levels[depth + 1 : depth + 2], Level("")][0]
-            inner_loop = [*nest.loops[depth + 1 : depth + 2], None][0]
-            serial = inner_loop.serial if inner_loop else None
-            now = item, inner.turns or 0, serial or 0
-            was = memory.setdefault("seen", {}).get(inner.key, now)
-            changed = item != memory.get("item", item) if item else now[1] < was[1]
-            memory["seen"][inner.key], memory["item"] = now, item
-            memory["looks"] = memory.get("looks", 0) + 1
-            if serial is not None and not item:
-                first = memory.setdefault("serials", {}).setdefault(inner.key, serial * (depth > 0))
-                memory["turns"] = max(memory.get("turns", 0), (serial - first))
-            else:
-                memory["turns"] = memory.get("turns", 0) + changed
-                often = memory["turns"] > _MOST_CHANGES_A_LOOK * max(
-                    memory["looks"], _LOOKS_TO_JUDGE
-                )
-                memory["too_fast"] = memory.get("too_fast") or often
-            turns = None if memory.get("too_fast") else memory["turns"]
-            lengths = [each.length for each in nest.levels[1:2]]
-            if (
-                steps
-                and depth == 0
-                and level.length
-                and not item
-                and serial is None
-                and all(lengths)
-            ):
-                by_steps = steps // math.prod(filter(None, lengths))
-                turns = by_steps if turns is None or not lengths else turns
-            nest.levels[depth] = level._replace(turns=turns)
 
-    def _with_work_ahead(
-        self, look: Look, calls: list[_Call], nest: _Nest, is_training: bool
-    ) -> Look:
-        levels = nest.levels
-        running = {loop.node: x.length for loop, x in zip(nest.loops, levels) if loop}
-        is_known = (
-            any(level.noun in _TRAINING_NOUNS for level in levels) or look.source != Look().source
-        )
-        after: dict[int, list[ahead.Work]] = {}  # by the number of levels around it
-        route: tuple[Any, ...] = tuple(running)[:2]
-        for call in calls:
-            route += (call.line,)
-            if call.levels_before >= len(levels) and not look.waiting:
-                break
-            if call.is_users or (call.is_read and not is_known and not look.waiting):
-                own = [loop.node if loop else None for loop in nest.loops]
-                for holder, work in self._work_in(call, running, route):
-                    depth = (
-                        own.index(holder) + 1 if holder in own and holder else call.levels_before
-                    )
-                    after.setdefault(depth, []).extend(work)
-        is_training = is_training or is_known
-        for depth, work in after.items():
-            sizes = [level.length for level in levels[depth:]][:3]
-            is_counted = sizes and None not in sizes and levels[-1].noun != "epoch"
-            steps = math.prod(filter(None, sizes)) if is_counted else None
-            if depth == 0:
-                look = _with_later_calls(look, work, running, steps, is_training)
-            elif depth < len(levels) or look.waiting:
-                same = next((each.where for each in work if each.kind == "same"), "")
-                where = ahead.first_of_note(work, steps, is_training) or same
-                sleeps = (
-                    w.where for w in work if w.kind == "sleep" and (w.amount or 0) > _LONG_SLEEP_S
-                )
-                where = where or next(sleeps, "")
-                levels[depth - 1] = levels[depth - 1]._replace(besides=where)
-        return look
-
-    def _work_in(self, call: _Call, running: Any, route: Any) -> Iterator[tuple[Any, Any]]:
-        """What follows in a frame, by the innermost of its loops that holds it."""
-        key = (call.filename, *route, call.callee and call.callee.name)
-        if key not in self._work:
-            if len(self._work) > _MOST_REMEMBERED:
-                self._work.clear()
-            self._work[key] = list(_read_on(call, running))
-        return iter(self._work[key])
+def _is_waiting(last: Call) -> bool:
+    if not last.is_users:
+        return bool(_WAITS_IN.search(last.filename))
+    words = words_of(*sources.header_of(last.trail[-1])) if last.trail[1:] else ""
+    return bool(re.search(r"\b(system|wait|waitpid)\b", words))
 
 
-def _read_on(call: _Call, running: Any) -> Iterator[tuple[Any, list[ahead.Work]]]:
-    trail = call.trail
-    if not trail[1:] or call.name in (*_COMPREHENSION_FRAMES, "<lambda>"):
-        return
-    current = call.callee.name if call.callee else ""
-    is_opaque = call.callee and not call.callee.is_users and current not in ("sleep", "__init__")
-    reader, scope = ahead.Reader(running, current if is_opaque else ""), call.scope.inner()
-
-    def holder_of(node: Any) -> Any:
-        around = trail[: trail.index(node) + 1]
-        return next((each for each in reversed(around) if each in running), None)
-
-    statement = trail[-1]
-    if statement not in running and not (isinstance(statement, sources.FORS) and call.is_fetching):
-        work = [w for c in ahead.pending_calls(statement, current) for w in reader.call(c, scope)]
-        scope.assign(statement)
-        for block in sources.blocks_of(statement):
-            work += [each._replace(amount=None) for each in reader.block(block, scope)]
-        yield holder_of(statement), work
-    changing = (sources.stored_in(node) for node in trail if isinstance(node, sources.LOOPS))
-    for outer, rest in ahead.remainders(trail):
-        if not holder_of(outer):
-            scope.bound.update({name: Unknown for names in changing for name in names})
-        yield holder_of(outer), reader.block(rest, scope)
-        if any(isinstance(node, ast.Return) for node in (statement, *rest)):
-            return
-    if "ipykernel" in call.filename and call.name == "<module>":
-        cells = ahead.later_cells("".join(linecache.getlines(call.filename)))
-        work = [ahead.Work("", "call")] if cells is None else reader.block(cells, scope)
-        yield None, [each._replace(where="a later cell") for each in work]
+def _count_by_watching(nest: _Nest, steps: int) -> None:
+    """Where no variable tells a loop's turn, count its passes over a loader, or its changes."""
+    for depth, (level, loop) in enumerate(zip(nest.levels, nest.loops)):
+        if level.turns is not None or not loop:
+            continue
+        inner = [*nest.levels, Level("", length=1)][depth + 1]
+        inner_loop, item = [*nest.loops, None][depth + 1], loop.item_ids()
+        turns: float | None
+        if inner_loop and inner_loop.serial is not None and not item:
+            first = loop.memory.setdefault(inner.key, inner_loop.serial * (depth > 0))
+            turns = loop.memory["turns"] = max(
+                loop.memory.get("turns", 0), inner_loop.serial - first
+            )
+        else:
+            turns = _changes_seen(loop.memory, item, inner)
+            is_all = depth == 0 and not item and (turns is None or not inner.key)
+            turns = steps // inner.length if is_all and steps and inner.length else turns
+        nest.levels[depth] = level._replace(turns=turns)
 
 
-def _with_later_calls(
-    look: Look, work: list[ahead.Work], running: Any, steps: float | None, is_training: bool
-) -> Look:
-    """Later calls of the running code add to its total, and so does plain sleep."""
-    more, lengths = 0.0, [level.length for level in look.levels]
-    is_plain = len(running) == len(lengths)
-    for each in work:
-        if each.kind == "same":
-            within = lengths[1 : list(running).index(each.loop) + 1]
-            if not (each.amount and is_plain and all(within)):
-                return look._replace(follows=each.where)
-            more += each.amount / math.prod(filter(None, within))
-    later_s = sum(each.amount or 0 for each in work if each.kind == "sleep")
-    follows = ahead.first_of_note(work, steps, is_training)
-    return look._replace(more=more, later_s=later_s, follows=follows)
+def _changes_seen(memory: dict[str, Any], item: tuple[int, ...], inner: Level) -> int | None:
+    """Of its item, or else restarts of the loop inside. None if they are too quick to count."""
+    went_back = (inner.turns or 0) < memory.get("inner" + inner.key, 0)
+    changed = item != memory.get("item", item) if item else went_back
+    memory["inner" + inner.key], memory["item"] = inner.turns or 0, item
+    looks = memory["looks"] = memory.get("looks", 0) + 1
+    turns: int = memory.get("turns", 0) + changed
+    memory["turns"] = turns
+    if turns > _MOST_CHANGES_A_LOOK * max(looks, _LOOKS_TO_JUDGE):
+        memory["is_too_quick"] = True
+    return None if "is_too_quick" in memory else turns
 
 
 def _key_for(nest: _Nest, name: str) -> str:
     return nest.route[:-1] if nest.route.endswith("=") else nest.route + name
 
 
-def _fetches_with_count(call: _Call) -> bool:
+def _fetches_with_count(call: Call) -> bool:
     callee = call.callee
     while callee and callee.name != "fetch_batch":
         if libraries.count_for(callee.filename, callee.name) or callee.loops():
@@ -448,7 +212,7 @@ def _fetches_with_count(call: _Call) -> bool:
     return False
 
 
-def _read_map(call: _Call, items: Any, nest: _Nest) -> None:
+def _read_map(call: Call, items: Any, nest: _Nest) -> None:
     if call.callee:
         argument = [*call.callee.frame.f_code.co_varnames, ""][0]
         key = nest.route + call.name
@@ -461,17 +225,29 @@ def _apply_limits(nest: _Nest) -> None:
     for depth, (level, loop) in enumerate(zip(nest.levels, nest.loops)):
         for counter in loop.counters if loop else ():
             within = nest.levels[depth:]
-            per_turn = math.prod(each.length or math.inf for each in within[1:2])
-            is_nearer = (
-                counter.done / counter.limit
-                > share_done(within) + 1 / (level.length or 1) / per_turn
-            )
-            if not level.length or is_nearer:
-                noun = counter.noun or "step"
-                counted: Any = {
-                    "turns": max(counter.done, 0),
-                    "length": counter.limit,
-                    "skipped": 0,
-                }
-                nest.levels[depth] = level._replace(key=level.key + "<", noun=noun, **counted)
+            one_step = 1 / math.prod(each.length or math.inf for each in within[:2])
+            if not level.length or counter.done / counter.limit > share_done(within) + one_step:
+                counted = level._replace(
+                    turns=max(counter.done, 0), length=counter.limit, skipped=0
+                )
+                nest.levels[depth] = counted._replace(
+                    key=level.key + "<", noun=counter.noun or "step"
+                )
                 return nest.cut(depth + 1)
+
+
+def _weigh_turns(nest: _Nest) -> None:
+    """Where a loop's item sets the length of the loop inside it, its turns are unequal."""
+    for depth, (level, loop) in enumerate(zip(nest.levels, nest.loops)):
+        if not loop or level.turns is None or level.key.endswith("<"):
+            continue
+        inner = nest.levels[depth + 1 :]
+        if weighed := loop.inner_turns(level.turns - level.skipped):
+            node, before, whole = weighed
+            inner_loop = [*nest.loops, None][depth + 1]
+            before += (inner[0].turns or 0) if inner_loop and inner_loop.node is node else 0
+            merged = level._replace(turns=before, length=whole, skipped=0, uneven="")
+            nest.levels[depth] = merged._replace(noun=facts_of(node).noun)
+            return nest.cut(depth + 1)
+        if loop.size and any(each.length == loop.size for each in inner):
+            nest.levels[depth] = level._replace(uneven=sources.last_name(loop.node.target))

@@ -126,6 +126,7 @@ class JobProgress:
         printed = nest.scaled(
             printed, self._nest.around(printed.marks[0][0] + 1), self._nest.latest
         )
-        if printed.may_repeat and not printed.doubt:
+        is_placed = self._family.is_hooked and self._nest.latest.levels  # so what follows is known
+        if printed.may_repeat and not (printed.doubt or is_placed):
             return replace(printed, doubt=_LONE_COUNTER)
         return printed

@@ -168,7 +168,9 @@ class Nest:
         while (loop := line[-1]).children:
             inner = max(loop.children.values(), key=lambda child: child.seconds)
             noun, inner_noun = loop.level.noun, inner.level.noun
-            holds_steps = noun in _HOLDS_STEPS or (inner_noun == "step" and not noun)
+            holds_steps = noun in _HOLDS_STEPS or (
+                inner_noun == "step" and noun in ("", "iteration")
+            )
             is_passing = inner.level.occasional or inner.is_too_quick
             is_passing |= inner.level.key == WORKERS and loop.times_turned > 8
             is_passing |= loop.times_turned > 1 and inner.seconds < 0.2 * loop.seconds

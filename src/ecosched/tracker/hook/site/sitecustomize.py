@@ -31,7 +31,9 @@ _WATCHED = {
 _FIRST_LOOK_S = 0.4
 # What we import. A file of the user's with such a name would be run in its place.
 _NEEDED = "ast json re typing math operator linecache tokenize token opcode weakref enum keyword"
-_sleep = time.sleep  # before gevent or a test can replace it
+_STOP_S = 2.0
+# Before gevent or a mock can replace them.
+_sleep, _monotonic, _start_thread = time.sleep, time.monotonic, _thread.start_new_thread
 
 
 def _load(name: str) -> "Any":
@@ -42,50 +44,75 @@ def _load(name: str) -> "Any":
 
 
 class _SideThread:
-    """Unknown to `threading`, so the job neither counts it nor waits for it."""
+    """Unknown to `threading`, so the job neither counts it nor waits for it.
+
+    It leaves for each fork, which is unsafe beside a thread, and before the interpreter does.
+    """
+
+    def __init__(self) -> None:
+        self._begin()
+
+    def _begin(self) -> None:
+        self._main, self._began_s = _thread.get_ident(), _monotonic()
+        self._due_s, self._looker = self._began_s + _FIRST_LOOK_S, None
+        self._forking, self._running, self._stay = (_thread.allocate_lock() for _ in range(3))
 
     def start(self) -> None:
-        self._busy = _thread.allocate_lock()
-        _thread.start_new_thread(self._run, (_thread.get_ident(), time.monotonic()))
+        if self._running.acquire(False):
+            self._stay.acquire(False)
+            try:
+                _start_thread(self._run, ())
+            except RuntimeError:  # at a limit on threads
+                self._running.release()
 
-    def _run(self, main_thread: int, began_s: float) -> None:
+    def _run(self) -> None:
         try:
+            self._task = "/proc/self/task/" + str(_thread.get_native_id())
             _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-            _sleep(_FIRST_LOOK_S)
-            names = (name + ".py" for name in _NEEDED.split() if name not in sys.modules)
-            if any(os.path.exists(os.path.join(sys.path[0], name)) for name in names):
-                return
-            with self._busy:
-                looker = _load("looker").Looker(main_thread, began_s)
-            while True:
-                with self._busy:
-                    gap_s = looker.look()
-                _sleep(gap_s)
+            while not self._stay.acquire(timeout=max(self._due_s - _monotonic(), 0)):
+                looker: Any = self._looker or self._new_looker()
+                self._looker, self._due_s = looker, looker.look() + _monotonic()
         except BaseException:  # it would be printed among the job's output
             return
+        finally:
+            self._running.release()
 
-    def hold(self) -> None:
-        """A fork or an exit must not catch it half-way through an import or a line."""
-        self._held = self._busy.acquire(timeout=2)
+    def _new_looker(self) -> "Any":
+        names = (name + ".py" for name in _NEEDED.split() if name not in sys.modules)
+        if any(os.path.exists(os.path.join(sys.path[0], name)) for name in names):
+            raise ImportError
+        return _load("looker").Looker(self._main, self._began_s)
 
-    def release(self) -> None:
-        if self._held:
-            self._held = False
-            self._busy.release()
+    def make_way(self) -> None:
+        self._forking.acquire(timeout=_STOP_S)  # two threads may fork at once
+        self.stop()
+
+    def stop(self) -> None:
+        if self._stay.locked():
+            self._stay.release()
+        if self._running.acquire(timeout=_STOP_S):
+            self._running.release()
+            give_up_s = _monotonic() + 0.1
+            while os.path.exists(getattr(self, "_task", "")) and _monotonic() < give_up_s:
+                _sleep(0.0002)
+
+    def go_on(self) -> None:
+        self.start()
+        if self._forking.locked():
+            self._forking.release()
 
     def start_in_child(self) -> None:
-        if sys._getframe(1).f_code.co_name == "_execute_child":  # which is about to exec
-            self._busy = _thread.allocate_lock()
-        else:
+        self._begin()
+        if sys._getframe(1).f_code.co_name != "_execute_child":  # which is about to exec
             self.start()
 
 
 def _watch_the_stack() -> None:
     thread = _SideThread()
     thread.start()
-    atexit.register(thread.hold)
+    atexit.register(thread.stop)
     os.register_at_fork(
-        before=thread.hold, after_in_parent=thread.release, after_in_child=thread.start_in_child
+        before=thread.make_way, after_in_parent=thread.go_on, after_in_child=thread.start_in_child
     )
 
 
