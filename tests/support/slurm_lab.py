@@ -1,6 +1,7 @@
 """Two real Slurm clusters of two nodes each, and a real sshd, in namespaces of their own."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,10 +12,23 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.user import eventually, skip_outside_ci
+from support.user import BIN, ROOT, User, eventually, skip_outside_ci
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-TOOLS = ("sbatch", "slurmctld", "slurmd", "munged", "ip", "nsenter", "sshd", "ssh", "rsync", "git")
+TOOLS = (
+    "sbatch",
+    "slurmctld",
+    "slurmd",
+    "munged",
+    "ip",
+    "nsenter",
+    "sshd",
+    "ssh",
+    "setpriv",
+    "git",
+)
+MODULES = Path("/usr/share/modules/init/bash")
+NAME, UID = "researcher", 54321  # an ordinary user, whom only the lab knows
 ZONES = {"east": "Asia/Tokyo", "west": "America/Los_Angeles"}
 PORTS = {"east": 16817, "west": 26817}
 MARK = "ECOSCHED_TEST_LAB"
@@ -36,10 +50,13 @@ SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
 MinJobAge=10
+JobCompType=jobcomp/filetxt
+JobCompLoc={folder}/ended
 NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={first} CPUs=8 RealMemory=4000
 NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={second} CPUs=8 RealMemory=4000
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
 PartitionName=other Nodes=n2 State=UP
+PartitionName=short Nodes=n2 DefaultTime=2 MaxTime=10 State=UP
 """
 _SSHD_CONF = """ListenAddress 127.0.0.1:{port}
 HostKey {root}/host_key
@@ -50,6 +67,9 @@ StrictModes no
 PermitUserRC no
 SetEnv HOME={folder}/home
 ForceCommand {folder}/login
+Match User researcher
+SetEnv HOME={folder}/researcher
+ForceCommand {folder}/chatty-login
 """
 _SSH_CONF = """Host *
 HostName 127.0.0.1
@@ -58,6 +78,35 @@ IdentitiesOnly yes
 IdentityAgent none
 GlobalKnownHostsFile /dev/null
 """
+_PROFILE = """echo "Welcome to {name}"
+export PATH={path} SLURM_CONF={folder}/slurm.conf SCRATCH={folder}/researcher/scratch
+. {modules}
+module use {folder}/researcher/modules
+case $- in *i*) export CONDA_EXE=/opt/conda/bin/conda ;; esac
+"""
+_MODULE = """#%Module
+prepend-path LD_LIBRARY_PATH /opt/torch/lib
+setenv TORCH_RELEASE 2.3
+"""
+
+
+def _reaching(paths, stash):
+    """Commands that let any user reach these, in this namespace only. Python may be under /root."""
+    closed = {}
+    for path in {Path(path).resolve() for path in paths}:
+        shut = [parent for parent in path.parents if not parent.stat().st_mode & 0o001]
+        closed |= {path: shut[-1]} if shut else {}
+    steps = [["mount", "--rbind", "--mkdir", p, f"{stash}/{n}"] for n, p in enumerate(closed)]
+    steps += [["mount", "-t", "tmpfs", "-o", "mode=755", "none", f] for f in set(closed.values())]
+    steps += [["mount", "--rbind", "--mkdir", f"{stash}/{n}", p] for n, p in enumerate(closed)]
+    return [shlex.join(map(str, step)) for step in steps]
+
+
+def _give_away(folder):
+    for path in (folder, *folder.rglob("*")):
+        with suppress(FileNotFoundError):
+            if path.lstat().st_uid != UID:
+                os.lchown(path, UID, UID)
 
 
 def script(path, text):
@@ -89,10 +138,33 @@ class Cluster:
             f'cd && echo "$SSH_ORIGINAL_COMMAND" >>{self.logins}\n'
             'exec sh -c "$SSH_ORIGINAL_COMMAND"',
         )
+        self._make_profiles(login["PATH"])
         (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
         self.mend()
         for node in ("n1", "n2"):
             lab.start(f"{name}-{node}", "slurmd", "-D", "-N", node, env=self.env)
+
+    def _make_profiles(self, path):
+        """Only the researcher's login shell knows where Slurm is, and it prints a banner."""
+        (self.home / ".bash_profile").write_text(f"PATH={path}")
+        self.researchers_home = home = self.folder / NAME
+        for part in ("scratch", "modules/pytorch"):
+            (home / part).mkdir(parents=True)
+        (home / "modules/pytorch/2.3").write_text(_MODULE)
+        places = {"name": self.name, "path": path, "folder": self.folder, "modules": MODULES}
+        (home / ".bash_profile").write_text(_PROFILE.format(**places))
+        _give_away(home)
+        script(
+            self.folder / "chatty-login",
+            f"export {MARK}={self.lab.root}; cd; printf 'No smoking\\nin the machine room'\n"
+            'exec sh -c "$SSH_ORIGINAL_COMMAND"',
+        )
+
+    def ended(self):
+        """By job id, Slurm's last word on each job."""
+        lines = (self.folder / "ended").read_text().splitlines()
+        records = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines)
+        return {record["JobId"]: record for record in records}
 
     def mend(self):
         """Start whatever a test has stopped."""
@@ -129,14 +201,16 @@ class Cluster:
         for path in self.bin.iterdir():
             if path.name != "python3":
                 path.unlink()
-        eventually(lambda: self.slurm("scancel", "--user=root") == "" and not self.queue())
+        eventually(
+            lambda: self.slurm("scancel", *self.queue(), "--quiet") == "" and not self.queue()
+        )
         self.await_ready()
 
 
 class Lab:
     def __init__(self):
         missing = [tool for tool in TOOLS if not shutil.which(tool, path=PATH)]
-        if missing:
+        if missing := missing + ["environment-modules"] * (not MODULES.exists()):
             skip_outside_ci(f"{', '.join(missing)} not installed: .ci/install-slurm installs them")
         if os.geteuid() or subprocess.run(["unshare", "-num", "true"]).returncode:
             skip_outside_ci("Slurm's daemons and their namespaces need root")
@@ -144,17 +218,26 @@ class Lab:
         self.root.chmod(0o755)
         self.env = {"PATH": PATH, MARK: str(self.root)}
         self.ssh_config = self.root / "ssh.conf"
-        self.enter, self.clusters, self._started = [], {}, []
+        self.enter, self._enter_fully, self.clusters, self._started = [], [], {}, []
 
     def build(self):
         # With 127.0.0.1 alone, getaddrinfo resolves nothing at all.
         inside = "ip link set lo up && ip addr add 127.0.0.2/8 dev lo && hostname localhost"
+        steps = [inside, *_reaching([sys.base_prefix, sys.prefix, ROOT], self.root / "reach")]
+        entries = {"passwd": f"*:{UID}:{UID}::{self.root}:/bin/bash", "group": f"*:{UID}:"}
+        for name, entry in entries.items():
+            (self.root / name).write_text(f"{Path('/etc', name).read_text()}{NAME}:{entry}\n")
+            steps.append(f"mount --bind {self.root / name} /etc/{name}")
         ready = self.root / "ready"
-        holder = self.start(
-            "holder", "unshare", "-nu", "sh", "-c", f"{inside} && : >{ready} && exec sleep 1d"
-        )
+        steps += [f": >{ready}", "exec sleep 1d"]
+        holder = self.start("holder", "unshare", "-num", "sh", "-c", " && ".join(steps))
         eventually(ready.exists)
         self.enter = [shutil.which("nsenter", path=PATH), f"--target={holder.pid}", "-n", "-u"]
+        self._enter_fully = [*self.enter, "-m"]
+        become = (
+            f"{shlex.join(self._enter_fully)} setpriv --reuid={UID} --regid={UID} --clear-groups"
+        )
+        self.as_researcher = ["/bin/bash", "-pc", f'exec {become} env -C "$PWD" "$@"', "-"]
         self.run("mungekey", "-c", "-k", self.root / "munge.key")
         files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         options = [f"--{option}={self.root}/munge.{end}" for option, end in files.items()]
@@ -176,11 +259,14 @@ class Lab:
         hosts.append(f"Host stranger\nPort {PORTS['east'] + 5}\nUserKnownHostsFile {known}.none\n")
         common = _SSH_CONF.format(root=self.root) + f"UserKnownHostsFile {known}\n"
         self.ssh_config.write_text("".join(hosts) + common)
+        self.researchers_ssh_config = self.root / "researcher.conf"
+        self.researchers_ssh_config.write_text("".join(hosts) + common.replace("client_key", "key"))
+        os.chown(shutil.copy(self.root / "client_key", self.root / "key"), UID, UID)
 
     def start(self, log, *command, env=None):
         with open(self.root / f"{log}.log", "ab") as output:
             process = subprocess.Popen(
-                [*self.enter, *command],
+                [*self._enter_fully, *command],
                 env=self.env | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -234,7 +320,7 @@ class Traveller:
 
     def add(self, name, host, *options, slurm=True):
         reach = ["--ssh", host, "--ssh-config", self.lab.ssh_config, "--python", sys.executable]
-        reach += ["--dir", self.folder(name), *["--slurm"] * slurm]
+        reach += ["--dir", self.folder(name), "--quick", *["--slurm"] * slurm]
         return self.user.json("site add", name, *reach, *options)
 
     def folder(self, name):
@@ -249,6 +335,75 @@ class Traveller:
             return all(shown[key] == value for key, value in wanted.items()) and shown
 
         return eventually(reached, 120)
+
+
+class Researcher(User):
+    """An ordinary user: on east's login node, or on a laptop that reaches it by ssh."""
+
+    def __init__(self, lab, by_ssh):
+        super().__init__(Path(tempfile.mkdtemp(dir=lab.root)))
+        self.lab, self.by_ssh, self.cluster = lab, by_ssh, lab.east
+        self.program = [*lab.as_researcher, *self.program]
+        self.env.pop("LD_PRELOAD", None)  # out of its reach, and the lab has only loopback
+        self.env |= {MARK: str(lab.root), "TOKEN": "hunter2"}
+        if not by_ssh:
+            listing = self.at_login("env -0 >&2").stderr.split("\0")[:-1]
+            listing[0] = listing[0].rpartition("\n")[2]
+            found = dict(entry.split("=", 1) for entry in listing)
+            self.env |= found | {"PATH": f"{BIN}:{found['PATH']}"}
+
+    def add(self, name, *options):
+        reach = ["--dir", self.root / f"on-{name}"]
+        if self.by_ssh:
+            reach += ["--ssh", name, "--ssh-config", self.lab.researchers_ssh_config]
+            reach += ["--python", sys.executable]
+        return self.json("site add", name, "--slurm", *reach, *options)
+
+    def start(self, *arguments, **options):
+        _give_away(self.root)
+        return super().start(*arguments, **options)
+
+    def shell(self, *command, env=None, cwd=None):
+        _give_away(self.root)
+        return subprocess.run(
+            [*self.lab.as_researcher, *map(str, command)],
+            env=env or self.env,
+            cwd=cwd or self.project,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            start_new_session=True,
+        )
+
+    def at_login(self, text):
+        known = {"USER": NAME, "LOGNAME": NAME, "SHELL": "/bin/bash", "PATH": PATH}
+        env = self.lab.env | known | {"HOME": str(self.cluster.researchers_home)}
+        return self.shell("bash", "-lic", text, env=env)
+
+    def until(self, job, **wanted):
+        def reached():
+            shown = self.json("show", job["id"])
+            return all(shown[key] == value for key, value in wanted.items()) and shown
+
+        return eventually(reached, 150)
+
+
+def _researching(lab, by_ssh):
+    someone = Researcher(lab, by_ssh)
+    yield someone
+    someone.clean_up()
+    for cluster in lab.clusters.values():
+        cluster.reset()
+
+
+@pytest.fixture(name="on_laptop")
+def _on_laptop(lab):
+    yield from _researching(lab, by_ssh=True)
+
+
+@pytest.fixture(name="on_login_node")
+def _on_login_node(lab):
+    yield from _researching(lab, by_ssh=False)
 
 
 @pytest.fixture(scope="session", name="lab")

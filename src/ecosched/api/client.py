@@ -71,12 +71,13 @@ class Client:
 
         It returns after the pilot, unless that has to wait its turn or `detach` is set.
         `wait="plan"` waits for the pilot in any case, and `wait=True` for the job's end.
+        A script with `#SBATCH --array` becomes a sweep, whose first job is returned.
         """
         _check_waiting(wait, detach, options)
         submission = self._submission("submit", command, cwd, env, options)
-        [record] = submission.submit(attend=not detach, patient=bool(wait))
-        job = Job(self.session, record, submission.draft.grids[record.site])
-        return job.wait() if wait is True else job
+        records = submission.submit(attend=not detach, patient=bool(wait))
+        jobs = Jobs(Job(self.session, each, submission.draft.grids[each.site]) for each in records)
+        return (jobs.wait() if wait is True else jobs)[0]
 
     def sweep(
         self,

@@ -204,7 +204,10 @@ class Job:
             if job.held:
                 return not job.active_run
             handed = job.is_handed_over and not job.siting.moving_to
-            return handed or bool(dependencies.unfinished(session.store, job))
+            earlier = list(map(session.store.get, dependencies.unfinished(session.store, job)))
+            stays_here = earlier and not session.backends.remote(job.site).can_follow(job, earlier)
+            is_turned_away = job.siting.hindrance and not job.siting.slurm_id
+            return bool(handed or stays_here or is_turned_away)
 
         self.record = session.wait_until(self.record, is_placed)
         return self

@@ -95,7 +95,7 @@ def add_site(session: Session, name: str, given: Mapping[str, object]) -> Site:
 
 
 def check_site(
-    session: Session, site: Site, install: bool, python: str | None = None
+    session: Session, site: Site, install: bool, python: str | None = None, quick: bool = False
 ) -> list[checking.Finding]:
     sites = Sites(session.home)
     if install and site.ssh:
@@ -103,7 +103,7 @@ def check_site(
             site = checking.install(sites, site, python or site.python)
         except Unreachable as error:  # the check says how to mend it
             session.tell(Notice(f"Not installed: {error.cause}"))
-    return checking.check(sites, site)
+    return checking.check(sites, site, quick)
 
 
 def list_sites(session: Session) -> list[tuple[Site, str | None]]:

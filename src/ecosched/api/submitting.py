@@ -13,8 +13,9 @@ from ecosched.errors import EcoschedError, InputError, PilotError
 from ecosched.formats import units
 from ecosched.reports.sections.labels import id_ranges
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.admission import carrying, estimates
+from ecosched.scheduler.admission import batch, carrying, estimates
 from ecosched.scheduler.admission.submission import Admission
+from ecosched.scheduler.backends.far.directives import TASK
 from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.records import LOCAL
@@ -119,7 +120,13 @@ class Submission:
         return self._admission.start_at_once(self._admission.prepare(self.draft))
 
     def _prepare(self) -> list[Job]:
-        return [self._admission.prepare(self.draft)]
+        job, launch, *_ = self.draft
+        if not (launch and (tasks := batch.tasks_of(job))):
+            return [self._admission.prepare(self.draft)]
+        from ecosched.scheduler.admission import sweeps
+
+        points = [sweeps.Variant({TASK: str(n)}, job.name, job.spec.command, launch) for n in tasks]
+        return sweeps.prepare(self._store, self._admission, self.draft, points)
 
     def submit(self, attend: bool, patient: bool = False) -> list[Job]:
         """`attend` sees the pilots through if they can begin now, and `patient` even if not."""

@@ -15,7 +15,7 @@ from ecosched.api.submitting import (
     words_of,
 )
 from ecosched.errors import InputError
-from ecosched.scheduler.admission import points, sweeps
+from ecosched.scheduler.admission import batch, points, sweeps
 from ecosched.scheduler.admission.points import Point, Values, filled
 from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import LOCAL
@@ -73,5 +73,7 @@ class SweepSubmission(Submission):
         return sweeps.Variant(point, name, tuple(words), launch)
 
     def _prepare(self) -> list[Job]:
+        if batch.tasks_of(self.draft.job):
+            raise InputError("--sweep cannot go with a script's --array.", "Give only one.")
         variants = [self._variant(point) for point in self._points]
         return sweeps.prepare(self._store, self._admission, self.draft, variants)

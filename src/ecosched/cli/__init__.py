@@ -21,6 +21,7 @@ _COMMANDS = {
     "run": ("submit", "Run a job now, in the foreground, and measure it."),
     "queue": ("queue", "List the jobs."),
     "show": ("queue", "Show one job, why it has its window, and its history."),
+    "status": ("status", "Print running, success or failed, for a workflow tool."),
     "logs": ("queue", "Print a job's output."),
     "wait": ("queue", "Wait for jobs to end."),
     "serve": ("serve", "Show the queue live in a browser."),

@@ -19,6 +19,7 @@ from ecosched.reports.figures.view import JobView
 from ecosched.reports.render import documents, listings
 from ecosched.reports.render.terminal import paragraph
 from ecosched.scheduler.jobs.job import Kind, Outcome, State
+from ecosched.scheduler.jobs.records import LOCAL
 
 _SAMPLES_PER_JOB = 2000
 _PIPED_LINES = 60
@@ -181,4 +182,5 @@ def wait(job_ids: tuple[str, ...], as_json: bool, **given: Any) -> None:
     for job in () if as_json else ended:
         why = f" {job.reason}" if job.outcome in (Outcome.FAILED, Outcome.LOST) else ""
         click.echo(paragraph(f"Job {job.id}: {job.outcome}.{why}"))
+        console.warn(job.warnings if job.site != LOCAL else ())  # such as where its results are
     sys.exit(0 if all(job.outcome == Outcome.SUCCEEDED for job in ended) else 1)

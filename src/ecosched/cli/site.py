@@ -16,6 +16,7 @@ from ecosched.scheduler.jobs.records import LOCAL
 _install = click.option(
     "--install", is_flag=True, help="Install ecosched in a virtual environment there first."
 )
+_quick = click.option("--quick", is_flag=True, help="Send no file, and run no tiny job.")
 
 
 @click.group()
@@ -28,8 +29,8 @@ def site() -> None:
     """
 
 
-def _check(chosen: Site, install: bool, python: str | None = None) -> dict[str, Any]:
-    findings = setup.check_site(console.client().session(), chosen, install, python)
+def _check(chosen: Site, install: bool, quick: bool, python: str | None = None) -> dict[str, Any]:
+    findings = setup.check_site(console.client().session(), chosen, install, python, quick)
     ok = all(finding.ok for finding in findings)
     return {"name": chosen.name, "ok": ok, "checks": list(map(asdict, findings))}
 
@@ -46,15 +47,16 @@ def _print_checks(result: dict[str, Any]) -> None:
 @click.argument("name")
 @console.options(Site)
 @_install
+@_quick
 @console.as_json
-def add(name: str, install: bool, as_json: bool, **given: Any) -> None:
+def add(name: str, install: bool, quick: bool, as_json: bool, **given: Any) -> None:
     """Add a site, and check it.
 
     \b
     Example:
       ecosched site add stockholm --region SE --ssh me@gpu.example.org --install
     """
-    result = _check(setup.add_site(session(needs_queue=False), name, given), install)
+    result = _check(setup.add_site(session(needs_queue=False), name, given), install, quick)
     if as_json:
         return print_json(result)
     click.echo("Added.")
@@ -64,10 +66,13 @@ def add(name: str, install: bool, as_json: bool, **given: Any) -> None:
 @site.command()
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 @_install
+@_quick
 @click.option("--python", metavar="PATH", help="With --install, the Python there to build on.")
 @console.as_json
-def check(names: tuple[str, ...], install: bool, python: str | None, as_json: bool) -> None:
-    """Test the connection, the install and the clock. Exits 1 if any fails.
+def check(
+    names: tuple[str, ...], install: bool, quick: bool, python: str | None, as_json: bool
+) -> None:
+    """Test the connection, the install, the clock, a transfer and a tiny job. Exits 1 if any fails.
 
     \b
     Example:
@@ -75,7 +80,7 @@ def check(names: tuple[str, ...], install: bool, python: str | None, as_json: bo
     """
     sites = Sites(session(needs_queue=False).home)
     chosen = [sites.get(name) for name in names or sites.all() if name != LOCAL]
-    results = [_check(each, install, python) for each in chosen]
+    results = [_check(each, install, quick, python) for each in chosen]
     if as_json:
         print_json({"sites": results})
     elif not results:

@@ -105,6 +105,7 @@ def submit(
         jobs = client().sweep(command, values, sweep_file=file, **given)
     else:
         jobs = Jobs([client().submit(command, **given)])
+        jobs = client().select(jobs[0].record.sweep_ids) if jobs[0].sweep_id else jobs
     if parsable or jobs[0].sweep_id:
         return _follow_many(jobs, wait, as_json, parsable, given["detach"])
     [job] = jobs

@@ -147,7 +147,7 @@ def test_a_missing_directory_fails_the_job_and_never_runs_it_in_tmp(me, user, la
 
 def test_slurms_refusal_is_passed_on_and_check_says_how_to_mend_it(me, user):
     checks = me.add("east", "east", "--intensity", 100, "--partition", "gpu")["checks"]
-    assert checks[-1]["detail"] == "No partition is named gpu: main, other"
+    assert checks[-1]["detail"] == "No partition is named gpu: main, other, short"
     said = user.error("submit", "--site", "east", *QUICK, "true", status=1)
     assert "Slurm refused it: invalid partition" in said
 

@@ -121,34 +121,6 @@ def test_a_two_node_training_has_both_nodes_energy(me, user):
     assert ", n2 " in report
 
 
-def test_a_batch_script_keeps_its_own_lines_on_a_cluster_without_ssh(me, user, lab):
-    site = ("here", "--slurm", "--intensity", 100, "--partition", "main")
-    user("site", "add", *site, env={"SLURM_CONF": str(lab.west.conf)})
-    (user.project / "logs").mkdir()
-    user.write(
-        "job.sh",
-        """\
-        #!/bin/bash
-        #SBATCH -J "my job" --partition=other  # beats the site's
-        #SBATCH --cpus-per-task=3
-        #SBATCH -o logs/%x-%j.out -e logs/err
-        cd "$SLURM_SUBMIT_DIR"
-        echo "$SLURM_CLUSTER_NAME $SLURM_JOB_PARTITION $SLURM_CPUS_PER_TASK $1 [$TOKEN]"
-        echo oops >&2
-        #SBATCH --partition=nowhere
-        """,
-    )
-    job = user.json("submit", "--site", "here", *QUICK, "job.sh", "a  b", env={"TOKEN": "secret"})
-    job = user.finish(job)
-    said = "west other 3 a  b []\n"
-    assert (user.project / f"logs/my job-{job['slurm_job_id']}.out").read_text() == said
-    assert (user.project / "logs/err").read_text() == "oops\n"
-    assert user("logs", job["id"]).stdout == said + "oops\n"
-    assert job["transfer"] is None
-    user.write("many.sh", "#!/bin/sh\n#SBATCH --array=1-9\ntrue")
-    assert "--array cannot be used" in user.error("submit", "--site", "here", "many.sh")
-
-
 def test_pilots_run_on_compute_nodes_and_leave_no_files(me, user):
     me.add("east", "east", "--intensity", 500, "--pue", 2)
     me.add("west", "west", "--intensity", 100)

@@ -1,5 +1,6 @@
 """Sites, as far as they can be tested without Slurm or sshd."""
 
+import math
 import os
 import subprocess
 import threading
@@ -17,7 +18,8 @@ from ecosched.reports.figures.view import JobView
 from ecosched.reports.sections.one_job import saving_line
 from ecosched.reports.sections.sites import moved_from
 from ecosched.scheduler.admission import offers, submission
-from ecosched.scheduler.backends import transfer
+from ecosched.scheduler.backends import packing
+from ecosched.scheduler.backends.copies import Copies, Copy
 from ecosched.scheduler.backends.far import directives
 from ecosched.scheduler.backends.sites import Site, Sites
 from ecosched.scheduler.daemon import control
@@ -166,7 +168,7 @@ def test_what_git_ignores_stays_behind(tmp_path, repository):
     (tmp_path / "lib/.gitignore").write_text("secret\n")
     for folder in [tmp_path / "lib", *[tmp_path] * repository]:
         subprocess.run(["git", "init", "-q", folder], check=True)
-    sent = transfer.files_to_send(str(tmp_path), str(tmp_path / "state"))
+    sent = packing.files_to_send(str(tmp_path), str(tmp_path / "state"))
     assert sent == [".gitignore", "a.py", "data", "keep.log", "lib", "lib/.gitignore", "lib/b.py"]
 
 
@@ -180,7 +182,8 @@ def test_a_result_never_replaces_a_file_put_there_since_even_with_an_old_date(tm
     (project / "model").write_text("mine")
     (project / "same").write_text("job's")
     os.utime(project / "model", (0, 0))
-    [warning] = transfer.place(staging, str(project), handed_over)
+    copy = Copy("a1", str(project), handed_over)
+    [warning] = Copies(tmp_path).place(copy, staging, tmp_path / "replaced", is_whole=True)
     assert ": model. " in warning
     assert [(project / name).read_text() for name in ("model", "new")] == ["mine", "job's"]
     assert os.listdir(staging) == ["model"]
@@ -189,7 +192,14 @@ def test_a_result_never_replaces_a_file_put_there_since_even_with_an_old_date(tm
 def test_directives_end_at_the_first_command_and_the_last_one_wins(tmp_path):
     path = tmp_path / "job.sh"
     path.write_text('#!/bin/sh\n\n#SBATCH -o a\n # x\n#SBATCH --output="b c" # d\nls\n#SBATCH -oe')
-    assert directives.value(directives.words(directives.read(path)), "--output", "-o") == "b c"
+    lines = directives.lines_of(directives.read_script(str(path)))
+    assert directives.options(lines) == {"output": "b c"}
+    given = directives.options(["#SBATCH -HN2 --out x --tim=3 --requeue -t 5"], ["--no-req"])
+    assert given == {"hold": "", "nodes": "2", "output": "x", "time": "5", "no-requeue": ""}
+    limits = ["5", "1:30", "2:00:00", "1-2", "1-0:30", "0", "UNLIMITED", "soon"]
+    seconds = [300, 120, 7200, 93600, 88200, math.inf, math.inf, None]
+    assert list(map(directives.seconds, limits)) == seconds
+    assert directives.tasks({"array": "0-9:4,20,4%2"}) == [0, 4, 8, 20]
 
 
 @pytest.mark.slow

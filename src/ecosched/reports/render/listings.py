@@ -73,6 +73,7 @@ def standing_on_site(job: Job, now: float) -> str:
         text = f"{job.site} is unreachable, so keep this machine awake: {siting.unreachable}"
     else:
         text = f"{job.site} does not have job {job.id} yet, so keep this machine awake."
+        text += f" {siting.hindrance}" if siting.hindrance else ""
     return paragraph(text)
 
 

@@ -42,6 +42,7 @@ def _may_hold_output(job: Job, frozen: str) -> bool:
 def _disposable(store: Store, job: Job, in_use: set[str | None]) -> Iterator[Path]:
     folder = store.folder(job)
     yield from (folder.launch_file, folder.stdin_file)
+    yield from folder.path.glob("replaced*")  # by a site's results
     spared = folder.snapshot.parent != folder.path or job.key in in_use
     if job.spec.snapshot and not spared and not _may_hold_output(job, str(folder.snapshot)):
         yield folder.snapshot

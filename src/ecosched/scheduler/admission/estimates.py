@@ -24,7 +24,7 @@ _SPARE_LOAD = 0.25  # helper threads add a little to a single-threaded job
 
 
 def from_figures(job: Job, duration_s: float) -> Estimate:
-    cpus, gpus = (count * (job.spec.nodes or 1) for count in (job.cpus, job.gpus))
+    cpus, gpus = (count * (job.spec.nodes or job.captured.nodes) for count in (job.cpus, job.gpus))
     if job.spec.power_w:
         watts, (low, high) = job.spec.power_w, (1.0, 1.0)
         basis = "Duration and power are as you gave them."

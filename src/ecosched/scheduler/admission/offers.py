@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,8 @@ from ecosched.data.own_figures import own_figures
 from ecosched.data.sources import BASIS_WORDS, GridSpec
 from ecosched.errors import EcoschedError, InputError
 from ecosched.formats.tables.hints import FileHints
-from ecosched.scheduler.backends import transfer, transport
+from ecosched.scheduler.backends import packing, transport
+from ecosched.scheduler.backends.far import directives
 from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.backends.sites import Site, Sites
 from ecosched.scheduler.jobs.folder import JobFolder
@@ -84,17 +85,31 @@ def _probe(sites: Sites, named: Sequence[Site]) -> None:
         list(pool.map(ask, [site for site in named if not is_fresh(site)]))
 
 
-def _measure_project(home: Home, directory: str, command: Sequence[str]) -> int:
-    names = transfer.files_to_send(directory, str(home.state))
-    for word in command[:2]:
+def _extras(home: Home, directory: str, spec: JobSpec, usual: Collection[str]) -> packing.Extras:
+    script = directives.read_script(os.path.join(directory, spec.command[0]))
+    return packing.extras(directory, spec, script, usual, str(home.state))
+
+
+def _measure_project(home: Home, directory: str, spec: JobSpec) -> int:
+    names = set(packing.files_to_send(directory, str(home.state)))
+    names.update(_extras(home, directory, spec, names).names)
+    for word in spec.command[:2]:
         name = os.path.relpath(os.path.join(directory, word), directory)
         here = not name.startswith("../") and os.path.isfile(os.path.join(directory, name))
         if here and launch.names_a_script(word) and name not in names:
             raise InputError(
-                f"{word} would not be sent: .gitignore, a link or a virtual environment hides it.",
-                "Move it, or take it out of .gitignore.",
+                f"{word} would not be sent: it is behind a link, or in a virtual environment.",
+                "Move it into the project.",
             )
-    return transfer.size_bytes(directory, names)
+    return packing.size_bytes(directory, list(names))
+
+
+def left_at_home(home: Home, job: Job) -> list[str]:
+    """Warnings of files that the job names, and that a site will not get."""
+    if not any(offer.send_bytes for offer in job.siting.offers):
+        return []
+    usual = set(packing.files_to_send(job.captured.directory, str(home.state)))
+    return _extras(home, job.captured.directory, job.spec, usual).warnings
 
 
 def transfer_co2_g(size_bytes: int, grids: Sequence[Grid]) -> float:
@@ -110,7 +125,7 @@ def _offers(
     home: Home, named: Sequence[Site], grids: Mapping[str, Grid], spec: JobSpec, directory: str
 ) -> dict[str, Offer]:
     travels = spec.command and not all(site.shared for site in named)
-    size_bytes = _measure_project(home, directory, spec.command) if travels else 0
+    size_bytes = _measure_project(home, directory, spec) if travels else 0
     offers = {}
     for site in named:
         source, send_bytes = grids[site.name].source, 0 if site.shared else size_bytes

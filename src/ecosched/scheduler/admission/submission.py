@@ -12,7 +12,7 @@ from ecosched.data.grid import Grid
 from ecosched.data.sources import forbids_network
 from ecosched.errors import InputError
 from ecosched.formats import times
-from ecosched.scheduler.admission import carrying, estimates, history
+from ecosched.scheduler.admission import batch, carrying, estimates, history
 from ecosched.scheduler.backends.far import directives
 from ecosched.scheduler.backends.registry import Backends
 from ecosched.scheduler.jobs import dependencies, transitions
@@ -67,6 +67,8 @@ class Admission:
         return JobSpec.of(verb, command, given | offline)
 
     def draft(self, kind: Kind, spec: JobSpec, around: Surroundings) -> Draft:
+        if kind in _PILOTED:
+            spec = batch.adapted(spec, around, self._store.home)
         now, home, sites = time.time(), self._store.home, spec.sites or (LOCAL,)
         check_window(spec.not_before, spec.deadline, now)
         dependencies.check(self._store, spec.after)
@@ -105,8 +107,16 @@ class Admission:
             gpus=len(captured.visible_gpus) if spec.gpus is None else spec.gpus,
             memory_gb=spec.memory_gb or 0.0,
         )
+        if siting.offers:
+            from ecosched.scheduler.admission.offers import left_at_home
+
+            job = batch.sized(job, bool(dependencies.unfinished(self._store, job)))
+            job = replace(job, warnings=tuple(left_at_home(home, job)))
+        elif captured.script is not None and kind in _PILOTED and not spec.sites:
+            job = replace(job, warnings=(batch.RUNS_HERE,))
         if spec.duration_s:
-            job = replace(job, estimate=estimates.from_figures(job, spec.duration_s))
+            estimate = estimates.from_figures(job, spec.duration_s)
+            job = replace(job, estimate=batch.within_limit(job, estimate))
         elif spec.flops and spec.tflops:
             job = replace(job, estimate=estimates.from_flops(job, spec.flops, spec.tflops))
         if not spec.command or kind == Kind.TRACKED:
@@ -124,14 +134,15 @@ class Admission:
         local = self._backends.local
         visible = gpu_view.visible(local.gpus, around.environment) if runs_here else []
         limits_w = [gpu.limit_w or nvidia.UNKNOWN_GPU_W for gpu in visible]
-        script = around.path(next(iter(spec.command), ""))
+        script = batch.script_of(spec, around)
         return Captured(
             around.directory,
             times.local_zone_name(),
             tuple(gpu.uuid for gpu in visible),
             sum(limits_w) / len(limits_w) if visible else nvidia.UNKNOWN_GPU_W,
             user=user_name(os.getuid()),
-            directives=tuple(directives.read(script) if os.path.isfile(script) else ()),
+            directives=tuple(directives.lines_of(script or "")),
+            script=script,
         )
 
     def _recalled(self, job: Job, launch: Launch) -> Job:

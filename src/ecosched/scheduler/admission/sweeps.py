@@ -45,7 +45,8 @@ def prepare(
 ) -> list[Job]:
     """Write every point's folder, or none. `draft` is the first point's."""
     first, piloted = admission.prepare(draft, [each.launch for each in variants[1:]]), [0]
-    if first.state == State.PILOTING:
+    # On a site each pilot would wait in the queue, so there is only one.
+    if first.state == State.PILOTING and first.site == LOCAL:
         from ecosched.scheduler.admission import scaling
 
         piloted = scaling.worth_piloting([each.params for each in variants])

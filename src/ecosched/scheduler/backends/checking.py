@@ -2,11 +2,14 @@
 
 import importlib.util
 import os
+import re
 import shlex
 import subprocess
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,12 +17,15 @@ import ecosched
 from ecosched.errors import EcoschedError
 from ecosched.formats import units
 from ecosched.scheduler.backends import transfer, transport
-from ecosched.scheduler.backends.protocol import Reply
+from ecosched.scheduler.backends.far import directives
+from ecosched.scheduler.backends.protocol import News, Order, Parcel, Reply, Request, Wish
 from ecosched.scheduler.backends.sites import Site, Sites
 from ecosched.scheduler.backends.transport import Unreachable
+from ecosched.tracker.records import ProgressSpec, RunSpec
 
 _CLOCK_TOLERANCE_S = 10.0
 _INSTALL_TIMEOUT_S = 600.0
+_TRIAL_S, _ASKING_S = 45.0, 120.0
 _NEEDS = {"psutil": "psutil>=5.9", "pynvml": "nvidia-ml-py>=12.535"}
 _MAKE_VENV = """
 import os, subprocess, sys, venv
@@ -55,12 +61,20 @@ def _ssh_remedy(site: Site, cause: str) -> str:
     return f"Check the name, your network or VPN, and that `{by_hand}` works."
 
 
+def _old_python(site: Site) -> str | None:
+    with suppress(Unreachable):
+        done = transport.run(site, [transport.from_home(site.python), "-V"])
+        match = re.search(rb"^Python (\d+)\.(\d+)", done.stdout + done.stderr, re.M)
+        return match[0].decode() if match and (int(match[1]), int(match[2])) < (3, 11) else None
+    return None
+
+
 def _hardware(seen: Reply) -> str:
     gpus = [f"{count} x {name}" for name, count in Counter[str](seen.gpus).items()]
     return ", ".join([f"{seen.cpus} CPUs", *gpus])
 
 
-def _findings(sites: Sites, site: Site) -> Iterator[Finding]:
+def _findings(sites: Sites, site: Site, quick: bool) -> Iterator[Finding]:
     name = shlex.quote(site.name)
     try:
         if site.ssh:
@@ -73,6 +87,12 @@ def _findings(sites: Sites, site: Site) -> Iterator[Finding]:
         asked_at, seen, answered_at = time.time(), transport.describe(site), time.time()
     except Unreachable as error:
         remedy = f"Run `ecosched site check {name} --install`, or add it again with --python."
+        if old := _old_python(site):
+            error.cause = f"{site.python} is {old} there, and 3.11 or newer is needed"
+            remedy = (
+                f"Run `ecosched site check {name} --install --python PATH`, naming a newer one "
+                "there, such as a module's or conda's."
+            )
         if isinstance(error, transport.Unusable):
             remedy = "Add it again with --dir, naming a folder that you may write to."
         yield Finding("Install", False, error.cause, remedy)
@@ -87,21 +107,89 @@ def _findings(sites: Sites, site: Site) -> Iterator[Finding]:
         yield Finding("Clock", False, how, remedy)
     else:
         yield Finding("Clock", True, "agrees with this one")
-    if not (site.shared or seen.rsync):
-        yield Finding("Files", False, "rsync is missing there", "Have it installed.")
+    if seen.login_failed:
+        remedy = "Jobs will lack its modules. See that `$SHELL -l -c env` ends there, unasked."
+        yield Finding("Login", False, "its login shell did not give its environment", remedy)
     if site.slurm:
-        remedy = "Check that `sinfo` works there in a non-interactive shell, and the partition."
+        remedy = "Check that `sinfo` works there in a login shell, and the partition."
         trouble = seen.trouble
         yield Finding("Slurm", not trouble, trouble or "answers", remedy if trouble else "")
     else:  # under Slurm this would be the login node, which says nothing of the others
         gpus = len(seen.gpus) if site.gpus is None else site.gpus
         sites.put(site.name, replace(site, cpus=site.cpus or seen.cpus, gpus=gpus))
         yield Finding("Hardware", True, _hardware(seen))
+    if not (quick or seen.trouble):
+        yield from _trial(site, seen.root)
 
 
-def check(sites: Sites, site: Site) -> list[Finding]:
-    findings = list(_findings(sites, site))
-    failed = (f.detail for f in findings if not f.ok and f.check != "Clock")
+def _trial(site: Site, root: str) -> Iterator[Finding]:
+    """A tiny job, after the set-up code, turns a file that was sent into one that comes back."""
+    name, token = f"check{os.urandom(6).hex()}", os.urandom(8).hex()
+    options = {"job-name": "ecosched-check", "partition": site.partition, "account": site.account}
+    lines = [*(f"--{k}={v}" for k, v in options.items() if v), *site.slurm_options]
+    with tempfile.TemporaryDirectory() as here:
+        Path(here, "sent").write_text(token)
+        order = Order(
+            ["true"] if site.shared else ["cp", "sent", "made"],
+            root if site.shared else here,
+            None if site.shared else "check",
+            setup=site.setup,
+            directives=list(map(directives.line_for, lines)) * site.slurm,
+            sbatch_options=["--time=2"],
+            login=bool(site.ssh),
+            submitters={} if site.ssh else dict(os.environ),
+        )
+        try:
+            if order.project:
+                transfer.send(site, here, ["sent"], f"{root}/projects/check")
+                yield Finding("Files", True, "a file was sent")
+            news = _run(site, name, order)
+            if news.written:
+                transfer.fetch(site, f"{root}/work/{name}", {"made": None}, Path(here))
+            yield _verdict(site, news, site.shared or Path(here, "made").exists())
+        except EcoschedError as error:
+            yield Finding("Files", False, error.cause, "Check the space and your quota there.")
+        finally:
+            with suppress(Unreachable):
+                transport.ask(site, Request("visit", runs={name: Wish("stop")}), _ASKING_S)
+                transport.ask(site, Request("visit", forget=[name]), _ASKING_S)
+
+
+def _run(site: Site, name: str, order: Order) -> News:
+    files = {order.project: ["sent"]} if order.project else {}
+    parcel = Parcel(order, RunSpec("", progress=ProgressSpec(hook=False)))
+    if cause := transport.ask(site, Request("visit", files, {name: parcel}), _ASKING_S).stored[
+        name
+    ]:
+        raise EcoschedError(cause)
+    wish, give_up_at = Wish("run", time.time()), time.monotonic() + _TRIAL_S
+    while True:
+        news = transport.ask(site, Request("visit", runs={name: wish}), _ASKING_S).news[name]
+        patience_s = _ASKING_S * (news.stage == "running")
+        if news.stage == "over" or time.monotonic() > give_up_at + patience_s:
+            return news
+        time.sleep(1)
+
+
+def _verdict(site: Site, news: News, came_back: bool) -> Finding:
+    if not (result := news.result):
+        why = news.trouble or news.slurm_reason or "it is busy"
+        detail = f"one was accepted, but did not run within {_TRIAL_S:g} s ({why})"
+        return Finding("Job", True, detail, "So the nodes and --setup are untried. Check later.")
+    if (result.ending, result.exit_code) == ("exited", 0) and came_back:
+        setup, files = " after --setup" * bool(site.setup), ", and its file came back"
+        return Finding("Job", True, f"one ran{setup}{files * (not site.shared)}")
+    remedy = "Every node must see --dir and the Python. Remove the site, and add it again."
+    if "--setup" in result.detail or "refused" in result.detail:
+        remedy = "Remove the site, and add it again with that corrected."
+    return Finding(
+        "Job", False, result.detail or f"it ended with status {result.exit_code}", remedy
+    )
+
+
+def check(sites: Sites, site: Site, quick: bool = False) -> list[Finding]:
+    findings = list(_findings(sites, site, quick))
+    failed = (f.detail for f in findings if not f.ok and f.check not in ("Clock", "Login", "Job"))
     sites.note_trouble(site.name, next(failed, None))
     return findings
 
@@ -131,6 +219,7 @@ def install(sites: Sites, site: Site, base_python: str) -> Site:
         f"No virtual environment could be made on {site.name}",
         "Name a Python 3.11 or newer there with --python.",
     )[-2:]
+    site = replace(site, python=python)
     for module in (ecosched.__name__, *_NEEDS):
         _copy_module(site, module, library)
     if transport.run(site, [python, "-c", "import psutil"]).returncode:  # built for another system
@@ -141,6 +230,5 @@ def install(sites: Sites, site: Site, base_python: str) -> Site:
                 f"psutil could not be installed on {site.name}",
                 f"Install it by hand for {python}, then check again.",
             )
-    site = replace(site, python=python)
     sites.put(site.name, site)
     return site

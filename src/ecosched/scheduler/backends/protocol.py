@@ -9,10 +9,11 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from ecosched.tracker.inheritance import Inheritance
 from ecosched.tracker.records import RunResult, RunSpec
 
 PROTOCOL = 1  # raised only by a change that an older agent must refuse
-REVISION = 2  # of the agent. From 2 on it can pause a run and ask it to checkpoint
+REVISION = 3  # of the agent. An older one only starts and stops runs, each in a copy of its own
 REPLY_MARK = b"ecosched-reply:"  # a login script may print before us
 
 
@@ -32,6 +33,19 @@ class Order:
     uses_srun: bool = False
     directives: list[str] = field(default_factory=list)  # #SBATCH lines; the later wins
     sbatch_options: list[str] = field(default_factory=list)  # these beat the lines
+    script_text: str | None = None  # as it was submitted
+    submitters: dict[str, str] = field(default_factory=dict)  # their environment, on a login node
+    login: bool = False  # it is to have a login shell's environment
+    inheritance: Inheritance | None = None  # and their limits, which sbatch passes on
+    workspace: str | None = None  # the copy that it works in; by default one of its own
+    joins: bool = False  # that copy is there already
+    takes_over: list[str] = field(default_factory=list)  # the copies of the runs before it
+    longest_s: float = 0.0  # of its estimate
+    needs_s: float | None = None  # the time limit to ask for, if the default is less
+    requeues: bool = False  # Slurm may start it again
+    checkpoint: tuple[int, float] | None = None  # the signal and the time to save, before a rest
+    array: str | None = None  # the same for runs that are to be one array
+    task: int | None = None  # its number in the script's own --array
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,10 @@ class Wish:
     stop: tuple[int, float, bool] | None = None  # a `StopRequest`
     paused: bool = False
     resume_at: float | None = None  # by itself, since we may be asleep then
+    part: int = 1  # the one that we have heard of
+    queue_at: float | None = None  # when it is to join Slurm's queue, if before its start
+    after: list[str] = field(default_factory=list)  # the runs that must succeed first
+    rests: list[tuple[float, float]] = field(default_factory=list)  # to spend out of the queue
 
 
 @dataclass(frozen=True)
@@ -64,11 +82,13 @@ class Request:
     slurm_conf: str | None = None
     partition: str | None = None
     protocol: int = PROTOCOL
+    spares: dict[str, list[str]] = field(default_factory=dict)  # results that each project keeps
+    login: bool = False  # Slurm may be known only to a login shell
 
 
 @dataclass(frozen=True)
 class News:
-    stage: Literal["unknown", "gone", "withdrawn", "waiting", "running", "over"]
+    stage: Literal["unknown", "gone", "withdrawn", "waiting", "running", "requeued", "over"]
     trouble: str | None = None
     unstarted: bool = False  # of one that is gone: it surely had not started
     told: float | None = None  # its start
@@ -81,6 +101,10 @@ class News:
     slurm_id: str | None = None
     slurm_reason: str | None = None
     slurm_ending: str | None = None
+    slurm_start: float | None = None  # as Slurm expects it
+    warning: str | None = None
+    work: str | None = None  # the folder of `written`
+    followers: list[str] = field(default_factory=list)  # jobs that it submitted, which work there
 
 
 @dataclass(frozen=True)
@@ -93,7 +117,8 @@ class Reply:
     time: float = 0.0
     cpus: int = 0
     gpus: list[str] = field(default_factory=list)
-    rsync: bool = False
+    rsync: bool = False  # version 0.1 asks
+    login_failed: bool = False
     stored: dict[str, str | None] = field(default_factory=dict)  # by order, why it was not
     news: dict[str, News] = field(default_factory=dict)
     more: bool = False  # ask again at once

@@ -4,7 +4,8 @@ import base64
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,19 +13,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ecosched.errors import EcoschedError, InputError
-from ecosched.scheduler.backends import transfer
+from ecosched.scheduler.backends import packing, transfer
 from ecosched.scheduler.backends.backend import Backend, run_spec
+from ecosched.scheduler.backends.copies import Copies, Copy
 from ecosched.scheduler.backends.protocol import News, Order, Parcel, moved_into
 from ecosched.scheduler.backends.sites import Site, Sites
+from ecosched.scheduler.backends.transfer import Arrival
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, State
-from ecosched.scheduler.jobs.records import Captured
+from ecosched.scheduler.jobs.records import Captured, Transfer
 from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.scheduler.planning.model import Capacity
 from ecosched.system import atomic, locks, workers
 from ecosched.system.home import Home
 from ecosched.tracker.launch import Launch, Surroundings, names_a_script
 from ecosched.tracker.records import Predecessor, RunResult
+from ecosched.tracker.run.folder import parts_of
 from ecosched.tracker.workspace import working_copy
 
 _NO_COPY_LIMIT_BYTES = 1e18
@@ -36,11 +40,24 @@ class Fetched(NamedTuple):
     left_behind: bool = False  # so the site must keep the run's folder
 
 
+class Shipment(NamedTuple):
+    """Empty where the site sees the files themselves."""
+
+    names: Sequence[str] = ()  # to add to the copy that the jobs work in
+    spares: Sequence[str] = ()  # what else the site's lasting copy is to keep
+    size_bytes: int = 0
+    copy: Copy | None = None
+    joins: bool = False
+    takes_over: Sequence[str] = ()
+
+
 class RemoteBackend(Backend):
     def __init__(self, home: Home, name: str) -> None:
         self.name, self.sites, self._home = name, Sites(home), home
         self.courier_lock = home.sites / name / "courier.lock"
         self.interest = home.sites / name / "interest"  # touched while someone wants fresh news
+        self.copies = Copies(home.sites / name)
+        self._fetched_now: dict[str, set[str]] = {}  # by folder; a back end lasts for one visit
 
     @cached_property
     def site(self) -> Site:
@@ -120,52 +137,121 @@ class RemoteBackend(Backend):
     def bring_back(self, job: Job) -> tuple[str, ...]:
         """Returns warnings."""
         folder = JobFolder(self._home, job)
-        frozen, run = str(folder.snapshot), folder.run(job.active_run).path
-        return tuple(working_copy.bring_back(frozen, run)) if job.spec.snapshot else ()
+        frozen, run = str(folder.snapshot), folder.run(job.active_run)
+        for part in parts_of(run)[:-1]:  # a requeued one has kept the snapshot laid out until now
+            if not part.result():
+                part.write_result(RunResult("cancelled", time.time()))
+        return tuple(working_copy.bring_back(frozen, run.path)) if job.spec.snapshot else ()
 
     def project_of(self, job: Job) -> str:
         """The site's lasting copy of the job's folder, which spares later transfers."""
         whose = (os.uname().nodename, str(self._home.state), self.name, job.captured.directory)
         return hashlib.sha256(ascii(whose).encode()).hexdigest()[:16]
 
-    def send(self, jobs: Sequence[Job], root: str) -> tuple[list[str], int]:
-        """For jobs of one `directory_of`. Returns their files, and the bytes that travelled."""
-        job, state = jobs[0], str(self._home.state)
-        source, target = self.directory_of(job), f"{root}/projects/{self.project_of(job)}"
-        if job.spec.snapshot:
-            names, live = transfer.frozen_files(source, job.captured.directory, state)
-        else:
-            names, live = transfer.files_to_send(source, state), []
-        # What an earlier part or attempt wrote goes too, ignored by git or not: its checkpoint.
-        lists = (p for j in jobs for p in JobFolder(self._home, j).path.glob("run-*/written.json"))
-        written = {name for path in lists for name in atomic.read_json(path) or ()}
-        names = sorted({*names, *(n for n in written if os.path.lexists(Path(source, n)))})
-        sent_bytes = transfer.send(self.site, job.captured.directory, live, target)
-        return names + live, sent_bytes + transfer.send(self.site, source, names, target)
+    @cached_property
+    def is_current(self) -> bool:
+        """An older agent gives each run a copy of its own, and a bare environment."""
+        return not self.sites.upgrade_advice(self.name)
 
-    def parcel(self, job: Job) -> Parcel:
-        spec = run_spec(job, JobFolder(self._home, job), None)
+    def can_follow(self, job: Job, earlier: Sequence[Job]) -> bool:
+        """Whether the site can be left to start a job once those that it holds have succeeded."""
+        return False
+
+    def _written_by(self, jobs: Sequence[Job], directory: str) -> set[str]:
+        """In all their parts and attempts so far, such as a checkpoint."""
+        names, state = set[str](), str(self._home.state)
+        for other in jobs:
+            for path in JobFolder(self._home, other).path.glob("run-*/written.json"):
+                found = (Path(other.captured.directory, n) for n in atomic.read_json(path) or ())
+                names.update(
+                    str(p.relative_to(directory)) for p in found if p.is_relative_to(directory)
+                )
+            ran_here = other.siting.transfer == Transfer()
+            for usage in filter(None, (other.actual, *other.earlier_runs)) if ran_here else ():
+                end = usage.started_at + usage.duration_s + usage.paused_s
+                end = max(end, other.finished_at or 0)
+                names.update(packing.changed_between(directory, usage.started_at, end, state))
+        return names
+
+    def _command_key(self, job: Job) -> str:
+        return hashlib.sha256(ascii((self.project_of(job), job.spec.command)).encode()).hexdigest()
+
+    def _files_of(self, jobs: Sequence[Job], earlier: Sequence[Job]) -> dict[str, list[str]]:
+        """By the folder that they are taken from."""
+        directory, state = jobs[0].captured.directory, str(self._home.state)
+        source = self.directory_of(jobs[0])
+        if jobs[0].spec.snapshot:
+            names, live = packing.frozen_files(source, directory, state)
+        else:
+            names, live = [], packing.files_to_send(directory, state)
+        usual, more = {*names, *live}, self._written_by([*jobs, *earlier], directory)
+        for job in {(job.spec.command, job.spec.include): job for job in jobs}.values():
+            more.update(
+                packing.extras(directory, job.spec, job.captured.script, usual, state).names
+            )
+            more.update(self.copies.results(self._command_key(job), directory))  # submitted before
+        ignored = transfer.signatures(directory, sorted(more - usual))
+        return {source: names} | {directory: [*live, *ignored]}
+
+    def send(
+        self, jobs: Sequence[Job], root: str, in_use: Collection[str], earlier: Sequence[Job]
+    ) -> Shipment:
+        """For jobs of one `directory_of`, which are all pilots or none.
+
+        `in_use` are the copies of the runs that it has, and `earlier` the jobs before these.
+        """
+        source, project, as_of = self.directory_of(jobs[0]), self.project_of(jobs[0]), time.time()
+        by_folder = self._files_of(jobs, earlier)
+        files = {n: s for f in by_folder for n, s in transfer.signatures(f, by_folder[f]).items()}
+        copies = self.copies.keep_only(in_use)
+        shares = self.is_current and jobs[0].state != State.PILOTING
+        joined = next((c for c in copies if shares and c.is_in_step(source, files)), None)
+        copy, target = (
+            joined or Copy(os.urandom(8).hex(), source, as_of),
+            f"{root}/projects/{project}",
+        )
+        new = {name: signature for name, signature in files.items() if name not in copy.placed}
+        size_bytes = sum(
+            transfer.send(self.site, folder, [name for name in names if name in new], target)
+            for folder, names in by_folder.items()
+        )
+        before = {other.siting.handover.workspace for other in earlier if other.siting.handover}
+        sources = [each for each in copies if each.name in before and each is not copy]
+        copy.sources = sorted({*copy.sources, *(n for s in sources for n in (s.name, *s.sources))})
+        copy.sent |= new
+        spares = [*files, *self.copies.results(project, jobs[0].captured.directory)]
+        takes_over = [each.name for each in sources]
+        return Shipment(list(new), spares, size_bytes, copy, bool(joined), takes_over)
+
+    def parcel(self, job: Job, shipment: Shipment) -> Parcel:
+        spec, order = run_spec(job, JobFolder(self._home, job), None), self._order(job)
         if spec.pilot and not self.site.shared:
             spec = replace(spec, pilot=replace(spec.pilot, copy_limit_bytes=_NO_COPY_LIMIT_BYTES))
-        return Parcel(self._order(job), spec)
+        if copy := shipment.copy:
+            order = replace(order, workspace=copy.name, joins=shipment.joins)
+        return Parcel(replace(order, takes_over=list(shipment.takes_over)), spec)
+
+    def _launch(self, job: Job) -> Launch:
+        if not (launch := Launch.load(JobFolder(self._home, job).launch_file)):
+            raise InputError("Its saved environment is gone.")
+        return launch
 
     def _order(self, job: Job) -> Order:
         site, spec, piloting = self.site, job.spec, job.state == State.PILOTING
-        if not (launch := Launch.load(JobFolder(self._home, job).launch_file)):
-            raise InputError("Its saved environment is gone.")
+        environment, directory = self._launch(job).environment, self.directory_of(job)
         names = spec.exported if site.ssh else ("PATH", *spec.exported)
-        directory = self.directory_of(job)
         return Order(
             [moved_into(word, job.captured.directory, directory) for word in spec.command],
             directory,
             None if site.shared else self.project_of(job),
-            {name: launch.environment[name] for name in names if name in launch.environment},
+            {name: environment[name] for name in names if name in environment},
             site.setup,
             spec.cpus if piloting else job.cpus,
             spec.gpus if piloting else job.gpus_to_see,
             spec.gpus is not None,
             site.cpus,
             site.gpus,
+            login=bool(site.ssh),
         )
 
     def mirror(self, job: Job, news: News) -> None:
@@ -184,22 +270,52 @@ class RemoteBackend(Backend):
         elif news.stage != "unknown":
             run.paused_file.unlink(missing_ok=True)
 
-    def fetch(self, job: Job, news: News, root: str) -> Fetched:
+    def _fetch_written(self, job: Job, news: News, root: str, is_alone: bool) -> Fetched:
+        folder, handover = JobFolder(self._home, job), job.siting.handover
+        assert handover
+        work, part = news.work or f"{root}/work/{handover.name}", handover.run_name[4:]
+        copy = self.copies.get(handover.workspace)
+        copy = copy or Copy(handover.name, self.directory_of(job), handover.files_as_of)
+        done = self._fetched_now.setdefault(work, set())
+        had = {name: copy.fetched.get(name) for name in news.written if name not in done}
+        staging, arrival = (
+            atomic.make_private_dir(folder.path / f"results{part}"),
+            Arrival(0, {}, []),
+        )
+        try:
+            arrival = transfer.fetch(self.site, work, had, staging) if had else arrival
+        except transfer.Incomplete as error:
+            arrival = arrival._replace(failures=[error.cause])
+        succeeded = news.result and (news.result.ending, news.result.exit_code) == ("exited", 0)
+        succeeded, backups = succeeded and not news.slurm_ending, folder.path / f"replaced{part}"
+        if not done:
+            self.copies.remove_vanished(copy, set(news.written))
+        warnings = self.copies.place(copy, staging, backups, bool(succeeded and is_alone))
+        if backups.exists() and not succeeded:
+            warnings.append(f"The files that it replaced are in {backups} until `clean`.")
+        if arrival.failures:
+            cause = arrival.failures[0]
+            warnings.append(f"Not all results came back ({cause}). See {work} on {self.name}.")
+        else:
+            done.update(had)
+        if news.followers:
+            warnings.append(
+                f"Slurm jobs that it submitted ({', '.join(news.followers)}) still work in {work} "
+                f"on {self.name}. That folder stays, and what they write stays there."
+            )
+        copy.fetched |= arrival.settled
+        self.copies.put(copy)
+        atomic.write_json(folder.run(handover.run_name).written_file, news.written)
+        for key in (self.project_of(job), self._command_key(job)):
+            self.copies.note_results(key, news.written)
+        return Fetched(
+            arrival.size_bytes, tuple(warnings), bool(arrival.failures or news.followers)
+        )
+
+    def fetch(self, job: Job, news: News, root: str, is_alone: bool) -> Fetched:
         """Put an ended run's results where a run here would have left them."""
-        folder, handover, fetched = JobFolder(self._home, job), job.siting.handover, Fetched()
-        if handover and news.written:
-            staging = atomic.make_private_dir(folder.path / f"results{handover.run_name[4:]}")
-            work, size_bytes = f"{root}/work/{handover.name}", 0
-            try:
-                size_bytes = transfer.fetch(self.site, work, news.written, staging)
-                whole = all(os.path.lexists(staging / name) for name in news.written)
-                cause = None if whole else "links that lead out of the folder stay behind"
-            except transfer.Incomplete as error:
-                cause = error.cause
-            missing = [f"Not all results came back ({cause}). See {work} on {self.name}."]
-            kept = transfer.place(staging, self.directory_of(job), handover.files_as_of)
-            atomic.write_json(folder.run(handover.run_name).written_file, news.written)
-            fetched = Fetched(size_bytes, (*(missing if cause else ()), *kept), bool(cause))
+        has_files = news.written or news.work
+        fetched = self._fetch_written(job, news, root, is_alone) if has_files else Fetched()
         return fetched._replace(warnings=(*fetched.warnings, *self.bring_back(job)))
 
     def confirmation(self, news: News) -> str | None:
@@ -209,6 +325,6 @@ class RemoteBackend(Backend):
     def hindrance(self, news: News) -> str | None:
         return news.trouble
 
-    def result(self, news: News) -> RunResult:
+    def result(self, job: Job, news: News) -> RunResult:
         assert news.result
         return news.result

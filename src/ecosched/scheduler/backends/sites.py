@@ -134,7 +134,8 @@ class Sites:
             return None
         return (
             f"{name} has the older ecosched {health.outdated}. Its jobs go on, but cannot be "
-            f"paused. `ecosched site check {shlex.quote(name)} --install` upgrades it."
+            "paused or requeued, and get no login shell's environment. "
+            f"`ecosched site check {shlex.quote(name)} --install` upgrades it."
         )
 
     def is_down(self, name: str) -> bool:

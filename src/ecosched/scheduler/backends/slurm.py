@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ecosched.errors import InputError
@@ -13,32 +14,77 @@ from ecosched.scheduler.backends.remote import RemoteBackend
 from ecosched.scheduler.jobs.job import Job, State
 from ecosched.scheduler.jobs.records import Captured
 from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.tracker.inheritance import Inheritance
 from ecosched.tracker.progress.pilot import LIMIT_S
 from ecosched.tracker.records import RunResult
 
-_PILOT_SPARE_MINUTES = 10
-_GPU_OPTIONS = ("--gres", "--gpus", "-G")
+_PILOT_SPARE_S = 600.0
+_MARGIN, _MARGIN_OF_A_BOUND, _LEAST_MARGIN_S = 1.25, 4.0, 60.0  # of a time limit that we choose
+_GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
 _NO_REASON = (None, "None", "BeginTime")
-_REFUSED = (
-    ("--array", "-a", "Submit each task as a job."),
-    ("--begin", "-b", "Give --not-before instead."),
-    ("--clusters", "-M", "Add each cluster as a site."),
-    ("--wait", "-W", "Give `submit --wait` instead."),
-    ("--wrap", None, "Give the command itself."),
-    ("hetjob", None, "Submit each part as a job."),
-)
+_IN_STEPS = "Give it to srun inside the script instead."
+_REFUSED = {
+    "clusters": "Add each cluster as a site.",
+    "wait": "Give `submit --wait` instead.",
+    "wrap": "Give the command itself.",
+    "test-only": "Use `ecosched estimate`.",
+    "hetjob": "Submit each part as a job.",
+    "container": _IN_STEPS,
+    "container-image": _IN_STEPS,
+}
+_ONLY_IN_SCRIPTS = {"begin": "Give --not-before instead.", "array": "Give --sweep instead."}
+_LAUNCHES_STEPS = re.compile(r"(?m)^[^#\n]*\b(srun|mpirun|mpiexec)\b")
+
+
+def _refuse(given: directives.Options, remedies: Mapping[str, str]) -> None:
+    for name in given.keys() & remedies.keys():
+        flag = name if name == "hetjob" else f"--{name}"
+        raise InputError(f"Slurm's {flag} cannot be used through ecosched.", remedies[name])
 
 
 def check_slurm_options(options: Sequence[str]) -> None:
-    for long, short, remedy in _REFUSED:
-        if directives.value(options, long, short) is not None:
-            raise InputError(f"Slurm's {long} cannot be used through ecosched.", remedy)
+    _refuse(directives.options((), options), _REFUSED | _ONLY_IN_SCRIPTS)
+
+
+def _script_of(job: Job) -> tuple[str | None, Sequence[str]]:
+    """Its text and lines as submitted. A retry or a schedule's tick takes them as they are now."""
+    captured, text = job.captured, job.captured.script
+    if text is not None and (job.attempt > 1 or job.schedule_id) and not job.spec.snapshot:
+        text = directives.read_script(os.path.join(captured.directory, job.spec.command[0])) or text
+    return text, captured.directives if text is None else directives.lines_of(text)
+
+
+def _needs_s(job: Job) -> float | None:
+    if job.state == State.PILOTING:  # a short job gets a node sooner
+        return (job.spec.pilot_time_s or LIMIT_S) + _PILOT_SPARE_S
+    margin = _MARGIN_OF_A_BOUND if job.estimate and job.estimate.at_least else _MARGIN
+    return job.longest_s * margin + _LEAST_MARGIN_S if job.estimate else None
 
 
 class SlurmBackend(RemoteBackend):
     def _check_launcher(self, spec: JobSpec, captured: Captured) -> None:
-        check_slurm_options(spec.slurm_options)
-        check_slurm_options(directives.words(captured.directives))
+        given = directives.options(captured.directives, spec.slurm_options)
+        _refuse(given, _REFUSED)
+        if not captured.script:
+            _refuse(given, _ONLY_IN_SCRIPTS)
+        try:
+            tasks = directives.tasks(given)
+        except ValueError:
+            remedy = "Give numbers and ranges, such as 0-29%5 or 1,3,10-20:2."
+            raise InputError(f"--array={given['array']} cannot be read.", remedy) from None
+        if tasks and not self.is_current:
+            raise InputError(self.sites.upgrade_advice(self.name) or "")
+
+    def can_follow(self, job: Job, earlier: Sequence[Job]) -> bool:
+        def is_in_slurm(other: Job) -> bool:
+            stays = not (other.held or other.cancel_requested or other.siting.moving_to)
+            is_held = other.site == self.name and other.siting.handover and stays
+            sees_its_files = self.site.shared or other.captured.directory == job.captured.directory
+            return bool(is_held and sees_its_files and other.id in job.spec.after)
+
+        # What a job with a snapshot writes reaches other jobs only by way of this machine.
+        plain = all(j.state != State.PILOTING and not j.spec.snapshot for j in (job, *earlier))
+        return bool(job.plan and plain and self.is_current and all(map(is_in_slurm, earlier)))
 
     def check_pause(self, spec: JobSpec) -> None:
         if not spec.checkpoint_signal:
@@ -49,42 +95,72 @@ class SlurmBackend(RemoteBackend):
             )
         super().check_pause(spec)
 
-    def _order(self, job: Job) -> Order:
-        site, spec, lines = self.site, job.spec, job.captured.directives
-        program = os.path.basename(spec.command[0])
-        uses_srun = bool(lines) or not (program.startswith("python") or program.endswith(".py"))
-        defaults = {
-            "--job-name": job.name,
+    def _options(self, job: Job, script: bool, uses_srun: bool) -> tuple[list[str], list[str]]:
+        """Those that a script's lines beat, and those that beat them."""
+        site, spec = self.site, job.spec
+        usual = {
+            "--job-name": os.path.basename(spec.command[0]) if job.sweep_id else job.name,
             "--partition": site.partition,
             "--account": site.account,
         }
-        if spec.nodes and not lines:
-            defaults["--ntasks-per-node"] = "1"
-        if not uses_srun:  # what it used in its pilot, which may have been elsewhere
-            given = (*site.slurm_options, *spec.slurm_options)
-            names_gpus = any(option.startswith(_GPU_OPTIONS) for option in given)
-            defaults["--gres"] = f"gpu:{job.gpus_to_see}" if job.gpus and not names_gpus else None
-            defaults["--cpus-per-task"] = str(job.cpus) if job.cpus > 1 else None
+        if spec.nodes and not script:
+            usual["--ntasks-per-node"] = "1"
+        if not (script or uses_srun):  # what it used in its pilot, which may have been elsewhere
+            given = directives.options((), (*site.slurm_options, *spec.slurm_options))
+            usual["--gres"] = (
+                f"gpu:{job.gpus_to_see}" if job.gpus and not _GPU_OPTIONS & {*given} else None
+            )
+            usual["--cpus-per-task"] = str(job.cpus) if job.cpus > 1 else None
         typed = {
             "--nodes": spec.nodes,
             "--cpus-per-task": spec.cpus,
             "--gres": spec.gpus and f"gpu:{spec.gpus}",
             "--mem": spec.memory_gb and f"{math.ceil(spec.memory_gb * 1e9 / 2**20)}M",
         }
-        ours = [f"{option}={value}" for option, value in defaults.items() if value]
-        options = [f"{option}={value}" for option, value in typed.items() if value]
-        options += spec.slurm_options
-        if job.state == State.PILOTING:  # a short job gets a node sooner
-            minutes = math.ceil((spec.pilot_time_s or LIMIT_S) / 60) + _PILOT_SPARE_MINUTES
-            options.append(f"--time={minutes}")
-        # The site's lines come before the script's, and what was typed beats both.
-        return replace(
-            super()._order(job),
-            script=bool(lines),
+        beaten, beating = ([f"{o}={v}" for o, v in each.items() if v] for each in (usual, typed))
+        return [*beaten, *site.slurm_options], [*beating, *spec.slurm_options]
+
+    def _order(self, job: Job) -> Order:
+        spec, order, (script, lines) = job.spec, super()._order(job), _script_of(job)
+        program, piloting = os.path.basename(spec.command[0]), job.state == State.PILOTING
+        uses_srun = not (program.startswith("python") or program.endswith(".py"))
+        if script is not None and self.is_current:
+            uses_srun = bool(_LAUNCHES_STEPS.search(script))
+        is_script = script is not None or bool(lines)
+        usual, typed = self._options(job, is_script, uses_srun)
+        lines = [*map(directives.line_for, usual), *lines]
+        given = directives.options(lines, typed)
+        rests = bool(spec.checkpoint_signal) and "no-requeue" not in given
+        order = replace(
+            order,
+            script=is_script,
+            script_text=script,
             uses_srun=uses_srun,
-            directives=[*map(directives.line_for, (*ours, *site.slurm_options)), *lines],
-            sbatch_options=options,
+            directives=lines,
+            sbatch_options=typed,
+            longest_s=job.longest_s,
+            needs_s=_needs_s(job),
+            requeues=not piloting and (rests or directives.asks_for_requeue(given, script)),
+            array=f"{job.sweep_id}.{job.attempt}" if job.sweep_id and not piloting else None,
         )
+        if rests and spec.checkpoint_signal and not piloting:
+            order = replace(order, checkpoint=(spec.checkpoint_signal, spec.checkpoint_grace_s))
+        if not self.is_current and piloting:
+            return replace(order, sbatch_options=[*typed, f"--time={(order.needs_s or 0) // 60:g}"])
+        if self.is_current and not self.site.ssh:
+            launch = self._launch(job)
+            named = {k: v for k, v in order.environment.items() if k in spec.exported}
+            limits = Inheritance(umask=launch.umask, limits=launch.limits)
+            order = replace(
+                order, environment=named, submitters=launch.environment, inheritance=limits
+            )
+        if tasks := directives.tasks(directives.options(job.captured.directives, typed)):
+            # A pilot or a retry is an array of its own, but must take the same share of the work.
+            whole = {"COUNT": len(tasks), "MIN": tasks[0], "MAX": tasks[-1]}
+            told = {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in whole.items()}
+            task = int(job.captured.params.get(directives.TASK, tasks[0]))
+            order = replace(order, task=task, environment=order.environment | told)
+        return order
 
     def confirmation(self, news: News) -> str | None:
         return news.slurm_id and f"Handed over to {self.name}, as Slurm job {news.slurm_id}."
@@ -93,13 +169,16 @@ class SlurmBackend(RemoteBackend):
         queued = news.slurm_reason not in _NO_REASON
         return f"In Slurm's queue: {news.slurm_reason}." if queued else news.trouble
 
-    def result(self, news: News) -> RunResult:
+    def result(self, job: Job, news: News) -> RunResult:
         """Slurm knows better than the supervisor why a job that it ended has ended."""
-        result, state = super().result(news), news.slurm_ending
+        result, state = super().result(job, news), news.slurm_ending
         survived = state == "OUT_OF_MEMORY" and result.exit_code == 0
-        if not state or survived or result.ending not in ("exited", "lost", "not_started"):
+        was_resting = result.ending == "cancelled" and not job.cancel_requested
+        is_ours = result.ending not in ("exited", "lost", "not_started") and not was_resting
+        if not state or survived or is_ours:
             return result
-        detail = ENDINGS[state] + " before it started" * (result.ending == "not_started")
+        when = " before it started" + " again" * (job.state == State.PAUSED)
+        detail = ENDINGS[state] + when * (result.ending == "not_started")
         return replace(
             result, ending="revoked" if state == "CANCELLED" else "evicted", detail=detail
         )

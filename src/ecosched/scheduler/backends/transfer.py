@@ -1,172 +1,167 @@
-"""The working directory's way to a site, and the results' way back."""
+"""Files' way to a site, and the results' way back. `far/ferry.py` is the other end."""
 
 import filecmp
 import os
-import re
+import shlex
 import shutil
+import stat
 import subprocess
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import IO, NamedTuple
 
-from ecosched.errors import EcoschedError, InputError
+from ecosched.errors import EcoschedError
 from ecosched.scheduler.backends import transport
+from ecosched.scheduler.backends.far import ferry
+from ecosched.scheduler.backends.far.ferry import Signature
 from ecosched.scheduler.backends.sites import Site
-from ecosched.system.atomic import remove_tree
-from ecosched.tracker.workspace.mirror import is_environment
-from ecosched.tracker.workspace.paths import children, is_within
 
-_SOME_FILES_FAILED, _SOME_FILES_VANISHED = 23, 24
-_TOTALS = re.compile(rb"Total bytes (?:sent|received): ([\d,]+)")
-_MOST_NAMED = 5
+_START = "import sys; exec(eval(sys.stdin.buffer.readline()))"
+_SSH_FAILED = 255
 
 
 class Incomplete(EcoschedError):
     """The site answered, but some files could not be copied."""
 
 
-def _require(tool: str) -> None:
-    if not shutil.which(tool):
-        raise InputError(f"Sending files to a site needs {tool} on this machine.", "Install it.")
+class Arrival(NamedTuple):
+    size_bytes: int
+    settled: dict[str, Signature]  # there, of the files that need not be fetched again unchanged
+    failures: list[str]
 
 
-def _git(directory: str, *arguments: str) -> subprocess.CompletedProcess[bytes]:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
-    return subprocess.run(["git", *arguments], cwd=directory, capture_output=True, env=environment)
+class Placed(NamedTuple):
+    placed: dict[str, Signature]
+    kept: list[str]  # in the staging folder
+    set_aside: list[str]  # the files that were here before
 
 
-def _not_ignored(directory: str) -> list[str]:
-    listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    done = _git(directory, *listing)
-    if done.returncode or not done.stdout:  # in no repository, or in an ignored part of one
-        with tempfile.TemporaryDirectory() as empty:
-            _git(empty, "init", "--bare")
-            done = _git(directory, f"--git-dir={empty}", "--work-tree=.", *listing)
-    if done.returncode:
-        raise InputError(f"git cannot list {directory}: {transport.last_words(done.stderr)}")
-    found = []
-    for name in filter(None, os.fsdecode(done.stdout).split("\0")):
-        path = os.path.normpath(os.path.join(directory, name))
-        is_repository = os.path.isdir(path) and not os.path.islink(path) and path != directory
-        found += _not_ignored(path) if is_repository else [path]
-    return found
-
-
-def files_to_send(directory: str, state_folder: str) -> list[str]:
-    """Relative paths. A folder among them goes empty, since jobs expect their output folders."""
-    if not os.path.isdir(directory):
-        raise InputError(f"Its working directory, {directory}, is gone.")
-    _require("git")
-    verdicts = {directory: True}
-
-    def belongs(folder: str) -> bool:
-        if folder not in verdicts:
-            ours = folder == state_folder or os.path.basename(folder) in (".git", "__pycache__")
-            verdicts[folder] = (
-                belongs(os.path.dirname(folder)) and not ours and not is_environment(folder)
+@contextmanager
+def _ferry(site: Site, *request: object) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """Its input and its output."""
+    far_end = shlex.join([transport.from_home(site.python), "-I", "-c", _START])
+    command = [*transport.ssh_command(site), "--", site.ssh or "", far_end]
+    with tempfile.TemporaryFile() as said:
+        try:
+            ssh = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=said, cwd="/"
             )
-        return verdicts[folder]
-
-    files = {p for p in _not_ignored(directory) if os.path.lexists(p) and p != directory}
-    files = {path for path in files if belongs(os.path.dirname(path))}
-    for folder in [folder for folder, verdict in verdicts.items() if verdict]:
-        inner = (p for p in children(folder) if os.path.isdir(p) and not os.path.islink(p))
-        files.update(filter(belongs, inner))
-    return sorted(os.path.relpath(path, directory) for path in files)
-
-
-def frozen_files(copy: str, directory: str, state_folder: str) -> tuple[list[str], list[str]]:
-    """Those to send from a snapshot, and those that it leaves in the working directory."""
-    names = files_to_send(copy, state_folder)
-    links = {name for name in names if os.path.islink(os.path.join(copy, name))}
-    live = files_to_send(directory, state_folder)
-    linked = [name for name in live if links.intersection(map(str, (name, *Path(name).parents)))]
-    return [name for name in names if name not in links], linked
-
-
-def size_bytes(directory: str, names: Sequence[str]) -> int:
-    paths = (Path(directory, name) for name in names)
-    return sum(path.lstat().st_size for path in paths if path.is_file())
+        except OSError as error:
+            raise transport.Unreachable(f"ssh cannot be run: {error.strerror}") from None
+        assert ssh.stdin
+        assert ssh.stdout
+        try:
+            ssh.stdin.write(ascii(Path(ferry.__file__).read_text()).encode() + b"\n")
+            ferry.say(ssh.stdin, request)
+            ssh.stdin.flush()
+            yield ssh.stdin, ssh.stdout
+        except (EOFError, BrokenPipeError):
+            is_cut_off = ssh.wait() == _SSH_FAILED or ssh.returncode < 0
+            said.seek(0)
+            cause = transport.last_words(said.read()) or "the connection was closed"
+            raise (transport.Unreachable if is_cut_off else Incomplete)(cause) from None
+        finally:
+            with suppress(OSError):
+                ssh.stdin.close()
+            ssh.kill()
+            ssh.wait()
+            ssh.stdout.close()
 
 
-def _rsync(site: Site, source: str, target: str, names: Sequence[str], *options: str) -> int:
-    """Returns the bytes that crossed the network."""
-    _require("rsync")
-    # rsync splits this itself, and knows only quotes, which are doubled to stand for themselves.
-    shell = " ".join("'" + word.replace("'", "''") + "'" for word in transport.ssh_command(site))
-    command = ["rsync", "-lpt", "--protect-args", "--stats", "--from0", "--files-from=-", *options]
-    done = subprocess.run(
-        [*command, "-e", shell, "--", source, target],
-        input=b"\0".join(os.fsencode(f"./{name}") for name in names),
-        capture_output=True,
-        env=os.environ | {"LC_ALL": "C"},
-    )
-    said = " ".join(done.stderr.decode(errors="replace").strip().splitlines()[:1])
-    if done.returncode == _SOME_FILES_FAILED:
-        raise Incomplete(said)
-    if done.returncode not in (0, _SOME_FILES_VANISHED):
-        raise transport.Unreachable(f"rsync failed: {said}")
-    return sum(int(count.replace(b",", b"")) for count in _TOTALS.findall(done.stdout))
+def signatures(directory: str, names: Sequence[str]) -> dict[str, Signature]:
+    found = {name: ferry.signature(os.path.join(directory, name)) for name in names}
+    return {name: signature for name, signature in found.items() if signature is not None}
 
 
 def send(site: Site, directory: str, names: Sequence[str], target: str) -> int:
-    """Only what differs from the site's copy travels."""
+    """Only what differs from the site's copy travels. Returns its bytes."""
     if not names:
         return 0
-    exact = ("--modify-window=-1", "--force")  # an edit within the same second counts
-    return _rsync(site, f"{directory}/", f"{site.ssh}:{target}/", names, *exact)
+    with _ferry(site, "receive", target, signatures(directory, names)) as (there, back):
+        ferry.write(there, Path(directory), ferry.hear(back))
+        size_bytes, failures = ferry.hear(back)
+    if failures:
+        raise Incomplete(failures[0])
+    return int(size_bytes)
 
 
-def fetch(site: Site, source: str, names: Sequence[str], staging: Path) -> int:
-    literal = re.sub(r"([*?\[\\])", r"\\\1", source) if re.search(r"[*?\[]", source) else source
-    return _rsync(site, f"{site.ssh}:{literal}/", f"{staging}/", names, "--safe-links")
+def _leads_out(name: str, link: str) -> bool:
+    target = os.path.normpath(os.path.join(os.path.dirname(name), link))
+    return os.path.isabs(target) or target.split(os.sep)[0] == os.pardir
 
 
-def place(staging: Path, directory: str, files_as_of: float) -> list[str]:
-    """Move fetched results into the user's folder, never over a newer file. Returns warnings."""
-    kept = []
+def fetch(site: Site, source: str, had: Mapping[str, Signature | None], staging: Path) -> Arrival:
+    """Of the names in `had`, those that are no longer as they were."""
+    size_bytes, settled, failures = 0, {}, []
+    with _ferry(site, "send", source, had) as (_, back):
+        try:
+            for entry, size, failure in ferry.read(back, staging):
+                size_bytes += size
+                if entry.link and _leads_out(entry.name, entry.link):
+                    (staging / entry.name).unlink()
+                    failure = f"{entry.name} is a link that leads out of the folder"
+                if failure:
+                    failures.append(failure)
+                elif entry.signature is not None and (entry.settled or not entry.signature):
+                    settled[entry.name] = entry.signature
+        except OSError as error:  # such as a full disk, so it is tried again
+            raise EcoschedError(f"{error.strerror}: {staging}") from None
+    return Arrival(size_bytes, settled, failures)
+
+
+def place(
+    staging: Path,
+    directory: str,
+    may_replace: Callable[[str], bool],
+    backup_of: Callable[[str], Path | None],
+) -> Placed:
+    """Move fetched results into the user's folder, never over a file that has changed since."""
+    done = Placed({}, [], [])
     for folder, subfolders, names in os.walk(staging):
-        links = (name for name in subfolders if Path(folder, name).is_symlink())
-        for fetched in (Path(folder, name) for name in (*names, *links)):
-            name = fetched.relative_to(staging)
-            if not _place(fetched, Path(directory, name), directory, files_as_of):
-                kept.append(str(name))
-    if not kept:
-        remove_tree(staging)
-        return []
-    more = f" and {len(kept) - _MOST_NAMED} more" if kept[_MOST_NAMED:] else ""
-    return [
-        f"Left as they are here, being newer or not writable: {', '.join(kept[:_MOST_NAMED])}"
-        f"{more}. The job's versions are in {staging}"
-    ]
+        for fetched in (Path(folder, name) for name in (*subfolders, *names)):
+            name = str(fetched.relative_to(staging))
+            target, backup = Path(directory, name), backup_of(name)
+            try:
+                if not os.path.isdir(directory):
+                    raise FileNotFoundError(directory)
+                if stat.S_ISDIR(fetched.lstat().st_mode):
+                    target.mkdir(exist_ok=True)
+                    continue
+                if not _same(fetched, target):
+                    set_aside = _replace(fetched, target, partial(may_replace, name), backup)
+                    done.set_aside.extend([name] * set_aside)
+                fetched.unlink()
+                done.placed.update(signatures(directory, [name]))
+            except OSError:
+                done.kept.extend([] if fetched.is_dir() else [name])
+    if not done.kept:
+        shutil.rmtree(staging)
+    return done
 
 
-def _place(fetched: Path, target: Path, directory: str, files_as_of: float) -> bool:
+def _replace(fetched: Path, target: Path, may: Callable[[], bool], backup: Path | None) -> bool:
+    """Returns whether it has set a file aside."""
     aside = target.with_name(f".ecosched-{os.getpid()}")
-
-    def is_newer() -> bool:
-        # Unlike mtime, copying or moving a file into place cannot set ctime back.
-        status = target.lstat() if os.path.lexists(target) else None
-        return bool(status and max(status.st_mtime, status.st_ctime) > files_as_of)
-
+    # An earlier version that is there already is the one worth keeping.
+    keeps = bool(backup and os.path.lexists(target) and not os.path.lexists(backup))
     try:
-        if not os.path.isdir(directory) or not is_within(os.path.normpath(target), directory):
-            return False
-        if not (is_newer() and _same(fetched, target)):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(fetched, aside, follow_symlinks=False)
-            if is_newer():
-                return False
-            os.replace(aside, target)
-        fetched.unlink()
-    except OSError:
-        return False
+        shutil.copy2(fetched, aside, follow_symlinks=False)
+        if backup and keeps and may():
+            backup.parent.mkdir(0o700, parents=True, exist_ok=True)
+            shutil.copy2(target, backup, follow_symlinks=False)
+        if os.path.lexists(target) and not may():
+            raise FileExistsError(target)
+        os.replace(aside, target)
     finally:
         with suppress(OSError):
             aside.unlink()
-    return True
+    return keeps
 
 
 def _same(one: Path, other: Path) -> bool:
-    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
+    if one.is_symlink() or other.is_symlink():
+        return one.is_symlink() and other.is_symlink() and one.readlink() == other.readlink()
+    return other.is_file() and filecmp.cmp(one, other, shallow=False)

@@ -72,7 +72,9 @@ def run(
 
 def ask(site: Site, request: Request, timeout_s: float) -> Reply:
     request = replace(request, root=site.folder, slurm=site.slurm, slurm_conf=site.slurm_conf)
-    given = json.dumps(asdict(replace(request, partition=site.partition))).encode()
+    given = json.dumps(
+        asdict(replace(request, partition=site.partition, login=bool(site.ssh)))
+    ).encode()
     done = run(site, [from_home(site.python), *_AGENT], given, timeout_s)
     try:
         line = done.stdout.rpartition(REPLY_MARK)[2].partition(b"\n")[0]

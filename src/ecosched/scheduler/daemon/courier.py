@@ -12,33 +12,38 @@ import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from ecosched.errors import EcoschedError, InputError
 from ecosched.formats import units
+from ecosched.scheduler.accounting.pricing import price_run
 from ecosched.scheduler.admission.offers import transfer_co2_g
 from ecosched.scheduler.backends import transfer, transport
 from ecosched.scheduler.backends.protocol import News, Parcel, Reply, Request, Wish
-from ecosched.scheduler.backends.remote import Fetched
+from ecosched.scheduler.backends.remote import Fetched, Shipment
 from ecosched.scheduler.backends.transport import Unreachable
-from ecosched.scheduler.daemon import background
+from ecosched.scheduler.daemon import background, endings, site_queue
 from ecosched.scheduler.daemon.endings import NOT_AGAIN
 from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.daemon.reconcile import due_at, ready
-from ecosched.scheduler.jobs import chains, transitions
+from ecosched.scheduler.jobs import chains, dependencies, transitions
 from ecosched.scheduler.jobs.job import Job, Outcome, State
 from ecosched.scheduler.jobs.records import Handover, Transfer
 from ecosched.scheduler.jobs.store import Store
 from ecosched.system import atomic, locks
 from ecosched.system.home import Home
 from ecosched.tracker.records import RunResult
+from ecosched.tracker.run.folder import next_part
 
 _POLL_S = 0.2
 _SOONEST_S, _WATCHED_S, _LATEST_S = 1.0, 3.0, 60.0  # between visits
 _BACKING_OFF = 1.5
 _INTEREST_HOLDS_S = 10.0
 _MOST_PARCELS = 50  # in one visit
+_MOST_PLANNING_S = 2.0  # of a visit, which holds the queue's lock meanwhile
+_HELD_S = 365 * units.DAY_S
 
 
 class _Sent(NamedTuple):
@@ -49,12 +54,28 @@ class _Sent(NamedTuple):
     failure: str | None
 
 
+def _workspace(job: Job) -> str | None:
+    return job.siting.handover.workspace if job.siting.handover else None
+
+
+def _rests(job: Job) -> list[tuple[float, float]]:
+    """Told ahead, so that a job under Slurm gives its nodes back while this machine sleeps."""
+    if job.held:
+        return [(0.0, job.queued_at + _HELD_S)]
+    if not (job.spec.checkpoint_signal and job.plan):
+        return []
+    spans = [(0.0, 0.0), *job.plan.reserved]
+    return [(end, start) for (_, end), (start, _) in pairwise(spans)]
+
+
 class Courier:
     def __init__(self, queue: Queue, name: str) -> None:
         self._queue, self._store, self._name = queue, queue.store, name
         self.backend = queue.backends.remote(name)
         self._roots: dict[str, str] = {}  # the site's folder in full
         self._to_forget: list[str] = []
+        self._replanned_at: dict[str, float] = {}
+        self._plan_until = 0.0
 
     def _jobs(self) -> list[Job]:
         return [job for job in self._store.live() if job.site == self._name and job.is_runnable]
@@ -63,88 +84,157 @@ class Courier:
         return {job.siting.handover.name: job for job in self._jobs() if job.siting.handover}
 
     def _due(self) -> list[Job]:
-        unsent = (job for job in ready(self._store.live()) if not (job.active_run or job.held))
-        return [job for job in unsent if job.site == self._name]
+        """Those that nothing here keeps back, and those that the site itself can hold back."""
+        live = self._store.live()
+        free, awaited = {job.key for job in ready(live)}, dependencies.awaited(live)
+        return [
+            job
+            for job in self._jobs()
+            if not (job.active_run or job.held or job.cancel_requested)
+            if job.key in free or self.backend.can_follow(job, awaited[job.key])
+        ]
 
-    def _wish(self, job: Job) -> Wish:
-        run, due = self._store.folder(job).run(job.active_run), due_at(job, time.time())
+    def _wish(self, job: Job, earlier: Sequence[Job], wait_s: float) -> Wish:
+        now, handover = time.time(), job.siting.handover
+        assert handover
+        run, due = self._store.folder(job).run(job.active_run), due_at(job, now)
         have = {path.name: path.stat().st_size for path in run.logs if path.exists()}
         stop, paused = run.stop_request(), run.pause_file.exists()
+        wish = Wish("run", None, have, part=handover.part, rests=_rests(job))
         if job.cancel_requested:
-            return Wish("stop", None, have, stop)
+            return replace(wish, want="stop", stop=stop)
         if job.has_processes:
-            return Wish("run", None, have, stop, paused, due if paused else None)
-        if job.siting.moving_to or job.held:
-            return Wish("withdraw", None, have)
-        return Wish("run", due, have)
+            return replace(wish, stop=stop, paused=paused, resume_at=due if paused else None)
+        if job.held and handover.part > 1:  # it keeps its Slurm job, whose id may name its save
+            return replace(wish, start_at=job.queued_at + _HELD_S)
+        after = [other.siting.handover.name for other in earlier if other.siting.handover]
+        outcomes = self._store.outcomes(job.spec.after).values() if handover.after else ()
+        is_stranded = any(outcome not in (None, Outcome.SUCCEEDED) for outcome in outcomes)
+        has_lost_one = len(after) < len(earlier) or not {*after} <= {*handover.after}
+        if due is None or job.siting.moving_to or is_stranded or (handover.after and has_lost_one):
+            return replace(wish, want="withdraw")
+        queue_at = site_queue.queue_at(job, due, earlier, wait_s)
+        return replace(wish, start_at=due, queue_at=queue_at, after=after if handover.after else [])
 
-    def _pack(self, jobs: Sequence[Job], projects: dict[str, list[str]]) -> list[_Sent]:
-        """Send the jobs' files. A project has one copy there, so its other snapshots must wait."""
+    def _wishes(self, held: Mapping[str, Job]) -> dict[str, Wish]:
+        awaited = dependencies.awaited(self._store.live())
+        wait_s = site_queue.usual_wait_s(self.backend.sites.folder(self._name))
+        return {n: self._wish(job, awaited.get(job.key, ()), wait_s) for n, job in held.items()}
+
+    def _earlier(self, jobs: Sequence[Job]) -> list[Job]:
+        """Those that they come after, and so on up the chain."""
+        found, pending = dict[int, Job](), [job_id for job in jobs for job_id in job.spec.after]
+        while pending:
+            with suppress(InputError):
+                if (job_id := pending.pop()) not in found:
+                    found[job_id] = self._store.get(job_id)
+                    pending += found[job_id].spec.after
+        return list(found.values())
+
+    def _ship(self, jobs: Sequence[Job]) -> Shipment:
+        backend, site = self.backend, self.backend.site
+        for job in (job for job in jobs if job.spec.snapshot):
+            backend.lay_out(job, chains.predecessors(self._store, job))
+        if site.shared:
+            return Shipment()
+        in_use = set(filter(None, map(_workspace, self._held().values())))
+        shipment = backend.send(jobs, self._roots[site.folder], in_use, self._earlier(jobs))
+        if shipment.copy and jobs[0].state != State.PILOTING:
+            backend.copies.put(shipment.copy)
+        return shipment
+
+    def _pack(self, jobs: Sequence[Job], request: Request) -> list[_Sent]:
+        """Send the jobs' files. A project has one lasting copy there, so its others must wait."""
         backend, site, sent = self.backend, self.backend.site, []
-        for directory in dict.fromkeys(map(backend.directory_of, jobs)):
-            group = [job for job in jobs if backend.directory_of(job) == directory]
-            if (project := backend.project_of(group[0])) in projects:
+        if jobs and site.folder not in self._roots:
+            backend.sites.note_reply(self._name, seen := transport.describe(site))
+            self._roots[site.folder] = seen.root
+        groups: dict[object, list[Job]] = {}
+        for job in jobs:
+            alike = backend.directory_of(job), job.state == State.PILOTING, job.spec.after
+            groups.setdefault(alike, []).append(job)
+        awaited = dependencies.awaited(self._store.live())
+        for group in groups.values():
+            if (project := backend.project_of(group[0])) in request.projects:
                 continue
-            files_as_of, size_bytes, failure = time.time(), 0, None
+            shipment, failure = Shipment(), None
             try:
-                for job in group:
-                    if job.spec.snapshot:
-                        backend.lay_out(job, chains.predecessors(self._store, job))
-                        files_as_of = time.time()
-                if not site.shared:
-                    if site.folder not in self._roots:
-                        self._roots[site.folder] = transport.describe(site).root
-                    projects[project], size_bytes = backend.send(group, self._roots[site.folder])
+                shipment = self._ship(group)
             except (InputError, transfer.Incomplete) as error:
                 failure = error.cause
+            if shipment.copy:
+                request.projects[project] = list(shipment.names)
+                request.spares[project] = list(shipment.spares)
             for job in group:
-                run_name = self._store.folder(job).next_run().path.name
-                handover = Handover(os.urandom(8).hex(), run_name, files_as_of)
+                earlier = (other.siting.handover for other in awaited.get(job.key, ()))
+                handover = Handover(
+                    os.urandom(8).hex(),
+                    self._store.folder(job).next_run().path.name,
+                    shipment.copy.as_of if shipment.copy else time.time(),
+                    workspace=shipment.copy.name if shipment.copy else None,
+                    after=tuple(each.name for each in earlier if each),
+                )
                 try:
-                    parcel = None if failure else backend.parcel(job)
-                    sent.append(_Sent(job, handover, size_bytes // len(group), parcel, failure))
+                    parcel = None if failure else backend.parcel(job, shipment)
+                    share_bytes = shipment.size_bytes // len(group)
+                    sent.append(_Sent(job, handover, share_bytes, parcel, failure))
                 except InputError as error:
                     sent.append(_Sent(job, handover, 0, None, error.cause))
         return sent
 
+    def _to_send(self) -> list[Job]:
+        """A sweep goes whole, to be one array."""
+        due = self._due()
+        sweeps = {job.sweep_id for job in due[:_MOST_PARCELS]} - {None}
+        return [job for n, job in enumerate(due) if n < _MOST_PARCELS or job.sweep_id in sweeps]
+
     def visit(self) -> bool:
         """Returns whether there is more to do at once."""
-        due, projects = self._due()[:_MOST_PARCELS], dict[str, list[str]]()
-        if not (due or self._held() or self._to_forget):
-            return False
         backend = self.backend = self._queue.backends.remote(self._name)  # as the file now has it
+        if not ((due := self._to_send()) or self._held() or self._to_forget):
+            return False
         try:
             site = backend.site
         except InputError as error:
             raise Unreachable(error.cause) from None
+        # Forgetting a run puts its results in the lasting copy, so they need not be sent back.
+        is_put_off = bool(due and self._to_forget and not backend.sites.is_down(self._name))
+        request = Request("visit", forget=self._to_forget)
         try:
-            sent, unsent = self._pack(due, projects), None
-        except Unreachable as error:  # perhaps only for rsync; the other jobs still want news
+            sent, unsent = self._pack([] if is_put_off else due, request), None
+        except Unreachable as error:  # perhaps only for the files; the other jobs still want news
             if not self._held():
                 raise
-            sent, unsent = [], error.cause
+            sent, unsent, request = [], error.cause, Request("visit", forget=self._to_forget)
         held = self._held()  # only now, since sending may have taken long
         orders = {each.handover.name: each.parcel for each in sent if each.parcel}
-        wishes = {name: self._wish(job) for name, job in held.items()}
-        request = Request("visit", projects, orders, wishes, self._to_forget)
+        request = replace(request, orders=orders, runs=self._wishes(held))
         reply = transport.ask(site, request, transport.VISIT_TIMEOUT_S)
         self._roots[site.folder] = reply.root
         self._to_forget = self._to_forget if reply.trouble else []
-        heard = {n: self._bring_home(job, reply.news[n], reply.root) for n, job in held.items()}
+        at_work = {
+            _workspace(held[n]) for n in held if reply.news[n].stage in ("running", "requeued")
+        }
+        heard = {
+            name: self._bring_home(
+                job, reply.news[name], reply.root, _workspace(job) not in at_work
+            )
+            for name, job in held.items()
+        }
         reply = replace(reply, trouble=reply.trouble or unsent)
         backend.sites.note_reply(self._name, reply)
         self._to_forget += self._record(sent, heard, reply)
-        return bool(sent or reply.more)
+        return bool(sent or reply.more or is_put_off or (not due and self._due()))
 
-    def _bring_home(self, job: Job, news: News, root: str) -> tuple[News, Fetched]:
+    def _bring_home(self, job: Job, news: News, root: str, is_alone: bool) -> tuple[News, Fetched]:
         self.backend.mirror(job, news)
-        if news.stage in ("withdrawn", "gone"):
-            return news, Fetched(warnings=self.backend.bring_back(job))
+        if news.stage not in ("over", "withdrawn", "gone"):
+            return news, Fetched()
         try:
-            return news, self.backend.fetch(job, news, root) if news.stage == "over" else Fetched()
+            return news, self.backend.fetch(job, news, root, is_alone)
         except EcoschedError as error:  # the next visit tries again
             trouble = f"It has ended, but its results are not back yet: {error.cause}"
-            return replace(news, stage="running", trouble=trouble), Fetched()
+            return replace(news, stage="unknown", trouble=trouble), Fetched()
 
     def _record(
         self, sent: Sequence[_Sent], heard: Mapping[str, tuple[News, Fetched]], reply: Reply
@@ -152,6 +242,7 @@ class Courier:
         """Returns the runs that the site may now forget."""
         with self._queue.exclusive(), self._store.transaction():
             self._note_trouble(reply.trouble)
+            self._plan_until = time.time() + _MOST_PLANNING_S
             now, planned = time.time(), (each.job for each in sent if each.job.plan)
             missed = (job for job in planned if now - (due_at(job, now) or now) > job.leeway_s)
             if late := next(missed, None):
@@ -208,6 +299,9 @@ class Courier:
         store, handover = self._store, job.siting.handover
         assert handover
         run, gone = store.folder(job).run(handover.run_name), f"folder on {self._name} is gone"
+        if news.stage == "withdrawn" and fetched != Fetched():
+            siting = replace(job.siting, transfer=self._with_transfer(job, fetched.size_bytes))
+            job = store.apply(transitions.heard(job, siting, None, fetched.warnings))
         if news.stage == "withdrawn" and job.cancel_requested:
             self._end(job, Outcome.CANCELLED, "Cancelled.")
         elif news.stage == "withdrawn":
@@ -221,28 +315,95 @@ class Courier:
         elif news.stage == "unknown":
             siting = replace(job.siting, hindrance=news.trouble or f"Its {gone}.")
             store.apply(transitions.heard(job, siting, None))
-        elif news.stage != "waiting" or self.backend.confirmation(news):
-            is_new = news.stage == "waiting" and news.told is not None and handover.told is None
-            is_first_part = job.state == State.WAITING
-            siting = replace(
-                job.siting,
-                handover=replace(handover, told=news.told),
-                slurm_id=news.slurm_id,
-                hindrance=self.backend.hindrance(news),
-                queue_wait_s=news.waited_s if is_first_part else job.siting.queue_wait_s,
-                transfer=self._with_transfer(job, fetched.size_bytes),
-                results_at=time.time() if news.stage == "over" else None,
-            )
-            event = self.backend.confirmation(news) if is_new else None
-            job = store.apply(transitions.heard(job, siting, event, fetched.warnings))
+        elif news.stage != "waiting" or self.backend.confirmation(news) or news.trouble:
+            job = self._hear(job, news, fetched)
             if not job.has_processes and (first := run.first_sample()):
-                store.apply(transitions.started(job, handover.run_name, first.time, None))
-            if news.stage == "over":  # it is then concluded as any run is
-                run.write_result(self.backend.result(news))
+                self._note_wait(job, news)
+                job = store.apply(transitions.started(job, handover.run_name, first.time, None))
+            if news.stage == "requeued":
+                self._requeued(job, news)
+            elif news.stage == "over":  # it is then concluded as any run is
+                result = self.backend.result(job, news)
+                was_asked = job.cancel_requested or job.checkpointing
+                if result.ending == "cancelled" and job.state == State.RUNNING and not was_asked:
+                    store.apply(transitions.checkpoint_asked(job))  # the site began its rest
+                run.write_result(result)
+            elif site_queue.has_slipped(job, news, time.time()):
+                self._plan_again(job)
 
-    def _wishes(self) -> object:
-        wishes = {name: self._wish(job) for name, job in self._held().items()}
-        return wishes, [(job.key, job.state) for job in self._due()]
+    def _hear(self, job: Job, news: News, fetched: Fetched) -> Job:
+        handover, capacity_of = job.siting.handover, self._queue.backends.capacity
+        assert handover
+        confirmation = self.backend.confirmation(news)
+        told = news.told if confirmation or news.stage != "waiting" else None
+        is_new = news.stage == "waiting" and told is not None and handover.told is None
+        siting, alarm = site_queue.watched(job, news, time.time(), capacity_of)
+        siting = replace(
+            siting,
+            handover=replace(handover, told=told),
+            slurm_id=news.slurm_id,
+            hindrance=self.backend.hindrance(news),
+            queue_wait_s=news.waited_s if job.state == State.WAITING else siting.queue_wait_s,
+            transfer=self._with_transfer(job, fetched.size_bytes),
+            results_at=time.time() if news.stage == "over" else None,
+        )
+        event = " ".join(
+            filter(None, [confirmation if is_new and handover.part == 1 else None, alarm])
+        )
+        warnings = filter(None, [*fetched.warnings, news.warning])
+        return self._store.apply(transitions.heard(job, siting, event or None, warnings))
+
+    def _note_wait(self, job: Job, news: News) -> None:
+        """Only of a job that waited for nothing but nodes."""
+        is_plain = job.state == State.WAITING and not job.spec.after
+        if (
+            news.slurm_id
+            and news.waited_s is not None
+            and is_plain
+            and job.sweep_id in (None, job.id)
+        ):
+            site_queue.note_wait(self.backend.sites.folder(self._name), news.waited_s)
+
+    def _requeued(self, job: Job, news: News) -> None:
+        """One part has ended, and the same Slurm job waits to run the next."""
+        store, folder, handover = self._store, self._store.folder(job), job.siting.handover
+        assert handover
+        run, notes = folder.run(handover.run_name), []
+        if result := news.result:
+            has_saved = result.ending == "cancelled" and not job.cancel_requested
+            notes = result.notes + (
+                endings.checkpoint_doubts(job, run, result) if has_saved else []
+            )
+        if job.state == State.RUNNING:
+            ran = transitions.Ran(price_run(job, folder, run)[0], notes, {})
+            job = store.apply(transitions.checkpointed(job, ran))
+        following = replace(handover, run_name=next_part(run.path.name), part=handover.part + 1)
+        folder.run(following.run_name).write_spec(run.spec())
+        event = f"Requeued, as Slurm job {news.slurm_id}."
+        following = replace(following, told=None, after=())
+        store.apply(transitions.handed_over(job, following, job.siting.transfer, event))
+
+    def _plan_again(self, job: Job) -> None:
+        """Only for a later window. To start at once, it is best left at its place in the queue."""
+        now = time.time()
+        if now - self._replanned_at.get(job.key, 0) < job.leeway_s or now > self._plan_until:
+            return
+        self._replanned_at[job.key] = now
+        assert job.deadline
+        assert job.planned_start
+        # It will have to queue again, and for all we know as long.
+        deadline = job.deadline - (now - job.planned_start)
+        here = replace(job, deadline=deadline, siting=replace(job.siting, only=(job.site,)))
+        placed = self._queue.replanner.preview(here, now)
+        if placed.plan and not placed.plan.late and placed.plan.segments[0][0] > now + job.leeway_s:
+            placed = replace(
+                placed, deadline=job.deadline, siting=job.siting, prediction=job.prediction
+            )
+            event = f"Planned again, as Slurm's queue kept it past its window. {placed.reason}"
+            self._store.apply(transitions.planned(job, placed, event))
+
+    def _intentions(self) -> object:
+        return self._wishes(self._held()), [(job.key, job.state) for job in self._due()]
 
     def _interest_age_s(self) -> float:
         with suppress(OSError):
@@ -269,7 +430,7 @@ class Courier:
             signs = self._store.change_counter(), atomic.stamp_of(self.backend.interest)
             if signs != seen and rested_s >= _SOONEST_S / 2:
                 seen = signs
-                if self._wishes() != wishes:
+                if self._intentions() != wishes:
                     return True
             if rested_s >= _WATCHED_S and self._interest_age_s() < rested_s:
                 break
@@ -278,7 +439,7 @@ class Courier:
     def serve(self) -> None:
         rest_s = _SOONEST_S
         while self.is_wanted():
-            wishes = self._wishes()
+            wishes = self._intentions()
             try:
                 if self.visit():
                     rest_s = _SOONEST_S

@@ -2,11 +2,12 @@
 
 import signal
 import time
+from functools import partial
 
 from ecosched.errors import InputError
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.accounting.pricing import price_run
-from ecosched.scheduler.admission import estimates
+from ecosched.scheduler.admission import batch, estimates
 from ecosched.scheduler.jobs import transitions
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Outcome, State
@@ -42,7 +43,7 @@ def _verdict(job: Job, result: RunResult) -> tuple[Outcome, str]:
     return Outcome.FAILED, f"The {what} {detail or f'exited with status {result.exit_code}'}."
 
 
-def _checkpoint_doubts(job: Job, run: RunDir, result: RunResult) -> list[str]:
+def checkpoint_doubts(job: Job, run: RunDir, result: RunResult) -> list[str]:
     code = result.exit_code
     if code == checkpoint.SAVED_STATUS or (code == 0 and checkpoint.is_at_its_end(run) is False):
         return []
@@ -76,13 +77,16 @@ def conclusion(job: Job, folder: JobFolder, most_cpus: float) -> Change:
     exit_code = None if result.ending == "piloted" else result.exit_code
     if job.state != State.PILOTING:
         if job.checkpointing and result.ending == "cancelled" and not job.cancel_requested:
-            doubts = _checkpoint_doubts(job, run, result)
+            doubts = checkpoint_doubts(job, run, result)
             return transitions.checkpointed(job, ran._replace(warnings=result.notes + doubts))
     elif job.cancel_requested:
         outcome, reason, exit_code = Outcome.CANCELLED, "Cancelled.", None
     elif usage and (result.ending == "piloted" or outcome == Outcome.SUCCEEDED):
         try:
-            estimate = estimates.from_pilot(job, run, usage, result.ending == "exited")
+            finished = result.ending == "exited"
+            estimate = batch.after_pilot(
+                job, partial(estimates.from_pilot, job, run, usage, finished)
+            )
         except InputError as error:
             outcome, reason, exit_code = Outcome.FAILED, str(error), None
         else:

@@ -34,6 +34,8 @@ class Captured:
     digests: dict[str, str] = field(default_factory=dict)  # of the job's files
     directives: tuple[str, ...] = ()  # a batch script's #SBATCH lines
     script: str | None = None  # its text, since sbatch too runs a script as it was submitted
+    nodes: int = 1  # these two as it asks Slurm
+    time_limit_s: float | None = None
     pilot: PilotSpec | None = None
     snapshot_of: str | None = None  # the key of the schedule or job whose snapshot it shares
     user: str | None = None

@@ -6,9 +6,7 @@ supervisor adds those folders' totals to its own.
 """
 
 import os
-import shlex
 import signal
-import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -27,34 +25,10 @@ if TYPE_CHECKING:
     pass
 
 
-PROLOG_VARIABLE = "SLURM_TASK_PROLOG"
 _TASKS = "tasks"
 _SAMPLE_S, _BRIEF_SAMPLE_S, _BRIEF_FOR_S = 1.0, 0.2, 60.0
 _LAST_WORD_S = 3.0
 _TOTALS = ("cpu_s", "cpu_j", "gpu_j", "ram_j")
-# Slurm kills the prolog's process group, so the meter must have left it before the prolog ends.
-_PROLOG = """#!/bin/sh
-folder={steps}/"$SLURMD_NODENAME.$SLURM_STEP_ID"
-if mkdir -p -m 700 "$folder" && echo "$SLURM_TASK_PID" >>"$folder/tasks"; then
-  [ "$SLURM_LOCALID" != 0 ] ||
-    setsid -w sh -c '"$@" &' sh {python} -E -P -m ecosched.worker tracker.steps "$folder" \\
-      </dev/null >"$folder/log" 2>&1
-fi
-{then}
-"""
-
-
-def install_prolog(run: RunDir, environment: dict[str, str]) -> dict[str, str]:
-    """The environment in which `srun` runs our prolog, and then the user's own."""
-    theirs, path = environment.get(PROLOG_VARIABLE), run.path / "task-prolog"
-    text = _PROLOG.format(
-        steps=shlex.quote(str(atomic.make_private_dir(run.steps_folder))),
-        python=shlex.quote(sys.executable),
-        then=f"exec {shlex.quote(theirs)}" if theirs else "exit 0",
-    )
-    path.write_bytes(os.fsencode(text))
-    path.chmod(0o700)
-    return environment | {PROLOG_VARIABLE: str(path)}
 
 
 class Steps:

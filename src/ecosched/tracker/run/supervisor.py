@@ -104,7 +104,7 @@ def _start_job(
         output = errors = atomic.private_opener(str(run.output), flags)
         if spec.foreground:
             errors = atomic.private_opener(str(run.errors), flags)
-    if spec.node:  # batch scripts go back to it, and a pilot's must stay in its copy
+    if spec.node and spec.pilot:  # batch scripts go back to it, and a pilot's must stay in its copy
         extra["SLURM_SUBMIT_DIR"] = launch.directory
     environment = {"PYTHONUNBUFFERED": "1"} | launch.environment | extra
     if spec.progress.hook:

@@ -11,14 +11,16 @@ import shutil
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from ecosched import __version__
-from ecosched.scheduler.backends.far import slurm
+from ecosched.scheduler.backends.far import login, slurm
 from ecosched.scheduler.backends.far.folder import Launcher, SiteRun
 from ecosched.scheduler.backends.far.processes import Processes
+from ecosched.scheduler.backends.far.workspace import Workspace
 from ecosched.scheduler.backends.protocol import (
     PROTOCOL,
     REVISION,
@@ -34,7 +36,6 @@ from ecosched.tracker.meters import hardware, nvidia
 from ecosched.tracker.records import StopRequest, from_stored
 
 _MOST_BYTES = 16_000_000  # of logs, in one reply
-_LONGEST_S = 30.0  # of launching; the rest waits for the next visit
 
 
 def _describe(root: Path, request: Request) -> Reply:
@@ -57,14 +58,20 @@ def _prune(project: Path, wanted: list[str]) -> None:
                 path.unlink(missing_ok=True)
 
 
-def _store(run: SiteRun, parcel: Parcel) -> str | None:
+def _store(run: SiteRun, parcel: Parcel, projects: dict[str, list[str]]) -> str | None:
     """Why it could not be stored, if it could not."""
+    order = parcel.order
     try:
         atomic.make_private_dir(run.path)
-        if parcel.order.project:
-            run.copy_project(run.root / "projects" / parcel.order.project)
+        if order.project:
+            workspace = Workspace(run.root, order.workspace or run.name)
+            if order.joins and not workspace.exists():
+                raise OSError(f"{workspace.path}, which it was to share with other jobs, is gone")
+            for name in (workspace.name, *order.takes_over):
+                Workspace(run.root, name).enter(run.name)
+            workspace.fill(order.project, projects[order.project])
         run.write_spec(parcel.spec)
-        atomic.write_json(run.order_file, asdict(parcel.order))
+        atomic.write_json(run.order_file, asdict(order))
     except OSError as error:
         _forget(run)
         return str(error)[:400]
@@ -73,8 +80,10 @@ def _store(run: SiteRun, parcel: Parcel) -> str | None:
 
 def _forget(run: SiteRun) -> None:
     run.order_file.unlink(missing_ok=True)  # before the claim goes
-    remove_tree(run.work)
-    remove_tree(run.path)
+    for workspace in Workspace.used_by(run.root, run.name):
+        workspace.leave(run.name)
+    for path in (*run.path.parent.glob(f"{run.name}.*"), run.path):
+        remove_tree(path)
 
 
 def _obey(run: SiteRun, wish: Wish) -> None:
@@ -82,6 +91,8 @@ def _obey(run: SiteRun, wish: Wish) -> None:
         run.request_stop(*stop)
     elif wish.want == "stop" and not run.stop_request():
         run.request_stop(signal.SIGTERM)
+    if list(map(list, wish.rests)) != (atomic.read_json(run.rests_file) or []):
+        atomic.write_json(run.rests_file, wish.rests, durable=False)
     if wish.paused:
         run.request_pause(wish.resume_at)
     elif run.pause_file.exists():
@@ -92,45 +103,52 @@ class Visit:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._left_bytes = _MOST_BYTES
-        self._launch_until = time.monotonic() + _LONGEST_S
         self.more = False
+
+    def is_to_tend(self, run: SiteRun, wish: Wish) -> bool:
+        """Does first what needs no launcher."""
+        if not run.order_file.exists():
+            return False
+        atomic.make_private_dir(run.path)
+        if run.result() or run.is_withdrawn() or (wish.want != "run" and run.withdraw()):
+            return False
+        _obey(run, wish)
+        return True
 
     def news_of(self, run: SiteRun, wish: Wish) -> News:
         launcher = self._launcher
         if not run.order_file.exists():
             alive = launcher.is_alive(run)
             return News("unknown") if alive else News("gone", unstarted=launcher.release(run))
-        if wish.want != "run" and not run.result() and run.withdraw():
-            launcher.release(run)
-            return News("withdrawn")
-        if not run.result():
-            if run.is_withdrawn():
-                return News("withdrawn")
-            _obey(run, wish)
-            in_time = time.monotonic() < self._launch_until
-            self.more |= not in_time
-            launcher.tend(run, wish.start_at if in_time else None)
         result, told = run.result(), run.start()  # the result first: the logs are then whole
+        if run.is_withdrawn() and not result:
+            launcher.release(run)
+            return self._with_results(run, News("withdrawn"))
         news = News("waiting", told=told[0] if told else None)
         if result or run.has_started():
+            fate = launcher.fate(run)
             logs, whole = self._logs(run, wish.have)
             notes = {p.name: atomic.read_json(p) for p in (run.meters_file, run.progress_file)}
-            waited_s = (atomic.read_json(run.began_file) or {}).get("waited_s")
+            waited_s = run.began().get("waited_s")
             news = replace(news, stage="running", logs=logs, notes=notes, waited_s=waited_s)
             news = replace(news, frozen=run.paused_file.exists() and run.is_pause_wanted())
-            # A launcher may yet say that it ended a job which seems to have failed.
-            failed = result and result.ending == "exited" and result.exit_code
-            in_doubt = failed and not launcher.trouble and launcher.is_alive(run)
-            if result and whole and not in_doubt:
-                written = [] if run.spec().pilot else run.written_files()
-                news = replace(news, stage="over", result=result, written=written)
+            if whole and fate == "requeued":
+                news, self.more = replace(news, stage="requeued", result=result), True
+            elif whole and result and fate == "as its result says":
+                news = self._with_results(run, replace(news, stage="over", result=result))
         return launcher.describe(run, news)
+
+    def _with_results(self, run: SiteRun, news: News) -> News:
+        if not (run.order.project and run.at_part(1).has_started()) or run.at_part(1).spec().pilot:
+            return news
+        return replace(news, written=run.workspace.written(), work=run.directory)
 
     def _logs(self, run: SiteRun, have: dict[str, int]) -> tuple[dict[str, str], bool]:
         added, whole = {}, True
         for path in run.logs:
-            with suppress(OSError), open(path, "rb") as file:
-                file.seek(have.get(path.name, 0))
+            source, skip_bytes = run.log_of(path)
+            with suppress(OSError), open(source, "rb") as file:
+                file.seek(skip_bytes + have.get(path.name, 0))
                 if chunk := file.read(self._left_bytes):
                     added[path.name] = base64.b64encode(chunk).decode()
                 self._left_bytes -= len(chunk)
@@ -141,26 +159,42 @@ class Visit:
 
 def _visit(root: Path, request: Request) -> Reply:
     for name, wanted in request.projects.items():
-        _prune(root / "projects" / name, wanted)
-    stored = {name: _store(SiteRun(root, name), parcel) for name, parcel in request.orders.items()}
-    runs = [SiteRun(root, name) for name in request.runs]
-    launcher: Launcher = slurm.Slurm(runs) if request.slurm else Processes()
-    visit, news = Visit(launcher), {}
-    for run in runs:
+        _prune(root / "projects" / name, [*wanted, *request.spares.get(name, ())])
+    stored = {
+        name: _store(SiteRun(root, name), parcel, request.projects)
+        for name, parcel in request.orders.items()
+    }
+    wishes = [(SiteRun(root, name, wish.part), wish) for name, wish in request.runs.items()]
+    launcher: Launcher = slurm.Slurm([run for run, _ in wishes]) if request.slurm else Processes()
+    visit, news, to_tend = Visit(launcher), dict[str, News](), []
+
+    @contextmanager
+    def apart(run: SiteRun) -> Iterator[None]:
         try:
-            news[run.name] = visit.news_of(run, request.runs[run.name])
+            yield
         except OSError as error:  # one run's trouble must not hide the others' news
             news[run.name] = News("unknown", str(error))
+
+    for run, wish in wishes:
+        with apart(run):
+            to_tend += [(run, wish)] * visit.is_to_tend(run, wish)
+    unfinished = launcher.tend(to_tend)
+    for run, wish in wishes:
+        with apart(run):
+            news[run.name] = news.get(run.name) or visit.news_of(run, wish)
     for run in (SiteRun(root, name) for name in request.forget):
         launcher.release(run)
         _forget(run)
-    return Reply(trouble=launcher.trouble, stored=stored, news=news, more=visit.more)
+    return Reply(trouble=launcher.trouble, stored=stored, news=news, more=visit.more or unfinished)
 
 
 def answer(request: Request) -> Reply:
     if request.protocol != PROTOCOL:
         return Reply(f"it has ecosched {__version__}, which does not match this one")
     root = Path(request.root).expanduser().absolute()
+    of_login = request.login and login.environment(root, fresh=request.do == "describe")
+    if request.slurm and of_login:
+        os.environ.update(of_login)
     if request.slurm_conf:
         os.environ["SLURM_CONF"] = request.slurm_conf
     try:
@@ -169,7 +203,7 @@ def answer(request: Request) -> Reply:
         reply = (_describe if request.do == "describe" else _visit)(root, request)
     except OSError as error:
         reply = Reply(str(error))
-    return replace(reply, root=str(root))
+    return replace(reply, root=str(root), login_failed=of_login is None)
 
 
 def main() -> None:

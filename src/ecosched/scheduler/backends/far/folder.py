@@ -1,79 +1,106 @@
 """A run's folder on a site, and the interface of what launches it there."""
 
-import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
-from ecosched.scheduler.backends.protocol import News, Order
+from ecosched.scheduler.backends.far.workspace import Workspace
+from ecosched.scheduler.backends.protocol import News, Order, Wish
 from ecosched.system import atomic
 from ecosched.tracker.records import from_stored
 from ecosched.tracker.run.folder import RunDir
 
+Fate = Literal["requeued", "in doubt", "as its result says"]
+
 
 class SiteRun(RunDir):
-    def __init__(self, root: Path, name: str) -> None:
+    """Each time that Slurm starts it again is a part, with a folder and a claim of its own."""
+
+    def __init__(self, root: Path, name: str, part: int = 1) -> None:
         if not name.isalnum():
             raise ValueError(f"{name!r} does not name a run")
-        super().__init__(root / "runs" / name)
-        self.root, self.name = root, name
-        self.work = root / "work" / name
-        self.order_file = self.path / "order.json"
+        first = root / "runs" / name
+        super().__init__(first if part == 1 else first.with_name(f"{name}.{part}"))
+        self.root, self.name, self.part = root, name, part
+        self.order_file = first / "order.json"
+        self.batch_file = first / "batch.sh"
+        self.task_file = first / "task.json"  # in an array: whose batch file, and its own number
+        self.slurm_file = first / "slurm.json"
+        self.slurm_log = first / "slurm.log"
+        self.limit_file = first / "limit.json"  # a pilot's time limit
+        self.rests_file = first / "rests.json"
         self.launch_file = self.path / "launch.json"
         self.start_file = self.path / "start.json"
         self.began_file = self.path / "began.json"
-        self.manifest_file = self.path / "manifest.json"
-        self.batch_file = self.path / "batch.sh"
-        self.slurm_file = self.path / "slurm.json"
-        self.slurm_log = self.path / "slurm.log"
         self.missed_file = self.path / "missed"  # dates from when Slurm had lost sight of it
 
     @classmethod
     def at(cls, path: Path) -> "SiteRun":
         return cls(path.parents[1], path.name)
 
-    def order(self) -> Order | None:
-        stored = atomic.read_json(self.order_file)
-        return from_stored(Order, stored) if stored else None
+    def at_part(self, part: int) -> "SiteRun":
+        return SiteRun(self.root, self.name, part)
+
+    def latest(self) -> "SiteRun":
+        """The last part that has started, or else this one."""
+        run = self
+        while (following := run.at_part(run.part + 1)).has_started():
+            run = following
+        return run
+
+    @cached_property
+    def order(self) -> Order:
+        """An empty one if its file is gone."""
+        return from_stored(Order, atomic.read_json(self.order_file)) or Order([], "", None)
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace(self.root, self.order.workspace or self.name)
+
+    @property
+    def directory(self) -> str:
+        return str(self.workspace.path) if self.order.project else self.order.directory
 
     def has_started(self) -> bool:
         return self.claim_file.is_file()
+
+    def has_succeeded(self) -> bool:
+        result = self.latest().result()
+        return bool(result and (result.ending, result.exit_code) == ("exited", 0))
+
+    def began(self) -> dict[str, Any]:
+        return atomic.read_json(self.began_file) or {}
 
     def start(self) -> tuple[float, float] | None:
         """When it was told to start, and when it could have: no sooner than it was told."""
         stored = atomic.read_json(self.start_file)
         return (stored[0], stored[1]) if stored else None
 
-    def _signatures(self) -> Iterator[tuple[str, list[int]]]:
-        for folder, subfolders, names in os.walk(self.work):
-            subfolders[:] = [name for name in subfolders if name not in ("__pycache__", ".git")]
-            links = (name for name in subfolders if Path(folder, name).is_symlink())
-            for path in (Path(folder, name) for name in (*names, *links)):
-                status = path.lstat()
-                if path.is_symlink() or path.is_file():
-                    yield str(path.relative_to(self.work)), [status.st_size, status.st_ctime_ns]
+    def log_of(self, path: Path) -> tuple[Path, int]:
+        """Where a log's bytes are, and after how many of an earlier job's.
 
-    def copy_project(self, project: Path) -> None:
-        """Each run has its own copy, so that later submissions cannot change it."""
-        atomic.make_private_dir(self.work.parent)
-        shutil.copytree(project, self.work, symlinks=True)
-        atomic.write_json(self.manifest_file, dict(self._signatures()))
-
-    def written_files(self) -> list[str]:
-        manifest = atomic.read_json(self.manifest_file)
-        if manifest is None:
-            return []
-        return [path for path, signature in self._signatures() if manifest.get(path) != signature]
+        A script's log is a link to the user's file, which a later job may overwrite. So it is
+        copied when the part ends.
+        """
+        if (kept := path.with_suffix(".kept")).exists():
+            return kept, 0
+        return path, self.began().get("skip", {}).get(path.name, 0)
 
 
 class Launcher(Protocol):
     trouble: str | None  # why it does not answer
 
-    def tend(self, run: SiteRun, start_at: float | None) -> None:
-        """See that the run starts then, or gets a result if it never will. Safe to repeat."""
+    def tend(self, wishes: Sequence[tuple[SiteRun, Wish]]) -> bool:
+        """See that each starts on time, or gets a result if it never will. Safe to repeat.
+
+        Returns whether it has left some for the next visit.
+        """
 
     def is_alive(self, run: SiteRun) -> bool: ...
+
+    def fate(self, run: SiteRun) -> Fate:
+        """Of a part that has started."""
 
     def release(self, run: SiteRun) -> bool:
         """Give up a run that will not start. True if it surely had not."""

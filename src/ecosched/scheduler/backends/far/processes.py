@@ -4,37 +4,41 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 
-from ecosched.scheduler.backends.far.folder import SiteRun
-from ecosched.scheduler.backends.protocol import News
+from ecosched.scheduler.backends.far.folder import Fate, SiteRun
+from ecosched.scheduler.backends.protocol import News, Wish
 from ecosched.system import atomic, locks
 from ecosched.tracker.processes import marked_processes
 from ecosched.tracker.records import RunResult
 from ecosched.tracker.run.folder import last_lines
 
-RUNNER = [sys.executable, "-E", "-P", "-m", "ecosched.worker", "far.runner"]
+_RUNNER = [sys.executable, "-E", "-P", "-m", "ecosched.worker", "far.runner"]
 _MOST_QUICK_STARTS = 3
 _QUICK_S = 300.0
-
-
-def set_start(run: SiteRun, start_at: float) -> None:
-    atomic.write_json(run.start_file, [start_at, max(start_at, time.time())])
 
 
 class Processes:
     trouble: str | None = None
 
-    def tend(self, run: SiteRun, start_at: float | None) -> None:
+    def tend(self, wishes: Sequence[tuple[SiteRun, Wish]]) -> bool:
+        for run, wish in wishes:
+            with suppress(OSError):  # tried again on the next visit
+                self._tend(run, wish.start_at)
+        return False
+
+    def _tend(self, run: SiteRun, start_at: float | None) -> None:
         told = run.start()
         if start_at is not None and not run.has_started() and (not told or told[0] != start_at):
-            set_start(run, start_at)
+            atomic.write_json(run.start_file, [start_at, max(start_at, time.time())])
         if not run.start() or (lock := locks.try_lock(run.lock)) is None:
             return
         try:
             if not run.result() and not self._keeps_failing(run):
                 with open(run.supervisor_log, "ab", opener=atomic.private_opener) as log:
                     subprocess.Popen(
-                        [*RUNNER, str(run.path)],
+                        [*_RUNNER, str(run.path)],
                         stdin=subprocess.DEVNULL,
                         stdout=log,
                         stderr=log,
@@ -60,6 +64,9 @@ class Processes:
 
     def is_alive(self, run: SiteRun) -> bool:
         return bool(marked_processes(str(run.path)))
+
+    def fate(self, run: SiteRun) -> Fate:
+        return "as its result says"
 
     def release(self, run: SiteRun) -> bool:
         """Its waiting process leaves by itself."""

@@ -1,28 +1,32 @@
 """What a site starts for a run: it waits for the start, wins the claim, and supervises."""
 
-import getpass
+import math
 import os
-import re
-import signal
 import subprocess
+import sys
 import time
+from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from ecosched.errors import EcoschedError
-from ecosched.scheduler.backends.far import directives
+from ecosched.scheduler.backends.far import directives, login, steps
+from ecosched.scheduler.backends.far.batch import Batch
 from ecosched.scheduler.backends.far.folder import SiteRun
+from ecosched.scheduler.backends.far.workspace import Workspace
 from ecosched.scheduler.backends.protocol import Order, moved_into
 from ecosched.system import atomic, locks
 from ecosched.tracker import gpu_view, launch
 from ecosched.tracker.meters import hardware, nvidia
-from ecosched.tracker.records import PilotSpec, RunResult, RunSpec
+from ecosched.tracker.progress.pilot import LIMIT_S
+from ecosched.tracker.records import Budget, PilotSpec, RunResult, RunSpec
 from ecosched.tracker.run import supervisor
-from ecosched.tracker.run.recorder import install_prolog
 from ecosched.tracker.workspace import isolation
 
 _POLL_S = 1.0
+_PILOTS_SHARE = 0.6  # of its time limit
 _SETUP_TIMEOUT_S = 600
 _AFTER_SETUP = b"\0ecosched-environment\0"
 
@@ -68,130 +72,135 @@ def _wait_for_turn(run: SiteRun, order: Order) -> list[str]:
 
 def _apply_setup(setup: str) -> None:
     script = f"{setup}\n[ $? = 0 ] || exit 1\nprintf '\\0ecosched-environment\\0'; env -0"
-    done = subprocess.run(["bash", "-c", script], capture_output=True, timeout=_SETUP_TIMEOUT_S)
+    done = subprocess.run(
+        ["bash", "-c", script],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=_SETUP_TIMEOUT_S,
+    )
     _, found, listing = done.stdout.partition(_AFTER_SETUP)
-    if not found:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise EcoschedError(f"the site's --setup failed: {said or setup}")
+    said = done.stderr.decode(errors="replace").strip().splitlines()
+    missing = [line for line in said if line.endswith("command not found")]
+    if missing or not found:
+        raise EcoschedError(f"the site's --setup failed: {(missing or said[-1:] or [setup])[0]}")
     os.environ.clear()
-    for name, _, text in (entry.partition(b"=") for entry in listing.split(b"\0") if entry):
-        os.environb[name] = text
+    os.environ.update(login.parse(listing))
 
 
-def _capture(run: SiteRun, order: Order) -> launch.Launch:
-    directory = str(run.work) if order.project else order.directory
+def _script_command(run: SiteRun, order: Order, command: list[str]) -> list[str]:
+    script = Path(command[0]).absolute()
+    if order.script_text is not None:  # a copy, as under sbatch, so that edits do not reach it
+        script = atomic.make_private_dir(run.path / "script") / script.name
+        script.write_bytes(order.script_text.encode(errors="surrogateescape"))
+        script.chmod(0o700)
+    return [*(launch.shebang_of(str(script)) or ["bash"]), str(script), *command[1:]]
+
+
+def _capture(run: SiteRun, order: Order, in_slurm: bool) -> launch.Launch:
+    directory = run.directory
     if not os.path.isdir(directory):
         raise EcoschedError(f"its working directory, {directory}, is gone")
+    for name in order.takes_over if run.part == 1 else ():
+        run.workspace.take_over(Workspace(run.root, name))
     os.chdir(directory)
+    login.forget_pythons_locale()
+    if in_slurm:
+        os.environ["SLURM_SUBMIT_DIR"] = directory
+    elif order.login:
+        os.environ.update(login.environment(run.root, fresh=True) or {})
     os.environ.update(order.environment, PWD=directory)
     if order.setup:
         _apply_setup(order.setup)
     command = [moved_into(word, order.directory, directory) for word in order.command]
     if order.script:
-        script = os.path.abspath(command[0])
-        command = [*(launch.shebang_of(script) or ["bash"]), script, *command[1:]]
-        if elsewhere := directives.value(directives.words(order.directives), "--chdir", "-D"):
-            os.chdir(moved_into(elsewhere, order.directory, directory))
-            os.environ["PWD"] = os.getcwd()
+        command = _script_command(run, order, command)
+    if elsewhere := directives.options(order.directives, order.sbatch_options).get("chdir"):
+        os.chdir(moved_into(elsewhere, order.directory, directory))
+        os.environ["PWD"] = os.getcwd()
     return launch.Surroundings.capture().launch(command)
 
 
-def _link_logs(run: SiteRun, options: list[str]) -> bool:
-    """Honour a script's --output and --error. True if the two are to be kept apart."""
-    job_id = os.environ["SLURM_JOB_ID"]
-    meanings = {"%": "%", "x": os.environ.get("SLURM_JOB_NAME", ""), "s": "batch"}
-    meanings |= dict.fromkeys("jJA", job_id) | dict.fromkeys("nt", "0")
-    meanings |= {"N": os.environ.get("SLURMD_NODENAME", ""), "u": getpass.getuser()}
-    mode = "a" if directives.value(options, "--open-mode") == "append" else "w"
-    output = directives.value(options, "--output", "-o")
-    errors = directives.value(options, "--error", "-e")
-    for log, pattern in ((run.output, output), (run.errors, errors if errors != output else None)):
-        if pattern and pattern != os.devnull:
-            name = re.sub(
-                r"%(\d*)(.)", lambda m: meanings.get(m[2], m[0]).zfill(int(m[1] or 0)), pattern
-            )
-            open(name, mode).close()
-            log.symlink_to(os.path.abspath(name))
-    return run.errors.is_symlink()
-
-
-def _pass_on_signals(run: SiteRun, options: list[str]) -> None:
-    """`--signal=B:...` is for the batch script, in whose place we stand."""
-
-    def forward(number: int, _: object) -> None:
-        with suppress(OSError, TypeError):
-            os.kill(atomic.read_json(run.process_file)["pid"], number)
-
-    numbers = [signal.SIGUSR1, signal.SIGUSR2]
-    if re.match(r"R?BR?:(SIG)?(TERM|15)\b", directives.value(options, "--signal") or ""):
-        numbers.append(signal.SIGTERM)
-    for number in numbers:
-        signal.signal(number, forward)
-
-
-def _pilot_spec(run: SiteRun, order: Order, job: launch.Launch, wanted: PilotSpec) -> PilotSpec:
+def _pilot_spec(run: SiteRun, job: launch.Launch, wanted: PilotSpec) -> PilotSpec:
     wanted = replace(
         wanted,
         scratch=str(run.path / f"ecosched-pilot-{run.name}"),
         state_folder=str(run.path.parent),
-        # What srun starts would be outside an overlay.
-        isolation="copy" if order.uses_srun else wanted.isolation,
         confined=wanted.confined and not order.uses_srun,
     )
+    # It must stop by itself before Slurm ends it, which would leave no estimate.
+    most_s = (atomic.read_json(run.limit_file) or math.inf) * _PILOTS_SHARE
+    if most_s < (wanted.limit_s or LIMIT_S):
+        wanted = replace(wanted, limit_s=most_s)
     return isolation.choose(job, wanted)
 
 
+def _what_is_left(budget: Budget, run: SiteRun) -> Budget:
+    """After the run's earlier parts."""
+    spent = sum(
+        (after.energy_j - before.energy_j)
+        * budget.per_joule[bisect_right(budget.changes_at, after.time)]
+        for part in range(1, run.part)
+        for before, after in pairwise(run.at_part(part).samples())
+    )
+    return replace(budget, limit=budget.limit - spent)
+
+
 def _prepare(run: SiteRun, order: Order, gpus: list[str], in_slurm: bool) -> RunSpec:
-    spec, job = run.spec(), _capture(run, order)
+    spec, job = run.at_part(1).spec(), _capture(run, order, in_slurm)
     visible = gpu_view.visible(nvidia.list_gpus(), job.environment)
     spec = replace(spec, launch_file=str(run.launch_file), gpus=[gpu.uuid for gpu in visible])
     if in_slurm:
-        options = directives.words(order.directives)
-        job = replace(job, environment=install_prolog(run, job.environment))
+        job = replace(job, environment=steps.install(run, job.environment, bool(spec.pilot)))
         spec = replace(
             spec,
             node=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
-            gpus_reserved=bool(order.gpus) and not order.uses_srun,
-            foreground=not spec.pilot and _link_logs(run, options),
+            gpus_reserved=bool(order.gpus) and not (order.uses_srun or order.script),
+            foreground=run.errors.exists(),
+            budgets=[_what_is_left(budget, run) for budget in spec.budgets],
         )
-        _pass_on_signals(run, options)
     elif gpus or order.hides_gpus:
         shown = None if gpus == spec.gpus else ",".join(gpus)
         spec = replace(spec, gpus=gpus, gpus_reserved=bool(order.gpus), visible_gpus=shown)
     job.save(run.launch_file)
     os.chdir("/")
-    return replace(spec, pilot=spec.pilot and _pilot_spec(run, order, job, spec.pilot))
+    return replace(spec, pilot=spec.pilot and _pilot_spec(run, job, spec.pilot))
 
 
-def _start(run: SiteRun, order: Order, in_slurm: bool) -> RunResult | None:
+def _start(run: SiteRun, order: Order, batch: Batch | None) -> RunResult | None:
     """None if the run was withdrawn, or another process won it."""
     has_claim = False
     try:
-        gpus = [] if in_slurm else _wait_for_turn(run, order)
+        gpus = [] if batch else _wait_for_turn(run, order)
         if not (has_claim := run.claim()):
             return None
         waited_s = max(time.time() - start[1], 0.0) if (start := run.start()) else None
-        slurm_id = os.environ["SLURM_JOB_ID"] if in_slurm else None
-        atomic.write_json(run.began_file, {"waited_s": waited_s, "slurm_id": slurm_id})
-        run.write_spec(_prepare(run, order, gpus, in_slurm))
+        began = batch.open_logs() if batch else {"slurm_id": None}
+        atomic.write_json(run.began_file, {"waited_s": waited_s, **began})
+        run.write_spec(_prepare(run, order, gpus, bool(batch)))
     except (OSError, subprocess.SubprocessError, EcoschedError) as error:
         if not (has_claim or (run.path.exists() and run.withdraw())):
             return None
         cause = error.cause if isinstance(error, EcoschedError) else str(error)
         return RunResult("not_started", time.time(), detail=cause)
-    return supervisor.Supervisor(run).supervise(has_claim=True)
+    watcher = supervisor.Supervisor(run)
+    if batch:
+        batch.keep_watch()
+    return watcher.supervise(has_claim=True)
 
 
 def main(path: str) -> None:
     run = SiteRun.at(Path(path))
-    if not (order := run.order()):
-        return
-    in_slurm = bool(order.directives)
-    if in_slurm:  # Slurm signals the job itself; we stay to record how it ends
-        signal.signal(signal.SIGTERM, lambda *_: None)
-    if run.has_started() and not in_slurm:
-        result: RunResult | None = supervisor.Supervisor(run).supervise()
-    else:
-        result = _start(run, order, in_slurm)
-    if result:
-        supervisor.keep_result(run, result)
+    if not (order := run.order).command:
+        sys.exit(f"ecosched: {path} is gone, or cannot be seen from this node")
+    if not order.directives:
+        watches = run.has_started()
+        result = supervisor.Supervisor(run).supervise() if watches else _start(run, order, None)
+        return supervisor.keep_result(run, result) if result else None
+    batch = Batch(run)
+    if not (result := _start(batch.run, order, batch)):
+        sys.exit("ecosched: this job was withdrawn, or has run already")
+    batch.keep_logs()
+    with suppress(OSError):
+        steps.note_gaps(batch.run)
+    supervisor.keep_result(batch.run, result)
+    batch.leave(result)

@@ -1,0 +1,93 @@
+"""A job in a site's own queue: when it should join it, and what to do when it is kept waiting.
+
+Slurm's expected start assumes that every job runs to its time limit, so it is usually late, and
+often missing or years away. It can raise an alarm, but the clock raises one too.
+"""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ecosched.formats import units
+from ecosched.formats.units import DAY_S
+from ecosched.scheduler.backends.protocol import News
+from ecosched.scheduler.jobs.job import Job, State
+from ecosched.scheduler.jobs.records import Hurry, Siting
+from ecosched.scheduler.planning.model import Capacity
+from ecosched.system import atomic
+
+_WAITS_KEPT = 9
+_LEAST_WAIT_S = 30.0  # an idle cluster takes up to this long
+_FARTHEST_S = 180 * DAY_S  # beyond it, an expected start only says that some job has no limit
+_PATIENCE = 0.5  # the share of its slack that a job spends in a queue that gives no date
+_NOT_QUEUED = (None, "None", "BeginTime", "Dependency", "JobHeldUser")
+_OWN_LIMIT = "JobArrayTaskLimit"
+
+
+def usual_wait_s(site_folder: Path) -> float:
+    wait_s = statistics.median(atomic.read_json(site_folder / "waits.json") or [0.0])
+    return float(wait_s) if wait_s >= _LEAST_WAIT_S else 0.0
+
+
+def note_wait(site_folder: Path, wait_s: float) -> None:
+    waits = [*(atomic.read_json(site_folder / "waits.json") or ()), wait_s]
+    atomic.write_json(site_folder / "waits.json", waits[-_WAITS_KEPT:], durable=False)
+
+
+def queue_at(job: Job, due: float, earlier: Sequence[Job], wait_s: float) -> float | None:
+    """When it is to join the queue, if that is before it is due."""
+    soonest = job.not_before or job.queued_at
+    ends = [other.plan.reserved[-1][1] for other in earlier if other.plan]
+    if ends and (job.hurry != Hurry.NONE or due <= max(ends) + job.leeway_s):
+        return soonest  # it only waits for those, which may end early
+    return max(due - wait_s, soonest) if wait_s else None
+
+
+def is_kept_waiting(job: Job, news: News) -> bool:
+    is_queued = news.stage == "waiting" and news.slurm_reason not in _NOT_QUEUED
+    return is_queued and job.state == State.WAITING and bool(job.plan and job.deadline)
+
+
+def _danger(job: Job, news: News, now: float) -> str | None:
+    if not (is_kept_waiting(job, news) and job.deadline and job.planned_start):
+        return None
+    last_chance, expected = job.deadline - job.longest_s, news.slurm_start
+    if expected and now < expected < now + _FARTHEST_S:
+        if expected > last_chance:
+            late = units.duration(expected - last_chance)
+            return f"Slurm expects to start it {late} too late ({news.slurm_reason})"
+        return None
+    if now >= job.planned_start + _PATIENCE * (last_chance - job.planned_start):
+        return f"it is still in Slurm's queue ({news.slurm_reason}), with no start in sight"
+    return None
+
+
+def watched(
+    job: Job, news: News, now: float, capacity_of: Callable[[str], Capacity]
+) -> tuple[Siting, str | None]:
+    """With a warning if its deadline is in danger, and on its way if it has another site to go to.
+
+    It never goes back to a queue that it has left, where it would be last in line.
+    """
+    siting = job.siting
+    if not (cause := _danger(job, news, now)):
+        return replace(siting, danger=None), None
+    others = (o.site for o in siting.open_offers if o.site != job.site and not o.full)
+    open_now = (
+        s for s in others if not capacity_of(s).unreachable and capacity_of(s).gpus >= job.gpus
+    )
+    target = next(open_now, None) if news.slurm_reason != _OWN_LIMIT else None
+    danger = f"Its deadline is in danger on {job.site}: {cause}."
+    if target and not siting.moving_to:
+        left = replace(siting.offer(job.site), full=True, unfit=True)
+        siting = replace(siting.with_offer(left), moving_to=target, danger=danger)
+        return siting, f"{danger} It moves to another site."
+    return replace(siting, danger=siting.danger or danger), None if siting.danger else danger
+
+
+def has_slipped(job: Job, news: News, now: float) -> bool:
+    """The queue has kept it past its window's start, and there is still time to choose."""
+    may_wait = job.hurry == Hurry.NONE and not (job.siting.danger or job.siting.moving_to)
+    is_late = now > (job.planned_start or now) + job.leeway_s
+    return is_kept_waiting(job, news) and may_wait and is_late
