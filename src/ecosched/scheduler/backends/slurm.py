@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -33,7 +32,6 @@ _REFUSED = {
     "container-image": _IN_STEPS,
 }
 _ONLY_IN_SCRIPTS = {"begin": "Give --not-before instead.", "array": "Give --sweep instead."}
-_LAUNCHES_STEPS = re.compile(r"(?m)^[^#\n]*\b(srun|mpirun|mpiexec)\b")
 
 
 def _refuse(given: directives.Options, remedies: Mapping[str, str]) -> None:
@@ -105,7 +103,7 @@ class SlurmBackend(RemoteBackend):
         }
         if spec.nodes and not script:
             usual["--ntasks-per-node"] = "1"
-        if not (script or uses_srun):  # what it used in its pilot, which may have been elsewhere
+        if not uses_srun:  # what it used in its pilot, which may have been elsewhere
             given = directives.options((), (*site.slurm_options, *spec.slurm_options))
             usual["--gres"] = (
                 f"gpu:{job.gpus_to_see}" if job.gpus and not _GPU_OPTIONS & {*given} else None
@@ -123,10 +121,8 @@ class SlurmBackend(RemoteBackend):
     def _order(self, job: Job) -> Order:
         spec, order, (script, lines) = job.spec, super()._order(job), _script_of(job)
         program, piloting = os.path.basename(spec.command[0]), job.state == State.PILOTING
-        uses_srun = not (program.startswith("python") or program.endswith(".py"))
-        if script is not None and self.is_current:
-            uses_srun = bool(_LAUNCHES_STEPS.search(script))
         is_script = script is not None or bool(lines)
+        uses_srun = is_script or not (program.startswith("python") or program.endswith(".py"))
         usual, typed = self._options(job, is_script, uses_srun)
         lines = [*map(directives.line_for, usual), *lines]
         given = directives.options(lines, typed)

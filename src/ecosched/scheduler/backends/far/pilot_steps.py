@@ -80,7 +80,12 @@ def _task(run: RunDir, directory: str, command: list[str]) -> None:
     elif os.environ.get("SLURMD_NODENAME") == spec.node:
         script = atomic.read_json(run.process_file)["pid"]
         users = os.readlink(f"/proc/{script}/ns/user") != os.readlink("/proc/self/ns/user")
-        joining = [f"--target={script}", "--mount", "--root", *["--user", "--preserve-credentials"] * users]
+        joining = [
+            f"--target={script}",
+            "--mount",
+            "--root",
+            *["--user", "--preserve-credentials"] * users,
+        ]
         command = ["nsenter", *joining, "env", "-C", directory or os.getcwd(), *command]
     else:
         sys.exit(_in_own_view(run, spec.pilot, command))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 import time
@@ -25,6 +26,10 @@ from ecosched.tracker.records import Budget, PilotSpec, RunResult, RunSpec
 from ecosched.tracker.run import supervisor
 from ecosched.tracker.workspace import isolation
 
+# Ways to start processes that our `srun` cannot bring into a pilot's view.
+_OUT_OF_REACH = re.compile(
+    r"(?m)^[^#\n]*(/srun\b|\b(mpirun|mpiexec|ssh|pdsh)\b|--(container|environment|multi-prog))"
+)
 _POLL_S = 1.0
 _PILOTS_SHARE = 0.6  # of its time limit
 _SETUP_TIMEOUT_S = 600
@@ -125,8 +130,9 @@ def _pilot_spec(run: SiteRun, job: launch.Launch, wanted: PilotSpec) -> PilotSpe
         wanted,
         scratch=str(run.path / f"ecosched-pilot-{run.name}"),
         state_folder=str(run.path.parent),
-        confined=wanted.confined and not order.uses_srun,
     )
+    if _OUT_OF_REACH.search(job.text()):  # so at least its directory must be a real copy
+        wanted = replace(wanted, isolation="copy", confined=False)
     # It must stop by itself before Slurm ends it, which would leave no estimate.
     most_s = (atomic.read_json(run.limit_file) or math.inf) * _PILOTS_SHARE
     if most_s < (wanted.limit_s or LIMIT_S):
@@ -154,7 +160,7 @@ def _prepare(run: SiteRun, order: Order, gpus: list[str], in_slurm: bool) -> Run
         spec = replace(
             spec,
             node=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
-            gpus_reserved=bool(order.gpus) and not (order.uses_srun or order.script),
+            gpus_reserved=bool(order.gpus) and not order.uses_srun,
             foreground=run.errors.exists(),
             budgets=[_what_is_left(budget, run) for budget in spec.budgets],
         )

@@ -71,7 +71,15 @@ def install(run: SiteRun, environment: dict[str, str], piloting: bool) -> dict[s
     folder, prolog = atomic.make_private_dir(run.path / "bin"), run.path / "task-prolog"
     steps = quote(str(atomic.make_private_dir(run.steps_folder)))
     _write_program(prolog, _PROLOG.format(steps=steps, python=quote(sys.executable)))
-    in_pilot = [sys.executable, "-E", "-P", "-m", f"{__package__}.pilot_steps", "srun", str(run.path)]
+    in_pilot = [
+        sys.executable,
+        "-E",
+        "-P",
+        "-m",
+        f"{__package__}.pilot_steps",
+        "srun",
+        str(run.path),
+    ]
     places = {"prolog": quote(str(prolog)), "unmetered": quote(str(run.path / _UNMETERED))}
     programs = {"srun": _SRUN.format(srun=join(in_pilot) if piloting else "srun", **places)}
     programs |= {"sbatch": _PILOTS_SBATCH} if piloting else {}
