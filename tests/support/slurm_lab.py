@@ -202,7 +202,7 @@ class Cluster:
             if path.name != "python3":
                 path.unlink()
         eventually(
-            lambda: self.slurm("scancel", *self.queue(), "--quiet") == "" and not self.queue()
+            lambda: self.slurm("scancel", *self.queue("%F"), "--quiet") == "" and not self.queue()
         )
         self.await_ready()
 

@@ -41,9 +41,8 @@ def test_an_array_of_30_has_one_pilot_one_slurm_job_and_one_copy(me):
     jobs = me.json("submit", "--site=east", "--not-before=1h", script(me, "a.sbatch", text))["jobs"]
     assert [bool(job["pilot"]) for job in jobs] == [True] + [False] * 29
     assert jobs[2]["params"] == {"SLURM_ARRAY_TASK_ID": "4"}
-    listed = me.cluster.slurm("squeue", "-hr", "-o%F %K").split()
-    assert (len(set(listed[::2])), sorted(map(int, listed[1::2]))) == (1, [*range(0, 60, 2)])
-    assert "ArrayTaskThrottle=10" in me.cluster.slurm("scontrol", "show", "job", listed[0])
+    listed = me.cluster.slurm("squeue", "-h", "-o%F %K").split()
+    assert listed[1:] == ["0-58:2%10"]
     eventually(lambda: len([*me.root.glob("on-east/work/*/data.bin")]) == 1)
     me("start", "--sweep", 1)
     ended = me.json("wait", "--sweep", 1, status=1)["jobs"]

@@ -87,7 +87,7 @@ def ask(*command: str, environment: Mapping[str, str] | None = None, **how: Any)
         environment = {
             k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_"))
         }
-        environment |= {"SLURM_TIME_FORMAT": "%s"}
+        environment |= {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
     try:
         done = subprocess.run(
             [shutil.which(command[0]) or command[0], *command[1:]],
@@ -105,6 +105,23 @@ def ask(*command: str, environment: Mapping[str, str] | None = None, **how: Any)
         said = " ".join(done.stderr.decode(errors="replace").split())
         raise SlurmError(said[-400:] or f"{command[0]} gave no answer")
     return os.fsdecode(done.stdout)
+
+
+def _queue(*options: str) -> Iterator[tuple[Listed, str]]:
+    """Each job or task, and its command."""
+    columns = "-o%F|%K|%T|%r|%S|%Z|@|%o"
+    for line in ask("squeue", "-h", "-a", "-tall", f"-u{os.getuid()}", *options, columns).split(
+        "\n"
+    ):
+        cells, _, command = line.partition("|@|")
+        if cells.count("|") >= len(Listed._fields):
+            number, tasks, state, reason, *rest = cells.split("|", len(Listed._fields))
+            try:
+                numbers = directives.tasks({"array": tasks}) if tasks[:1].isdigit() else []
+            except ValueError:
+                raise SlurmError(f"squeue cut short the tasks of job {number}") from None
+            for job_id in [f"{number}_{task}" for task in numbers] or [number]:
+                yield Listed(job_id, state, reason.partition(",")[0], *rest), command
 
 
 def partitions() -> dict[str, Partition]:
@@ -162,16 +179,17 @@ class Slurm:
         self._not_taken: dict[str, str] = {}
         self._warnings: dict[str, str] = {}
         self._has_submitted = self._has_logged_in = False
-        columns = "-o%i|%T|%r|%S|%Z|@|%o"
         try:
-            listing = ask("squeue", "-h", "-a", "-r", "-tall", f"-u{os.getuid()}", columns)
+            self._read_queue("-r")
+            # -r drops the last task of a range with a step. Without it, tasks' reasons are merged.
+            if any(run.task_file.exists() and not self._listed(run) for run in runs):
+                self._read_queue()
         except SlurmError as error:
             self.trouble = f"Slurm does not answer: {error}"
-            return
-        for cells, _, command in (line.partition("|@|") for line in listing.split("\n")):
-            if cells.count("|") < 4:
-                continue
-            job = Listed(*cells.split("|", 4))
+
+    def _read_queue(self, *options: str) -> None:
+        known = {job.id for jobs in (self._others, *self._ours.values()) for job in jobs}
+        for job, command in (pair for pair in _queue(*options) if pair[0].id not in known):
             if ours := re.search(r"/runs/(\w+)/batch\.sh$", command):
                 self._ours.setdefault((ours[1], job.id.partition("_")[2]), []).append(job)
             else:

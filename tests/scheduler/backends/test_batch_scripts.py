@@ -1,0 +1,119 @@
+"""What is read from a batch script, and decided from Slurm's news, with no Slurm."""
+
+import io
+import os
+import time
+from dataclasses import replace
+
+import pytest
+
+from ecosched.config import Config
+from ecosched.errors import InputError
+from ecosched.scheduler.admission import batch
+from ecosched.scheduler.admission.submission import Admission
+from ecosched.scheduler.backends.far import ferry, pilot_steps
+from ecosched.scheduler.backends.sites import Site, Sites
+from ecosched.scheduler.daemon import site_queue
+from ecosched.scheduler.daemon.queue import Queue
+from ecosched.scheduler.jobs.job import Kind
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.store import Store
+from ecosched.system.home import Home
+from ecosched.tracker.launch import Surroundings
+
+
+@pytest.fixture
+def draft(tmp_path):
+    """Only drafted, so nothing reaches the site."""
+    queue = Queue(Store(Home.find(tmp_path / "state")))
+    site = Site("here", "/far", "python3", intensity="100", slurm=True, shared=True)
+    Sites(queue.home).put("here", site)
+
+    def drafted(line, **asked):
+        (tmp_path / "job.sh").write_text(f"#!/bin/sh\n#SBATCH {line}\ntrue\n")
+        spec = JobSpec(("job.sh",), **{"duration_s": 3600} | asked)
+        admission = Admission(queue.store, queue.backends, Config())
+        return admission.draft(Kind.QUEUED, spec, Surroundings.capture(tmp_path)).job
+
+    return drafted
+
+
+@pytest.mark.parametrize(
+    ("line", "cpus", "gpus"),
+    [
+        ("--nodes=2 --ntasks-per-node=4 --cpus-per-task=4 --gres=gpu:a100:2", 32, 4),
+        ("-n 8 -c2 --gpus-per-task=1", 16, 8),
+        ("-n8 --ntasks-per-node 4 --gpus-per-node=v100:1,a100:2", 8, 6),
+        ("-N2-4 -G 4 --cpus-per-gpu=3", 12, 4),
+        ("--gres=tmp:10G,gpu", 1, 1),
+        ("--gres=gpumem:20G", 1, 0),
+    ],
+)
+def test_a_scripts_resources_feed_its_estimate(draft, line, cpus, gpus):
+    job = draft(line)
+    assert (job.site, f"{cpus} CPU and {gpus} GPU" in job.estimate.basis) == ("here", True)
+
+
+def test_the_kind_of_gpu_counts_and_our_options_beat_the_lines(draft):
+    small, large = (draft(f"--gres=gpu:{kind}:1").estimate.energy_kwh for kind in ("t4", "h100"))
+    assert large > 3 * small
+    assert (
+        "6 CPU and 3 GPU" in draft("-N2 -c8 --gres=gpu:4", nodes=3, cpus=2, gpus=1).estimate.basis
+    )
+
+
+def test_the_time_limit_stands_in_for_a_pilot_that_saw_nothing(draft):
+    def nothing():
+        raise InputError("The pilot saw too little progress.")
+
+    estimate = batch.after_pilot(draft("-t 2:00:00"), nothing)
+    assert (estimate.duration_s, estimate.at_most) == (7200, True)
+    with pytest.raises(InputError):
+        batch.after_pilot(draft("-n1"), nothing)
+    assert "Slurm will end it" in draft("-t 30").estimate.warning
+    assert draft("-t 30 --requeue").estimate.warning is None
+
+
+def test_begin_is_not_before_and_bad_lines_are_refused(draft):
+    assert draft("--begin=now+2hours").not_before == pytest.approx(time.time() + 7200, abs=60)
+    assert time.localtime(draft("--begin teatime").not_before).tm_hour == 16
+    for line in ("--array=5-1", "-a x", "--clus=other", "-W", "--container-image=x", "hetjob"):
+        with pytest.raises(InputError, match="cannot be"):
+            draft(line)
+
+
+def test_a_job_joins_the_queue_early_by_the_usual_wait(draft, tmp_path):
+    job = draft("-n1")
+    due = job.queued_at + 5000
+    assert site_queue.queue_at(job, due, [], site_queue.usual_wait_s(tmp_path)) is None
+    for wait_s in (5, 1800, 1200, 90000, 2000):
+        site_queue.note_wait(tmp_path, wait_s)
+    assert site_queue.queue_at(job, due, [], site_queue.usual_wait_s(tmp_path)) == due - 1800
+    job = replace(job, spec=replace(job.spec, not_before=due - 60))
+    assert site_queue.queue_at(job, due, [], 1800) == due - 60
+
+
+@pytest.mark.parametrize(
+    "options", ["", "-n 2 -l", "-lun2 --exact", "--gres gpu:1 --label", "-K -c 4 --mpi=pmi2 --"]
+)
+def test_sruns_command_is_found_after_its_options(options):
+    assert pilot_steps.command_at([*options.split(), "python", "-u"]) == len(options.split())
+
+
+def test_files_cross_after_a_banner_and_are_never_written_through_a_link(tmp_path):
+    source, target, outside = (tmp_path / name for name in ("source", "target", "outside"))
+    for folder in (source / "out", target, outside):
+        folder.mkdir(parents=True)
+    (source / "out/a\nb").write_bytes(b"\n" + ferry.MARK + b"0\n" + os.urandom(2_000_000))
+    (source / "latest").symlink_to(source / "out")
+    (target / "out").symlink_to(outside)
+    stream = io.BytesIO()
+    stream.write(b"Welcome")
+    ferry.write(stream, source, ["out/a\nb", "latest", "vanished"])
+    with pytest.raises(EOFError):
+        list(ferry.read(io.BytesIO(stream.getvalue()[:1_500_000]), target))
+    assert list((target / "out").iterdir()) == []
+    list(ferry.read(io.BytesIO(stream.getvalue()), target))
+    assert (target / "latest/a\nb").read_bytes() == (source / "out/a\nb").read_bytes()
+    assert ferry.signature(target / "out/a\nb") == ferry.signature(source / "out/a\nb")
+    assert (os.readlink(target / "latest"), list(outside.iterdir())) == ("out", [])
