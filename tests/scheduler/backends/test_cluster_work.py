@@ -50,7 +50,7 @@ def test_an_array_of_30_has_one_pilot_one_slurm_job_and_one_copy(me):
     rows = (me.project / "results.csv").read_text().split()
     assert sorted(rows) == sorted(f"{n},30,{listed[0]}" for n in range(0, 60, 2))
     assert (me.project / "logs/58.out").read_text() == f"58,30,{listed[0]}\n"
-    assert sum(job["transfer"]["bytes"] for job in ended) < 1_100_000
+    assert sum(job["transfer"]["bytes"] for job in ended if job["transfer"]) < 1_100_000
     me.write("fixed", "")
     me.finish(me.json("retry", 3, "--now"))
     assert (me.project / "results.csv").read_text().split()[30].startswith("4,30,")

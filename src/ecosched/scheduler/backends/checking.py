@@ -64,7 +64,7 @@ def _ssh_remedy(site: Site, cause: str) -> str:
 def _old_python(site: Site) -> str | None:
     with suppress(Unreachable):
         done = transport.run(site, [transport.from_home(site.python), "-V"])
-        match = re.search(rb"^Python (\d+)\.(\d+)", done.stdout + done.stderr, re.M)
+        match = re.search(rb"Python (\d+)\.(\d+)", done.stdout[-40:] + done.stderr[-40:])
         return match[0].decode() if match and (int(match[1]), int(match[2])) < (3, 11) else None
     return None
 
