@@ -1,10 +1,12 @@
-"""Reports on 10,000 jobs and on a 30-day run, beside the same on one brief job.
+"""Reports and the live view on 10,000 jobs and on a 30-day run, beside the same on one brief job.
 
-python benchmarks/reports.py
+python benchmarks/reports.py [reports] [serve]
 
-The records are made up, in a scratch folder. Times are the CPU time of the whole command.
+The records are made up, in a scratch folder. Times are the CPU time of the whole command, or of
+the server for one refresh.
 """
 
+import json
 import math
 import os
 import random
@@ -14,6 +16,9 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+
+import psutil
+import requests
 
 from ecosched.data import regions
 from ecosched.data.grid import bundled
@@ -27,6 +32,7 @@ from ecosched.system.home import Home
 from ecosched.tracker.records import RunSpec
 
 JOBS, LONG_S = 10_000, 30 * DAY_S
+REFRESHES = 20
 FORMS = ("text", "json", "csv", "codecarbon", "prometheus", "markdown")
 METERS = '{"methods": {"cpu": "apportioned", "gpu": "measured", "ram": "modelled"}}'
 
@@ -90,22 +96,68 @@ def multiply(store: Store, job: Job) -> None:
             store.add(replace(job, **values), "Submitted.")
 
 
+def start(state: Path, *arguments: object, **options: object) -> subprocess.Popen:
+    command = [Path(sys.executable).with_name("ecosched"), *arguments]
+    environment = os.environ | {"ECOSCHED_HOME": str(state), "ECOSCHED_OFFLINE": "1"}
+    return subprocess.Popen(command, env=environment, cwd=state, **options)
+
+
+def run(state: Path, *arguments: object) -> None:
+    if start(state, *arguments, stdout=subprocess.DEVNULL).wait():
+        sys.exit(f"{arguments[0]} failed")
+
+
 def measure(state: Path, *arguments: str) -> tuple[float, float]:
     """CPU seconds, and the output's size in MB."""
     output = state / "output"
-    command = [Path(sys.executable).with_name("ecosched"), "report", *arguments, output]
-    environment = os.environ | {"ECOSCHED_HOME": str(state), "ECOSCHED_OFFLINE": "1"}
     before = sum(os.times()[2:4])
-    subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+    run(state, "report", *arguments, output)
     return sum(os.times()[2:4]) - before, output.stat().st_size / 1e6
 
 
-def main(folder: Path) -> None:
-    homes = {name: folder / name for name in ("one brief job", "a 30-day run", "10,000 jobs")}
-    brief, long, many = (Store(Home.find(path)) for path in homes.values())
-    recorded(brief, 600)
-    recorded(long, LONG_S)
-    multiply(many, recorded(many, 600))
+def refreshes(state: Path, queries: dict[str, str]) -> dict[str, tuple[float, float]]:
+    """The server's CPU milliseconds for each kind of refresh, and the answer's size in kB."""
+    with start(state, "serve", "--json", stdout=subprocess.PIPE) as server:
+        url = json.loads(server.stdout.readline())["url"]
+        process = psutil.Process(server.pid)
+
+        def timed(query: str, times: int) -> tuple[float, float]:
+            before = sum(process.cpu_times()[:2])
+            for _ in range(times):
+                answer = requests.get(url.replace("/?", f"/queue?{query}&"), timeout=300)
+                answer.raise_for_status()
+            return 1e3 * (sum(process.cpu_times()[:2]) - before) / times, len(answer.content) / 1e3
+
+        try:
+            requests.get(url, timeout=300)
+            first = {"the first": timed("", 1)}
+            return first | {name: timed(query, REFRESHES) for name, query in queries.items()}
+        finally:
+            server.terminate()
+
+
+def live_view(homes: dict[str, Path], waiting: Path) -> None:
+    later = "--region=DE", "--duration=1m", "--gpus=0", "--not-before=1d", "--deadline=30d"
+    waiting.mkdir()
+    usual = {"later ones": "", "a search": "search=77"}
+    try:
+        run(waiting, "submit", *later, f"--sweep=n=1..{JOBS}", "echo", "{n}")
+        results = {
+            "one brief job": refreshes(homes["one brief job"], usual),
+            "10,000 finished": refreshes(homes["10,000 jobs"], usual),
+            "10,000 waiting": refreshes(waiting, usual | {"a row for each": "sweep=1"}),
+        }
+    finally:
+        run(waiting, "daemon", "stop")
+    print(f"{'':17}{'refresh':16}{'CPU ms':>7}{'x brief':>9}{'kB':>6}")
+    for name, kinds in results.items():
+        for kind, (cpu_ms, size_kb) in kinds.items():
+            ratio = cpu_ms / results["one brief job"]["later ones"][0]
+            print(f"{name:17}{kind:16}{cpu_ms:7.0f}{ratio:9.1f}{size_kb:6.0f}")
+
+
+def reports(homes: dict[str, Path]) -> None:
+    recorded(Store(Home.find(homes["a 30-day run"])), LONG_S)
     print(f"{'':15}{'form':12}{'CPU s':>7}{'x brief':>9}{'MB':>7}")
     for form in ("html", *FORMS):
         arguments = ["--html"] if form == "html" else [f"--format={form}", "--output"]
@@ -119,6 +171,17 @@ def main(folder: Path) -> None:
             print(f"{name:15}{form:12}{cpu_s:7.1f}{ratio:9.1f}{size_mb:7.2f}", flush=True)
 
 
+def main(folder: Path, parts: list[str]) -> None:
+    homes = {name: folder / name for name in ("one brief job", "a 30-day run", "10,000 jobs")}
+    brief, _, many = (Store(Home.find(path)) for path in homes.values())
+    recorded(brief, 600)
+    multiply(many, recorded(many, 600))
+    if "reports" in parts:
+        reports(homes)
+    if "serve" in parts:
+        live_view(homes, folder / "waiting")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), sys.argv[1:] or ["reports", "serve"])

@@ -19,12 +19,9 @@ LATER = "--duration=10m", "--not-before=5h", "--gpus=0"
 TRAIN = """
     import os, sys, time
     print("\\x1b[31m</pre><script>alert(1)</script>\\x1b[0m <img src=x onerror=alert(2)>")
-    for epoch in range(1, 5):
-        print(f"Epoch {epoch}/8", flush=True)
-        sum(range(10**6))
-        time.sleep(0.3)
-    while not os.path.exists("finish"):
-        time.sleep(0.1)
+    for epoch in range(1, 4001):
+        print(f"\\rEpoch {epoch}/4000", end="", flush=True)
+        time.sleep(0 if os.path.exists("finish") else 0.1)
 """
 
 
@@ -56,12 +53,17 @@ def test_a_jobs_whole_life_and_each_control(chromium, user, serve):
     view = serve()
     page = Page(chromium, view.url)
     page.shows("#jobs", "No jobs yet")
-    hours = user.intensity_file((time.time() + 3600 * n, 300 + n % 7 * 30) for n in range(-1, 60))
+    hours = user.intensity_file((time.time() + 3600 * n, 300 + n % 7 * 30) for n in range(-1, 99))
     script = user.write("train.py", TRAIN)
-    user("submit", *LATER, f"--intensity={hours}", f"--name={HOSTILE[5]}", script)
+    options = "--not-before=5h", "--pilot-time=3s", f"--intensity={hours}", f"--name={HOSTILE[5]}"
+    user("submit", *options, "--gpus=0", script)
     page.shows("#job-1 .state", "waiting")
     page.shows("#timeline svg", "Planned")
     assert texts(chromium, "#job-1 .name") == [HOSTILE[5]]
+
+    page.click("#job-1 .name")
+    page.shows("#job", "The end of its pilot's output")
+    page.click("#job [data-close]")
 
     page.click("#hold-job-1")
     page.shows("#job-1 .state", "held")
@@ -80,7 +82,8 @@ def test_a_jobs_whole_life_and_each_control(chromium, user, serve):
 
     page.click("#start-job-1")
     page.agree()
-    page.shows("#job-1 .state", "running 50%")
+    eventually(lambda: float(page.find("#job-1 progress").get_attribute("value")) > 0)
+    page.shows("#job-1 .state", "%")
     page.shows("#summary div:nth-child(2) .value", " W")
     page.shows("#summary div:nth-child(3) .value", "g")
     page.click("#pause-job-1")
@@ -89,7 +92,7 @@ def test_a_jobs_whole_life_and_each_control(chromium, user, serve):
     page.shows("#job-1 .state", "running")
 
     page.click("#job-1 .name")
-    page.shows("#log", "</pre><script>alert(1)</script> <img src=x onerror=alert(2)>\nEpoch 1/8")
+    page.shows("#log", "</pre><script>alert(1)</script> <img src=x onerror=alert(2)>\nEpoch ")
     assert (len(texts(chromium, "script")), texts(chromium, "img")) == (3, [])
     user.write("finish", "")
     page.shows("#job h2", "succeeded")

@@ -23,7 +23,7 @@ from ecosched.reports.render import listings, live
 from ecosched.reports.render.page import timeline
 from ecosched.reports.render.page.axes import Chart
 from ecosched.reports.render.page.document import Headline
-from ecosched.reports.sections import sweeps
+from ecosched.reports.sections import many_jobs, sweeps
 from ecosched.reports.sections.labels import arguments_text, params_text
 from ecosched.reports.sections.wording import UNKNOWN, Section, Table, counted, roughly, shown
 from ecosched.scheduler.backends.sites import Sites
@@ -107,6 +107,7 @@ def _headlines(unfinished: list[JobView], watts: dict[int, float | None]) -> lis
     states = Counter(view.status for view in unfinished)
     running = states.pop(State.RUNNING, 0)
     started = [view for view in unfinished if view.job.state in _STARTED]
+    methods = many_jobs.methods_line(started) or ""
     grams = known_sum(view.actual.co2_g for view in started if view.actual)
     waiting = [v.job for v in unfinished if v.job.state == State.WAITING]
     waiting = [job for job in waiting if job.kind == Kind.QUEUED and not job.held and job.expected]
@@ -114,7 +115,7 @@ def _headlines(unfinished: list[JobView], watts: dict[int, float | None]) -> lis
     about = "at least " if any(job.estimate and job.estimate.at_least for job in waiting) else "~"
     return [
         Headline("Running", f"{running:,}", ", ".join(f"{n:,} {s}" for s, n in states.items())),
-        Headline("Power now", shown(known_sum(watts.values()), live.watts_text)),
+        Headline("Power now", shown(known_sum(watts.values()), live.watts_text), methods),
         Headline(
             "CO2 so far",
             shown(grams if summable(view.job.source for view in started) else None, units.mass),

@@ -239,7 +239,7 @@ const KINDS = {
   timeline(chart, colours, width) {
     const [min, max] = chart.span;
     const narrow = width < NARROW;
-    const left = narrow ? 34 : Math.min(0.3 * width, 14 + Math.max(40, ...chart.lanes.map(({ label }) => widthOf(label))));
+    const left = narrow ? 34 : Math.min(0.25 * width, 14 + Math.max(40, ...chart.lanes.map(({ label }) => widthOf(label))));
     const names = chart.lanes.map(({ label }) => wrapped(label, narrow ? width - left - 16 : left - 12, narrow ? 1 : 2));
     const inks = [colours.curve, colours.purple, colours.blue, colours.text];
     const now = (show) => ({

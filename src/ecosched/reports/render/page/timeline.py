@@ -121,7 +121,7 @@ def chart(views: Sequence[JobView], now: float, others: Sequence[Reservation] = 
     grids = sorted(by_grid.items(), key=lambda pair: -len(pair[1]))[:_CURVES]
     regions = {group[0].job.source.region for _, group in grids}
     count = sum(map(len, groups))
-    some = f"The latest and next {count:,} of {len(views):,} jobs. " * (0 < count < len(views))
+    some = f"Of the jobs, the latest and next {count:,}. " * (0 < count < len(views))
     return {
         "kind": "timeline",
         "section": "timeline",
