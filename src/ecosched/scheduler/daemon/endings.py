@@ -51,7 +51,8 @@ def checkpoint_doubts(job: Job, run: RunDir, result: RunResult) -> list[str]:
         return [
             "It exited with status 0 after the checkpoint signal, so it may have finished rather "
             "than saved. It is started again, and must find that out itself. To leave no doubt, "
-            f"have it exit with status {checkpoint.SAVED_STATUS} once it has saved."
+            f"have it exit with status {checkpoint.SAVED_STATUS} once it has saved (but not "
+            "under torchrun)."
         ]
     if code == 128 + signal.SIGKILL:
         how = "did not exit within --checkpoint-grace and was killed"
