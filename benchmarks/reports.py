@@ -28,11 +28,12 @@ from ecosched.scheduler.jobs.job import Job, Outcome, State
 from ecosched.scheduler.jobs.records import Estimate, Prediction
 from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.scheduler.jobs.store import Store
+from ecosched.scheduler.jobs.transitions import Change
 from ecosched.system.home import Home
 from ecosched.tracker.records import RunSpec
 
 JOBS, LONG_S = 10_000, 30 * DAY_S
-REFRESHES = 20
+REFRESHES, EVERY_S = 10, 2
 FORMS = ("text", "json", "csv", "codecarbon", "prometheus", "markdown")
 METERS = '{"methods": {"cpu": "apportioned", "gpu": "measured", "ram": "modelled"}}'
 
@@ -116,7 +117,7 @@ def measure(state: Path, *arguments: str) -> tuple[float, float]:
 
 
 def refreshes(state: Path, queries: dict[str, str]) -> dict[str, tuple[float, float]]:
-    """The server's CPU milliseconds for each kind of refresh, and the answer's size in kB."""
+    """The server's mean CPU milliseconds for each kind of refresh, and the answer's size in kB."""
     with start(state, "serve", "--json", stdout=subprocess.PIPE) as server:
         url = json.loads(server.stdout.readline())["url"]
         process = psutil.Process(server.pid)
@@ -124,14 +125,19 @@ def refreshes(state: Path, queries: dict[str, str]) -> dict[str, tuple[float, fl
         def timed(query: str, times: int) -> tuple[float, float]:
             before = sum(process.cpu_times()[:2])
             for _ in range(times):
+                time.sleep(EVERY_S)
                 answer = requests.get(url.replace("/?", f"/queue?{query}&"), timeout=300)
                 answer.raise_for_status()
             return 1e3 * (sum(process.cpu_times()[:2]) - before) / times, len(answer.content) / 1e3
 
         try:
             requests.get(url, timeout=300)
-            first = {"the first": timed("", 1)}
-            return first | {name: timed(query, REFRESHES) for name, query in queries.items()}
+            found = {"the first": timed("", 1), "later ones": timed("", REFRESHES)}
+            store = Store(Home.find(state))
+            with store.exclusive():
+                store.apply(Change(job := store.get(1), job, "Changed."))
+            found["after a change"] = timed("", 1)
+            return found | {name: timed(query, 1) for name, query in queries.items()}
         finally:
             server.terminate()
 
@@ -139,7 +145,7 @@ def refreshes(state: Path, queries: dict[str, str]) -> dict[str, tuple[float, fl
 def live_view(homes: dict[str, Path], waiting: Path) -> None:
     later = "--region=DE", "--duration=1m", "--gpus=0", "--not-before=1d", "--deadline=30d"
     waiting.mkdir()
-    usual = {"later ones": "", "a search": "search=77"}
+    usual = {"a search": "search=77"}
     try:
         run(waiting, "submit", *later, f"--sweep=n=1..{JOBS}", "echo", "{n}")
         results = {

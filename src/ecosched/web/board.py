@@ -1,15 +1,15 @@
 """The queue as the live view shows it.
 
-A look costs little however long the queue is: only jobs that have changed are read again, only
-those that run are priced, and one page of rows is written.
+Only jobs that have changed are read again, and what rests on the rows alone is kept until one does.
+So most looks only price the running jobs and write one page of rows.
 """
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -18,18 +18,20 @@ from ecosched.api.handles import Job as Handle
 from ecosched.data.sources import summable
 from ecosched.formats import units
 from ecosched.formats.times import clock
-from ecosched.reports.figures.view import JobView, known_sum
+from ecosched.reports.figures.view import JobView, known_sum, status_of
 from ecosched.reports.render import listings, live
 from ecosched.reports.render.page import timeline
 from ecosched.reports.render.page.axes import Chart
 from ecosched.reports.render.page.document import Headline
 from ecosched.reports.sections import many_jobs, sweeps
 from ecosched.reports.sections.labels import arguments_text, params_text
-from ecosched.reports.sections.wording import UNKNOWN, Section, Table, counted, roughly, shown
+from ecosched.reports.sections.wording import UNKNOWN, Section, Table, counted, shown
+from ecosched.scheduler.backends.sharing import Others
 from ecosched.scheduler.backends.sites import Sites
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.scheduler.planning.model import Reservation
+from ecosched.system.home import Home
 from ecosched.web import controls
 
 ROWS = 50
@@ -37,6 +39,7 @@ _STARTED = (State.RUNNING, State.PAUSED)
 _SAMPLES, _LEAST_SAMPLES = 4000, 50  # to price all running jobs with; and each one
 _RECENT_S = 12 * units.HOUR_S
 _RESERVATIONS = 20
+_TIMELINE_KEPT_S_PER_JOB = 1e-3  # a long queue's is slow to make, and slow to change
 
 
 class Query(msgspec.Struct):
@@ -47,6 +50,13 @@ class Query(msgspec.Struct):
     job: int | None = None  # that is open
 
 
+class Figures(NamedTuple):
+    start: str
+    time: str
+    power: str
+    co2: str
+
+
 @dataclass(frozen=True)
 class Row:
     noun: str
@@ -55,7 +65,7 @@ class Row:
     name: str
     beneath: str
     state: str
-    figures: list[str]  # start, time, power and CO2
+    figures: Figures
     share_done: float | None
     warnings: list[str]
     controls: list[controls.Control]
@@ -79,19 +89,6 @@ class Look:
         return self.page * ROWS
 
 
-class _Entry:
-    """What is worked out once for each revision of a job."""
-
-    def __init__(self, view: JobView) -> None:
-        self.view = view
-
-    @cached_property
-    def words(self) -> str:
-        job = self.view.job
-        said = job.id, job.name, self.view.status, job.spec.project or "", job.site
-        return " ".join(map(str, (*said, params_text(job), *job.spec.command))).casefold()
-
-
 def _rank(view: JobView) -> tuple[int, float]:
     """What runs, what comes next, what has no time yet, and what ended last."""
     job = view.job
@@ -103,37 +100,104 @@ def _rank(view: JobView) -> tuple[int, float]:
     return (1, start) if start else (2, job.id)
 
 
-def _headlines(unfinished: list[JobView], watts: dict[int, float | None]) -> list[Headline]:
-    states = Counter(view.status for view in unfinished)
-    running = states.pop(State.RUNNING, 0)
-    started = [view for view in unfinished if view.job.state in _STARTED]
-    methods = many_jobs.methods_line(started) or ""
-    grams = known_sum(view.actual.co2_g for view in started if view.actual)
-    waiting = [v.job for v in unfinished if v.job.state == State.WAITING]
-    waiting = [job for job in waiting if job.kind == Kind.QUEUED and not job.held and job.expected]
-    ahead_g = known_sum(job.expected.co2_g for job in waiting if job.expected)
-    about = "at least " if any(job.estimate and job.estimate.at_least for job in waiting) else "~"
-    return [
-        Headline("Running", f"{running:,}", ", ".join(f"{n:,} {s}" for s, n in states.items())),
-        Headline("Power now", shown(known_sum(watts.values()), live.watts_text), methods),
-        Headline(
-            "CO2 so far",
-            shown(grams if summable(view.job.source for view in started) else None, units.mass),
-            f"of {counted(len(started), 'job')} under way",
-        ),
-        Headline(
-            "CO2 to come",
-            shown(
-                ahead_g if summable(job.source for job in waiting) else None,
-                lambda each: about + units.mass(each),
-            ),
-            f"predicted for {counted(len(waiting), 'waiting job')}",
-        ),
-    ]
+def _words(job: Job) -> str:
+    said = job.id, job.name, status_of(job), job.spec.project or "", job.site, params_text(job)
+    return " ".join(map(str, (*said, *job.spec.command))).casefold()
 
 
-def _sites(sites: Sites, unfinished: list[JobView]) -> Section:
-    jobs, rows = Counter(view.job.site for view in unfinished), []
+def _total_co2(grams: Iterable[float | None], jobs: Iterable[Job], about: str = "") -> str:
+    total_g = known_sum(grams) if summable(job.source for job in jobs) else None
+    return shown(total_g, lambda each: about + units.mass(each))
+
+
+class _Stored:
+    """The queue's rows at one moment. A running job's view has no figures here."""
+
+    def __init__(self, home: Home, jobs: dict[int, Job]) -> None:
+        self.jobs = jobs
+        listed = (job for job in jobs.values() if job.kind != Kind.ESTIMATE)
+        self.views = [JobView(job, job.actual, [], home=home) for job in listed]
+        unfinished = [view.job for view in self.views if view.job.state != State.DONE]
+        self.started = [job for job in unfinished if job.state in _STARTED or job.has_processes]
+        self.on_sites = Counter(job.site for job in unfinished)
+        self._unfinished, self._chained = unfinished, [job for job in unfinished if job.spec.after]
+        self._groups: dict[object, list[list[JobView]]] = {}
+        self._sweep_rows: dict[int, Row] = {}
+
+    @cached_property
+    def counts(self) -> Headline:
+        states = Counter(map(status_of, self._unfinished))
+        running = f"{states.pop(State.RUNNING, 0):,}"
+        return Headline("Running", running, ", ".join(f"{n:,} {s}" for s, n in states.items()))
+
+    @cached_property
+    def to_come(self) -> Headline:
+        waiting = (j for j in self._unfinished if j.state == State.WAITING and not j.held)
+        jobs = [job for job in waiting if job.kind == Kind.QUEUED and job.expected]
+        about = "at least " if any(job.estimate and job.estimate.at_least for job in jobs) else "~"
+        total = _total_co2((job.expected.co2_g for job in jobs if job.expected), jobs, about)
+        return Headline("CO2 to come", total, f"predicted for {counted(len(jobs), 'waiting job')}")
+
+    @cached_property
+    def _searched(self) -> list[tuple[str, JobView]]:
+        return [(_words(view.job), view) for view in self.views]
+
+    def groups(self, query: Query) -> list[list[JobView]]:
+        """A sweep is one row, whose controls act on all of it. So a search lists points apart."""
+        words = query.search.casefold().split()
+        if (key := (*words, query.sweep, query.show)) in self._groups:
+            return self._groups[key]
+        views = self.views
+        if words:
+            views = [view for text, view in self._searched if all(map(text.__contains__, words))]
+        if query.sweep is not None:
+            views = [view for view in views if view.job.sweep_id == query.sweep]
+        groups = [[v] for v in views] if words or query.sweep is not None else sweeps.folded(views)
+        if query.show != "all":
+            wanted = query.show == "finished"
+            groups = [g for g in groups if all(v.job.state == State.DONE for v in g) == wanted]
+        groups.sort(key=lambda group: min(map(_rank, group)))
+        return self._groups.setdefault(key, groups)
+
+    def offered(self, jobs: list[Job]) -> list[controls.Control]:
+        own = {job.id for job in jobs}
+        dependents = {each.id for each in self._chained if not own.isdisjoint(each.spec.after)}
+        return controls.offered(jobs, dependents - own)
+
+    def sweep_row(self, group: list[JobView]) -> Row:
+        if (sweep_id := group[0].job.sweep_id or 0) not in self._sweep_rows:
+            jobs = [view.job for view in group]
+            ids, _, state, start, duration, co2 = listings.sweep_row(group)
+            ended = sum(job.state == State.DONE for job in jobs)
+            self._sweep_rows[sweep_id] = Row(
+                "sweep",
+                sweep_id,
+                ids,
+                sweeps.name_of(jobs),
+                f"sweep {sweep_id}, over {', '.join(jobs[0].captured.params)}",
+                state,
+                Figures(start, duration, UNKNOWN, co2),
+                ended / len(jobs) if 0 < ended < len(jobs) else None,
+                [],
+                self.offered(jobs),
+            )
+        return self._sweep_rows[sweep_id]
+
+
+def _job_row(view: JobView, power: str, offered: list[controls.Control], now: float) -> Row:
+    job = view.job
+    ids, name, state, start, duration, co2 = listings.job_row(view, job.name, now)
+    if job.state in _STARTED:
+        so_far = shown(view.actual.co2_g if view.actual else None, units.mass)
+        co2 = f"{so_far} of {co2}" if job.expected else f"{so_far} so far"
+    beneath = " · ".join(filter(None, [job.spec.project, params_text(job) or arguments_text(job)]))
+    share = view.prospect.share_done if view.prospect else None
+    figures = Figures(start, duration, power, co2)
+    return Row("job", job.id, ids, name, beneath, state, figures, share, view.warnings, offered)
+
+
+def _sites(sites: Sites, jobs: Counter[str]) -> Section:
+    rows = []
     for name, site in sites.all().items():
         state = "not tried yet"
         if health := sites.health(name):
@@ -155,100 +219,74 @@ class Board:
 
     def __init__(self, client: Client) -> None:
         self._client, self._lock = client, threading.Lock()
-        self._jobs: dict[int, Job] = {}
-        self._entries: dict[int, _Entry] = {}
+        self._stored = _Stored(client.session().home, {})
+        self._timelines: dict[int | None, tuple[float, Chart | None]] = {}
 
-    def _refreshed(self) -> dict[int, _Entry]:
+    def _read(self) -> _Stored:
         session = self._client.session()
-        with self._lock:
-            self._jobs, known = session.store.refreshed(self._jobs), self._entries
-            self._entries = {
-                n: entry
-                if (entry := known.get(n)) and entry.view.job is job
-                else _Entry(JobView(job, job.actual, [], home=session.home))
-                for n, job in self._jobs.items()
-                if job.kind != Kind.ESTIMATE
-            }
-            return self._entries
+        if (jobs := session.store.refreshed(self._stored.jobs)) != self._stored.jobs:
+            self._stored, self._timelines = _Stored(session.home, jobs), {}
+        return self._stored
 
-    def _views(self, entries: dict[int, _Entry]) -> list[JobView]:
-        views, home = [entry.view for entry in entries.values()], self._client.session().home
-        started = [at for at, view in enumerate(views) if view.job.state in _STARTED]
-        for at in started:
-            most = max(_SAMPLES // len(started), _LEAST_SAMPLES)
-            views[at] = JobView.of(home, views[at].job, most_samples=most)
-        return views
-
-    def _row(
-        self, group: list[JobView], watts: dict[int, float | None], after: list[Job], now: float
-    ) -> Row:
-        view, jobs = group[0], [view.job for view in group]
-        job, own = view.job, {job.id for job in jobs}
-        power = shown(known_sum(watts[n] for n in own & watts.keys()), live.watts_text)
-        dependents = {each.id for each in after if not own.isdisjoint(each.spec.after)}
-        offered = controls.offered(jobs, dependents - own)
-        if group[1:]:
-            ids, name, state, start, duration, co2 = listings.sweep_row(group)
-            ended = sum(each.state == State.DONE for each in jobs)
-            share = ended / len(jobs) if 0 < ended < len(jobs) else None
-            name, figures = sweeps.name_of(jobs), [start, duration, power, co2]
-            beneath = f"sweep {job.sweep_id}, over {', '.join(job.captured.params)}"
-            own_id = job.sweep_id or 0
-            return Row("sweep", own_id, ids, name, beneath, state, figures, share, [], offered)
-        if job.state in (State.WAITING, State.PILOTING):
-            view = Handle(self._client.session, job).view()
-        ids, name, state, start, duration, co2 = listings.job_row(view, job.name, now)
-        if job.state in _STARTED:
-            whole = roughly(job.estimate, job.expected.co2_g, units.mass) if job.expected else None
-            so_far = shown(view.actual.co2_g if view.actual else None, units.mass)
-            co2 = f"{so_far} of {whole}" if whole else f"{so_far} so far"
-        beneath = " · ".join(
-            filter(None, [job.spec.project, params_text(job) or arguments_text(job)])
-        )
-        share = view.prospect.share_done if view.prospect else None
-        figures = [start, duration, power, co2]
-        return Row("job", job.id, ids, name, beneath, state, figures, share, view.warnings, offered)
+    def _timeline(
+        self, running: dict[int, JobView], sweep: int | None, others: Others, now: float
+    ) -> Chart | None:
+        made_at, chart = self._timelines.get(sweep, (0.0, None))
+        if not 0 < now - made_at < len(self._stored.views) * _TIMELINE_KEPT_S_PER_JOB:
+            recent = [
+                running.get(view.job.id, view)
+                for view in self._stored.views
+                if sweep in (None, view.job.sweep_id)
+                and (view.job.finished_at or now) > now - _RECENT_S
+            ]
+            self._timelines[sweep] = (
+                now,
+                (chart := timeline.chart(recent, now, others.reservations)),
+            )
+        return chart
 
     def look(self, query: Query, now: float) -> Look:
-        session, entries = self._client.session(), self._refreshed()
-        views = self._views(entries)
-        unfinished = [view for view in views if view.job.state != State.DONE]
-        watts = {v.job.id: live.power_w(v, now) for v in unfinished if v.job.has_processes}
-        others, warnings = session.backends.local.sharing.others()
+        with self._lock:
+            return self._look(self._read(), query, now)
 
-        groups = _listed(views, entries, query)
+    def _look(self, stored: _Stored, query: Query, now: float) -> Look:
+        session = self._client.session()
+        most = max(_SAMPLES // max(len(stored.started), 1), _LEAST_SAMPLES)
+        running = {j.id: JobView.of(session.home, j, most_samples=most) for j in stored.started}
+        watts = [(view.job, live.power_w(view, now)) for view in running.values()]
+
+        def power(counts: Callable[[Job], bool] = lambda job: True) -> str:
+            return shown(known_sum(each for job, each in watts if counts(job)), live.watts_text)
+
+        def row(group: list[JobView]) -> Row:
+            first = group[0].job
+            if group[1:]:
+                kept, drawn = stored.sweep_row(group), power(lambda j: j.sweep_id == first.sweep_id)
+                return replace(kept, figures=kept.figures._replace(power=drawn))
+            view = running.get(first.id) or Handle(self._client.session, first).view()
+            return _job_row(view, power(lambda job: job is first), stored.offered([first]), now)
+
+        under_way = [view for view in running.values() if view.job.state in _STARTED]
+        grams = (view.actual.co2_g for view in under_way if view.actual)
+        so_far = _total_co2(grams, (view.job for view in under_way))
+        headlines = [
+            stored.counts,
+            Headline("Power now", power(), many_jobs.methods_line(under_way) or ""),
+            Headline("CO2 so far", so_far, f"of {counted(len(under_way), 'job')} under way"),
+            stored.to_come,
+        ]
+        others, sites = session.backends.local.sharing.others(), Sites(session.home)
+        groups = stored.groups(query)
         page = min(query.page, max(len(groups) - 1, 0) // ROWS)
-        after = [view.job for view in unfinished if view.job.spec.after]
-        rows = [self._row(group, watts, after, now) for group in groups[page * ROWS :][:ROWS]]
-
-        recent = [v for v in views if (v.job.finished_at or now) > now - _RECENT_S]
-        if query.sweep is not None:
-            recent = [view for view in recent if view.job.sweep_id == query.sweep]
-        sites = Sites(session.home)
         return Look(
-            _headlines(unfinished, watts),
-            timeline.chart(recent, now, others),
-            rows,
+            headlines,
+            self._timeline(running, query.sweep, others, now),
+            list(map(row, groups[page * ROWS : (page + 1) * ROWS])),
             page,
             len(groups),
-            len(views),
+            len(stored.views),
             query.sweep,
-            list(filter(None, [_sites(sites, unfinished), _reserved(others)])),
+            list(filter(None, [_sites(sites, stored.on_sites), _reserved(others.reservations)])),
             [LOCAL, *sites.all()],
-            warnings,
+            others.warnings,
         )
-
-
-def _listed(views: list[JobView], entries: dict[int, _Entry], query: Query) -> list[list[JobView]]:
-    """A sweep is one row, whose controls act on all of it. So a search lists its points apart."""
-    words = query.search.casefold().split()
-    if query.sweep is not None:
-        views = [view for view in views if view.job.sweep_id == query.sweep]
-    for word in words:
-        views = [view for view in views if word in entries[view.job.id].words]
-    is_apart = words or query.sweep is not None
-    groups = [[view] for view in views] if is_apart else sweeps.folded(views)
-    if query.show != "all":
-        wanted = query.show == "finished"
-        groups = [g for g in groups if all(v.job.state == State.DONE for v in g) == wanted]
-    return sorted(groups, key=lambda group: min(map(_rank, group)))

@@ -74,7 +74,7 @@ def carry_out(client: Client, order: Order) -> list[str]:
     jobs = client.select(sweep=order.sweep) if order.job is None else client.select(order.job)
     refusals = jobs.control(order.verb, **options)
     if not (changed := [job.record for job in jobs if job.id not in refusals]):
-        raise next(iter(refusals.values()))
+        raise next(iter(refusals.values()), InputError("No jobs match.", "Reload the page."))
     said = [" ".join(listings.standing(changed[0], time.time()).split())]
     if jobs[1:]:
         said = [f"Changed {counted(len(changed), 'point')} of sweep {order.sweep}."]

@@ -64,7 +64,8 @@ function draw(seen) {
     showTimeline(seen.timeline);
     document.querySelector("#timeline figcaption").textContent = seen.timeline.caption;
   }
-  if (seen.parts.job && !byId("details").open) byId("details").showModal();
+  if (!seen.parts.job) byId("details").close();
+  else if (!byId("details").open) byId("details").showModal();
   ({ asOf, sites } = seen);
   byId("as-of").textContent = `As of ${asOf}`;
 }

@@ -9,6 +9,7 @@ from ecosched.formats import units
 from ecosched.reports.figures.view import JobView
 from ecosched.reports.render.page.axes import Chart, Clock, Point
 from ecosched.reports.sections import sources, sweeps
+from ecosched.reports.sections.wording import counted
 from ecosched.scheduler.accounting import spans
 from ecosched.scheduler.accounting.samples import Span
 from ecosched.scheduler.jobs.job import Kind, State
@@ -121,7 +122,7 @@ def chart(views: Sequence[JobView], now: float, others: Sequence[Reservation] = 
     grids = sorted(by_grid.items(), key=lambda pair: -len(pair[1]))[:_CURVES]
     regions = {group[0].job.source.region for _, group in grids}
     count = sum(map(len, groups))
-    some = f"Of the jobs, the latest and next {count:,}. " * (0 < count < len(views))
+    some = f"It shows the latest and next {counted(count, 'job')}. " * (0 < count < len(views))
     return {
         "kind": "timeline",
         "section": "timeline",
