@@ -52,7 +52,7 @@ COUNTED = {
     "80 steps": "n, most = 0, 80\nwhile True:\n n += 1\n step()\n if n >= most: break",
     "81 steps": "for i in itertools.count():\n if i >= 81: break\n step()",
     "82 steps": "for i, x in enumerate(range(999)):\n if i == 82: break\n step()",
-    "83 steps": "rows = [step() for x in [str(n) for n in range(83)]]",
+    "83 steps": "names = [str(n) for n in range(83)]\nrows = [step() for x in names]",
     "84 steps": "total = sum(step() or 0 for x in range(84))",
     "85 tasks": "def f(x): step()\nrows = [[n] for n in range(85)]\nlist(map(f, rows))",
     "86 steps": "rows = np.zeros((86, 3))\nfor row in rows: step()",

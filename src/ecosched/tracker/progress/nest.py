@@ -203,7 +203,7 @@ class Nest:
         timed = next((d for d in range(len(line)) if _is_timed(line[d:])), len(line) - 1)
         timed = 0 if is_endless and not given else timed
         line = line[: timed + len(_counted_within(line[timed:]))]
-        if not line[-1].track.marks:
+        if line[-1].is_too_quick or not line[-1].track.marks:
             return None
         base = max([0, *(depth for depth, loop in enumerate(line) if not loop.level.length)])
         epoch = None if self._given_steps else self._epoch_depth(line, printed_epochs)
