@@ -132,6 +132,8 @@ COUNTED = {
         if best > 1: run(test_loader, False)
         wandb.finish()
     """,
+    "95 steps": "todo = list(range(96))\nwhile todo:\n todo.pop(); step()",
+    "200 epochs x 5 steps": FIT + "x = 1; fit(1); fit(199); print(x)",
     "22 epochs": """
         class Args: dry_run = False
         args, loss = Args(), 1.0
@@ -163,7 +165,9 @@ DOUBTED = {
     + "def go(x):\n while x: work()\n\ngo(prepare())",
     "more work, at job.py:4": "for k in range(9):\n " + LONG + " solver.solve()",
     "follows (job.py:8)": LONG + "\n" * 5 + "tool = make()\ntool.embed(rows)",
-    "differ in k": FIT + "for k in (30, 900): fit(k)",
+    "differ in length": FIT + "for lr, k in [(0.1, 30), (0.2, 900)]: fit(k)",
+    "differ in kind": FIT + "A = B = int\nfor model in (A(), B()): fit(30)",
+    "differ in stage": FIT + "def a(): fit(30)\ndef b(): pass\nfor stage in (a, b): stage()",
     "differ in width": FIT + "for width in (8, 512): fit(30)",
     "differ in n_layers": FIT + "for c in [{'n_layers': 1}, {'n_layers': 9}]: fit(30)",
 }

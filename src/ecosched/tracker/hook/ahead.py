@@ -37,7 +37,9 @@ _CHEAP_CALL = re.compile(
     r"unlink|rmtree|plot|set_\w+|strip|split|\w*parameters|state_dict|isinstance|\w+with|"
     r"repr|replace|array|asarray|clone|copy|argmax|join|result|terminate|add_\w+|"
 )
-_HARMLESS_CALL = re.compile(r"plot|show|save|export|write|dump|report|score|^to_|finish|upload")
+_HARMLESS_CALL = re.compile(
+    r"plot|show|save|export|write|dump|report|score|^to_|finish|upload|destroy|clean|stop|shut"
+)
 _QUICK = [
     "numpy",
     "pandas",

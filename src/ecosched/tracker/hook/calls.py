@@ -7,6 +7,7 @@ import opcode
 import re
 import sys
 from functools import lru_cache
+from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
@@ -34,13 +35,19 @@ class Call:
         self.package = str(frame.f_globals.get("__name__")).partition(".")[0]
         self.is_users = sources.is_users(self.filename) and self.package != "_ecosched_hook"
         self.is_read = self.is_users or _is_library(self.filename, self.package)
-        self.levels_before = 0
+        self._instruction, self.levels_before = frame.f_lasti, 0
         self.counted: libraries.Count | None = None  # in the library that it calls
         self._scope: Scope | None = None
 
     @property
     def trail(self) -> list[Any]:
-        return sources.trail(self.filename, self.line)
+        column = _column(self.frame.f_code, self._instruction) if self.is_users else 0
+        return sources.trail(self.filename, self.line, column)
+
+    @property
+    def site(self) -> str:
+        """Tells this call from others of the same function."""
+        return f"{self.line}.{self.trail[-1].col_offset}" if self.trail[1:] else str(self.line)
 
     @property
     def scope(self) -> Scope:
@@ -85,6 +92,13 @@ class Call:
 @lru_cache(maxsize=None)
 def _is_library(filename: str, package: str) -> bool:
     return sources.is_installed(filename) and not _PLUMBING.fullmatch(package)
+
+
+@lru_cache(maxsize=4096)
+def _column(code: Any, instruction: int) -> int:
+    """Python tells it from 3.11 on."""
+    positions = code.co_positions() if hasattr(code, "co_positions") else ()
+    return next((at[2] or 0 for at in islice(positions, max(instruction, 0) // 2, None)), 0)
 
 
 @lru_cache(maxsize=4096)

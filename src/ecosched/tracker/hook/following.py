@@ -20,6 +20,7 @@ from .values import Unknown
 
 _TRAINING_NOUNS = ("epoch", "trial", "fit", "tree", "round", "timestep", "iteration")
 _TRAINING_FUNCTION = re.compile(r"_?(fit|train|learn)")
+_LEARNS = re.compile(r"\b(\w*loss|grads?|backward|train_step)\b")
 _LONG_SLEEP_S = 10
 _FEW_TURNS = 20
 _MOST_REMEMBERED = 500
@@ -37,7 +38,11 @@ class Following:
         after: dict[int, list[Work]] = {}  # by the number of levels around it
         route: tuple[Any, ...] = tuple(running)[:2]
         for call in calls:
-            route += (call.filename, call.line, call.callee and call.callee.name)
+            route += (
+                call.filename,
+                call.site if call.is_users else call.line,
+                call.callee and call.callee.name,
+            )
             if call.levels_before >= len(levels) and not look.waiting:
                 break
             # What a library does after its own training is its own tidying up.
@@ -50,6 +55,7 @@ class Following:
                     depth = loops.index(holder) + 1 if holder in running else call.levels_before
                     after.setdefault(depth, []).extend(work)
         trains = has_stepped or is_known or any(_TRAINING_FUNCTION.match(c.name) for c in calls)
+        trains = trains or any(_LEARNS.search(sources.words_of(node)) for node in [*running][:1])
         for depth, work in after.items():
             sizes = [level.length for level in levels[depth : depth + 3]]
             is_exact = bool(sizes) and all(sizes) and levels[-1].noun != "epoch"

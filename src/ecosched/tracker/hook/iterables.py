@@ -237,8 +237,9 @@ def _uneven(target: Any, items: Any) -> str:
         return next(swept, "")
     if kinds <= {tuple, list} and (parts := getattr(target, "elts", ())):
         return max(_uneven(part, list(column)) for part, column in zip(parts, zip(*items)))
-    if len(kinds) > 1 and not values.is_uniform(items):  # as in a list of estimators
-        return name
+    is_code = all(kind.__name__ in ("function", "type", "ABCMeta") for kind in kinds)
+    if is_code or (len(kinds) > 1 and not values.is_uniform(items)):  # such as estimators
+        return name or "kind"
     return name if is_uneven(name, list(items)) else ""
 
 

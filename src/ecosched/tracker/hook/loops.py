@@ -64,6 +64,12 @@ class Facts:
         self.exits = list(_exits(body, (), True))
         self.noun = noun_in(words_of(header[0])) or noun_in(words_of(*header))
         self.is_endless = is_endless(header[-1])
+        # As in `for model in (Ridge(), RandomForest())`.
+        displays = (
+            n for n in ast.walk(header[-1]) if isinstance(n, (ast.List, ast.Tuple, ast.Dict))
+        )
+        made = {called_name(part) for each in displays for part in ast.walk(each)}
+        self.kinds_of_item = "kind" if sum(name[:1].isupper() for name in made) > 1 else ""
         own = sources.stored_in(self.target) if self.target else frozenset()
         nested_fors = (each for each in body if isinstance(each, ast.For))
         sized = (each for each in nested_fors if own.intersection(words_of(each.iter).split()))
@@ -167,7 +173,7 @@ class Loop:
         self.counters = [each for each in self._counters() if each.test not in claimed]
         explained = [*claimed, *(counter.test for counter in self.counters)]
         for counter in list(self.counters):
-            is_own = last_name(counter.test and counter.test.left) in self._own_names()
+            is_own = last_name(getattr(counter.test, "left", None)) in self._own_names()
             if counter.per_turn and (is_own or not length):
                 self.counters.remove(counter)
                 length = min(length or counter.limit, counter.limit)
@@ -183,7 +189,7 @@ class Loop:
             length,
             skipped,
             self._may_stop_early(explained),
-            reading.uneven,
+            reading.uneven or facts.kinds_of_item,
         )
 
     def _own_names(self) -> frozenset[str]:
@@ -249,6 +255,8 @@ class Loop:
                 yield from self._counter(test, isinstance(test.ops[0], ast.LtE))
             elif scope.number(test.comparators[0]) == 0 and not _MEASURES.search(words_of(test)):
                 yield from self._countdown(test)
+        if not tests and facts.target is None:
+            yield from self._emptying(self.node.test)
         for way_out in facts.exits:
             if False not in map(scope.truth, way_out.tests):
                 for part in way_out.tests:
@@ -298,6 +306,15 @@ class Loop:
             most = self.memory["most"] = max(self.memory.get("most", 0), left)
             yield Counter(most - left, most, test, False, noun_in(words_of(test.left)))
 
+    def _emptying(self, test: Any) -> Iterator[Counter]:
+        """Of `while todo`, where the loop only takes from the list."""
+        items = self._scope.get(test)
+        grows = re.search(r"\b(append\w*|extend|add|insert|heappush)\b", words_of(self.node))
+        if type(items).__name__ in ("list", "deque", "set") and not grows:
+            left = values.length_of(items)
+            most = self.memory["most"] = max(self.memory.get("most", 1), left)
+            yield Counter(most - left, most, test, False, "")
+
     def _may_stop_early(self, explained: list[Any]) -> bool:
         scope, is_users = self._scope, sources.is_users(self._scope.filename)
         test = getattr(self.node, "test", None)
@@ -326,14 +343,15 @@ class Loop:
         is_flag = is_users and isinstance(test, ast.Attribute) and "args" not in words
         return is_flag or bool(self.facts.spoilt.intersection(words.split()))
 
-    @property
-    def size(self) -> float | None:
-        """The present item, in a sweep of numbers that are far apart."""
+    def sizes(self, turns: float) -> set[Any]:
+        """The numbers in the present item that are far from their like in other items."""
         items: Any = self._scope.get(self.node.iter) if self.facts.target else None
-        if type(items) not in (list, tuple) or not 1 < len(items) <= _WEIGHED_TURNS:
-            return None
-        is_wide = all(map(values.number, items)) and max(items) >= 2 * min(items)
-        return self._scope.number(self.node.target) if is_wide else None
+        if type(items) not in (list, tuple) or not turns < len(items) <= _WEIGHED_TURNS:
+            return set()
+        rows = [list(x.values()) if type(x) is dict else x for x in items]
+        columns = zip(*(row if type(row) in (list, tuple) else [row] for row in rows))
+        wide = (c for c in columns if all(map(values.number, c)) and max(c) >= 2 * min(c))
+        return {column[int(turns)] for column in wide}
 
     def inner_turns(self, turns: float) -> tuple[Any, float, float] | None:
         """A loop inside whose length changes: it, its turns before this turn, and in all."""
@@ -374,7 +392,6 @@ class _BarTest(NamedTuple):
     """Stands for the test of a bar that is updated by hand, so that one loop alone claims it."""
 
     name: str
-    left: None = None
 
     @classmethod
     def of(cls, node: Any) -> _BarTest:

@@ -79,13 +79,15 @@ def holds(node: Any, line: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def trail(filename: str, line: int) -> list[Any]:
+def trail(filename: str, line: int, column: int = 0) -> list[Any]:
     """From a line's function or module, through the statements that hold the line."""
     found: list[Any] = []
     node = tree_of(filename)
     while node:
         found = [node] if isinstance(node, FUNCTIONS) else [*found, node]
-        node = next((s for block in blocks_of(node) for s in block if holds(s, line)), None)
+        held = [each for block in blocks_of(node) for each in block if holds(each, line)]
+        begun = [each for each in held[1:] if each.col_offset <= column]  # after a semicolon
+        node = next(iter(begun[::-1] + held), None)
     return found
 
 

@@ -137,7 +137,7 @@ class StackReader:
             nest.is_complete = nest.is_complete or is_fetching or loop.in_bytes
             nest.occasional = is_occasional(call.filename, call.line, node)
         if not nest.route.endswith("="):
-            nest.route += f"{call.line}>" if call.is_users and call.callee else ""
+            nest.route += f"{call.site}>" if call.is_users and call.callee else ""
         if call.is_users and call.callee and call.callee.is_users and call.trail[1:]:
             mapping = mapped_over(call.trail[-1], call.callee.name)
             if mapping:
@@ -249,5 +249,5 @@ def _weigh_turns(nest: _Nest) -> None:
             merged = level._replace(turns=before, length=whole, skipped=0, uneven="")
             nest.levels[depth] = merged._replace(noun=facts_of(node).noun)
             return nest.cut(depth + 1)
-        if loop.size and any(each.length == loop.size for each in inner):
-            nest.levels[depth] = level._replace(uneven=sources.last_name(loop.node.target))
+        if inner and not level.uneven and loop.sizes(level.turns) & {x.length for x in inner}:
+            nest.levels[depth] = level._replace(uneven="length")

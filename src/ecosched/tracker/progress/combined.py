@@ -89,7 +89,6 @@ class JobProgress:
     def progress(self, succeeded: bool | None = None) -> Progress | None:
         """`succeeded` is known once the job has ended."""
         printed = self._output.progress(self._elapsed_s if succeeded else None)
-        self.exact_marks = printed.marks if printed else []
         if self._spec.pattern is not None and not printed:
             return None
         epochs = printed.total if printed and printed.unit == "epoch" else None
@@ -99,10 +98,11 @@ class JobProgress:
             self.exact_marks = [] if self._output.is_unsure_of_ends else printed.marks
             return printed
         # Lines are timed more closely than looks.
-        is_same = looped and (looped.unit, looped.total) == ("epoch", epochs)
-        is_plain = printed and not printed.within_epoch and not self._output.is_unsure_of_ends
-        if not (is_same and is_plain):
-            self.exact_marks = self._nest.exact_marks
+        self.exact_marks = self._nest.exact_marks
+        if printed and looped and not (printed.within_epoch or self._output.is_unsure_of_ends):
+            printed = self._in_context(printed)
+            if (printed.unit, printed.total) == (looped.unit, looped.total):
+                self.exact_marks = printed.marks
         return looped
 
     def _is_better(self, printed: Progress, looped: Progress) -> bool:

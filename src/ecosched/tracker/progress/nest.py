@@ -368,6 +368,7 @@ def _described(line: list[_Loop], epoch: int | None, more: float) -> str:
     """As in "50 trials x 20 epochs x 100 steps"."""
     levels = [loop.level for loop in line]
     if epoch is not None and epoch < len(levels):
+        levels = [x._replace(noun="") if x.noun == "epoch" else x for x in levels]
         levels[epoch] = levels[epoch]._replace(noun="epoch")
     if levels[0].length:
         levels[0] = levels[0]._replace(length=levels[0].length + more)
