@@ -122,7 +122,7 @@ def _read_on(call: Call, running: Any) -> Iterator[tuple[Any, list[Work]]]:
     if statement not in running and not (isinstance(statement, sources.FORS) and call.is_fetching):
         work = [w for c in _pending_calls(statement, current) for w in reader.call(c, scope)]
         scope.assign(statement)
-        for block in sources.blocks_of(statement):
+        for block in sources.blocks_of(statement) if current != "__exit__" else ():
             work += [each._replace(amount=None) for each in reader.block(block, scope)]
         yield holder_of(statement), work
     changing = (sources.stored_in(node) for node in trail if isinstance(node, sources.LOOPS))
@@ -163,7 +163,7 @@ def _later_cells(cell: str) -> list[Any] | None:
     with suppress(Exception):
         parent = f"/proc/{os.getppid()}"
         with open(f"{parent}/cmdline") as file:
-            name = next(word for word in file.read().split("\0") if word.endswith(".ipynb"))
+            name = re.findall(r"\0([^\0-][^\0]*\.ipynb)(?=\0)", file.read())[0]
         with open(os.path.join(parent, "cwd", name), encoding="utf-8") as file:
             cells = [each for each in json.load(file)["cells"] if each["cell_type"] == "code"]
         texts = ["".join(each["source"]) for each in cells]

@@ -41,6 +41,7 @@ _COUNTS = {
     ("futures/_base.py", "wait"): Count("task", "len(waiter.finished_futures)", "len(not_done)"),
     ("futures/_base.py", "result_iterator"): Count("task", "-len(fs) - 1", "0"),
     ("futures/process.py", "shutdown"): Count("task", "-len(self._pending_work_items)", "0"),
+    ("futures/thread.py", "shutdown"): Count("task", "-self._work_queue.qsize()", "0"),
     ("loops/prediction_loop.py", "run"): _PREDICTED._replace(total="self.max_batches[0]"),
     ("loops/evaluation_loop.py", "run"): _PREDICTED,
     ("/trainer.py", "predict"): _KERAS,

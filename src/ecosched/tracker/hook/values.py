@@ -344,6 +344,8 @@ class Scope:
         owner = self.get(getattr(node.func, "value", None))
         if name == "len":
             return length_of(self._value(node.args[0]), self.depth + 1)
+        if name == "qsize" and type(owner).__module__ == "_queue":
+            return owner.qsize()
         if name == "size" and is_named(owner, "Tensor"):
             return attribute(owner, "shape")[self._plain(node.args[0])]
         if name in ("list", "tuple", "sorted") and not node.keywords:
