@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import random_edits
-from support.trees import tree
+from support.trees import become, tree
 from support.user import eventually, rewritten
 
 from ecosched.scheduler.jobs.store import Store
@@ -318,3 +318,13 @@ def test_a_sweeps_points_add_up_and_its_snapshot_lasts_while_one_can_be_retried(
     assert sorted((user.project / "results.csv").read_text().split()) == ["1", "2", "3", "3"]
     user("clean", "--all")
     assert not list(user.state.glob("jobs/*/snapshot"))
+
+
+def test_a_snapshot_that_would_crowd_the_disk_is_refused(user):
+    become(user, "self")
+    user.state.mkdir()
+    user.write("table", "x" * 3_000_000)
+    script = f"mount -t tmpfs -o size=4m small {user.state}; ecosched submit --snapshot true"
+    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-ec", script]
+    done = subprocess.run(command, cwd=user.project, env=user.env, capture_output=True, text=True)
+    assert (done.returncode, "would crowd the disk" in done.stderr) == (2, True)

@@ -7,6 +7,7 @@ It shields a job from its user's edits, not from the results of other jobs.
 import math
 import os
 import re
+import shutil
 import stat
 import time
 from collections.abc import Sequence
@@ -50,6 +51,16 @@ class Snapshot:
         """None for one of version 0.1, which is its own working copy."""
         stored = atomic.read_json(_manifest(folder))
         return cls(**stored) if stored else None
+
+    def check_room(self, folder: str) -> None:
+        """A copy of it must leave some of the disk to other programs."""
+        size_bytes = sum(size_bytes for size_bytes, _ in self.files.values())
+        if size_bytes > (free_bytes := shutil.disk_usage(folder).free) / 2:
+            raise InputError(
+                f"The snapshot's {units.size(size_bytes)} would crowd the disk of {folder}, which "
+                f"has {units.size(free_bytes)} free.",
+                "Make room there, or submit with --no-snapshot.",
+            )
 
 
 def _manifest(folder: str) -> Path:
@@ -126,7 +137,7 @@ def freeze(
 
 
 def _store(taken: Snapshot, folder: str) -> None:
-    atomic.make_private_dir(Path(folder))
+    taken.check_room(str(atomic.make_private_dir(Path(folder))))
     for path in list(taken.files):
         os.makedirs(os.path.dirname(folder + path), exist_ok=True)
         try:

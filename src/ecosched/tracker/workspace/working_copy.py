@@ -200,6 +200,7 @@ class WorkingCopy:
         outlook = Outlook(self._taken, self._key, chain, self._journal())
         layout = _Layout(self._taken, self._folder, outlook, root)
         try:
+            self._taken.check_room(paths.nearest_existing(root))
             layout.build(hard_links)
         except BaseException:
             atomic.remove_tree(os.path.dirname(root))
@@ -367,7 +368,7 @@ def step_outside(state: Path, directory: str) -> tuple[str, list[str]]:
 def begin(launch: Launch, spec: RunSpec, run: Path, cleanup: ExitStack, notes: list[str]) -> Launch:
     """The launch that runs the snapshot. A pilot's copy is its own, and lasts until `cleanup`."""
     if not (copy := WorkingCopy.of(spec.snapshot)):
-        if not paths.is_within(launch.directory, spec.snapshot or "/"):
+        if not os.path.exists(f"{spec.snapshot}.json"):  # of version 0.1
             raise EcoschedError("its snapshot is gone")
         return launch
     if spec.pilot:
