@@ -57,5 +57,13 @@ def main() -> None:
     cli(prog_name="ecosched")
 
 
+def cancel_in_background() -> None:
+    """Snakemake takes a program with no arguments of its own, and kills it after two seconds."""
+    if not os.fork():
+        os.setsid()
+        sys.argv[1:1] = ["cancel"]
+        main()
+
+
 if __name__ == "__main__":
     main()

@@ -85,10 +85,11 @@ def test_begin_is_not_before_and_bad_lines_are_refused(draft):
 def test_a_job_joins_the_queue_early_by_the_usual_wait(draft, tmp_path):
     job = draft("-n1")
     due = job.queued_at + 5000
-    assert site_queue.queue_at(job, due, [], site_queue.usual_wait_s(tmp_path)) is None
+    sites = Sites(Home.find(tmp_path / "state"))
+    assert site_queue.queue_at(job, due, [], sites.usual_wait_s("here")) is None
     for wait_s in (5, 1800, 1200, 90000, 2000):
-        site_queue.note_wait(tmp_path, wait_s)
-    assert site_queue.queue_at(job, due, [], site_queue.usual_wait_s(tmp_path)) == due - 1800
+        sites.note_wait("here", wait_s)
+    assert site_queue.queue_at(job, due, [], sites.usual_wait_s("here")) == due - 1800
     job = replace(job, spec=replace(job.spec, not_before=due - 60))
     assert site_queue.queue_at(job, due, [], 1800) == due - 60
 

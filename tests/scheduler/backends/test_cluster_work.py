@@ -41,6 +41,8 @@ def test_an_array_of_30_has_one_pilot_one_slurm_job_and_one_copy(me):
     jobs = me.json("submit", "--site=east", "--not-before=1h", script(me, "a.sbatch", text))["jobs"]
     assert [bool(job["pilot"]) for job in jobs] == [True] + [False] * 29
     assert jobs[2]["params"] == {"SLURM_ARRAY_TASK_ID": "4"}
+    starts = [moment(job["planned_start"]) for job in jobs]
+    assert max(starts[:10]) < min(starts[10:20]) < min(starts[20:])  # ten at a time
     listed = me.cluster.slurm("squeue", "-h", "-o%F %K").split()
     assert listed[1:] == ["0-58:2%10"]
     eventually(lambda: len([*me.root.glob("on-east/work/*/data.bin")]) == 1)
@@ -127,6 +129,21 @@ def test_ignored_files_reach_the_job_that_needs_them_and_none_is_lost(me):
     assert 2_000_000 < job["transfer"]["bytes"] < 2_100_000  # it came home, and never went back
     me("clean", "--all")
     assert not any(path.exists() for path in kept)
+
+
+def test_the_output_of_sacct_is_imported_and_replayed(on_login_node):
+    me, now = on_login_node, time.time()
+    me.shell("sbatch", "-n2", "-Jmeasured", "--wrap=sleep 2")
+    eventually(lambda: not me.cluster.queue())
+    columns = "--format=JobID,JobName,Start,Elapsed,State,NCPUS"
+    header, *rows = me.cluster.slurm("sacct", "--completion", "-aP", columns).splitlines()
+    me.write("jobs.txt", "\n".join([header, *(row for row in rows if "|measured|" in row)]))
+    grid = me.intensity_file((now + 3600 * n, 50 if n == 5 else 500) for n in range(-2, 72))
+    me("import", "jobs.txt", "--intensity", grid, "--timezone=Asia/Tokyo")
+    [job] = me.json("report")["jobs"]
+    assert moment(job["started_at"]) == pytest.approx(now, abs=120)
+    said = me("backtest", "--intensity", grid, "--jobs=jobs.txt", "--jobs-timezone=Asia/Tokyo")
+    assert "90.0%" in said.stdout
 
 
 def test_a_jobs_own_follow_up_keeps_its_folder(me):
@@ -293,16 +310,17 @@ def test_snakemake_drives_it(on_login_node):
     )
     manual = (ROOT / "docs/clusters.md").read_text().partition("\nsnakemake ")[2]
     options = shlex.split(manual.partition("```")[0].replace("\\\n", "").replace("berlin", "east"))
-    options += ["--seconds-between-status-checks=1"]
-    done = me.shell(snakemake, *options)
+    done = me.shell(snakemake, *options, "--seconds-between-status-checks=1")
     assert done.returncode == 0, done.stderr
     assert (me.project / "total.txt").read_text() == "1 east\n2 east\n"
     assert sorted(job["name"] for job in me.all_jobs()) == ["part", "part", "total"]
     me.program = [*me.lab.as_researcher, snakemake]
-    running = me.start("slow", *options)
+    # Snakemake forgets to cancel a job while it is asking for its status.
+    running = me.start("slow", *options, "--seconds-between-status-checks=390")
     me.program[-1] = BIN / "ecosched"
     eventually(lambda: len(me.all_jobs()) == 4 and me.all_jobs()[3]["state"] == "running", 120)
     running.send_signal(2)
-    running.communicate(timeout=120)
+    me.until({"id": 4}, outcome="cancelled")
+    running.kill()
+    running.communicate()
     assert me("status", 4).stdout == "failed\n"
-    assert me.json("show", 4)["outcome"] == "cancelled"

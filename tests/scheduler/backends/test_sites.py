@@ -110,6 +110,14 @@ def test_pue_transfer_and_a_full_site_each_count(planner):
     assert [planner.submit("near", "far", **soon).site for _ in range(2)] == ["far", "near"]
 
 
+def test_a_site_whose_usual_wait_would_make_a_job_late_is_not_chosen(planner):
+    planner.add("busy", [50] * 5, shared=True)
+    planner.add("idle", [300] * 5, shared=True)
+    planner.sites.note_wait("busy", 2 * HOUR)
+    assert planner.submit("busy", "idle").site == "busy"
+    assert planner.submit("busy", "idle", deadline=planner.now + 2 * HOUR).site == "idle"
+
+
 def test_only_a_job_that_its_site_has_given_up_changes_site(planner):
     planner.add("clean", [90, 50, 50, 50, 50])
     planner.add("dirty", [300] * 5)

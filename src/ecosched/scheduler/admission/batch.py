@@ -115,6 +115,7 @@ def sized(job: Job, awaits_others: bool) -> Job:
         captured=replace(
             captured,
             nodes=nodes,
+            tasks_at_once=_number(given.get("array", "").partition("%")[2]),
             w_per_gpu=(kind and hardware.find_gpu_tdp_w(kind)) or captured.w_per_gpu,
             time_limit_s=None if limit_s == math.inf else limit_s,
         ),

@@ -65,6 +65,7 @@ class RemoteBackend(Backend):
 
     def capacity(self) -> Capacity:
         capacity = Capacity(has_own_queue=True, unreachable=self.sites.is_down(self.name))
+        capacity = capacity._replace(usual_wait_s=self.sites.usual_wait_s(self.name))
         with suppress(InputError):  # a slip in the file must not stall the queue
             gpus = math.inf if self.site.gpus is None else self.site.gpus
             capacity = capacity._replace(cpus=self.site.cpus or math.inf, gpus=gpus)
@@ -300,7 +301,7 @@ class RemoteBackend(Backend):
             done.update(had)
         if news.followers:
             warnings.append(
-                f"Slurm jobs that it submitted ({', '.join(news.followers)}) still work in {work} "
+                f"Jobs that a script gave to sbatch ({', '.join(news.followers)}) work in {work} "
                 f"on {self.name}. That folder stays, and what they write stays there."
             )
         copy.fetched |= arrival.settled

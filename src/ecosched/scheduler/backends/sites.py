@@ -21,6 +21,8 @@ from ecosched.system.home import Home
 DEFAULT_FOLDER = "~/.ecosched-site"
 _NAME = re.compile(r"[^\W_][^/\x00-\x1f\x7f]{0,39}")
 _BAD_NEWS_HOLDS_S = 900.0
+_WAITS_KEPT = 9
+_LEAST_WAIT_S = 30.0  # an idle cluster takes up to this long
 
 
 def _host(text: str, name: str) -> str:
@@ -137,6 +139,16 @@ class Sites:
             "paused or requeued, and get no login shell's environment. "
             f"`ecosched site check {shlex.quote(name)} --install` upgrades it."
         )
+
+    def usual_wait_s(self, name: str) -> float:
+        """In its queue, by the median of our last jobs there."""
+        waits = sorted(atomic.read_json(self._home.sites / name / "waits.json") or [0.0])
+        wait_s = float(waits[len(waits) // 2])
+        return wait_s if wait_s >= _LEAST_WAIT_S else 0.0
+
+    def note_wait(self, name: str, wait_s: float) -> None:
+        waits = [*(atomic.read_json(path := self.folder(name) / "waits.json") or ()), wait_s]
+        atomic.write_json(path, waits[-_WAITS_KEPT:], durable=False)
 
     def is_down(self, name: str) -> bool:
         health = self.health(name)

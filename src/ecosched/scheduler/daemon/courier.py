@@ -94,7 +94,7 @@ class Courier:
             if job.key in free or self.backend.can_follow(job, awaited[job.key])
         ]
 
-    def _wish(self, job: Job, earlier: Sequence[Job], wait_s: float) -> Wish:
+    def _wish(self, job: Job, earlier: Sequence[Job], wait_s: float, turn_at: float | None) -> Wish:
         now, handover = time.time(), job.siting.handover
         assert handover
         run, due = self._store.folder(job).run(job.active_run), due_at(job, now)
@@ -113,13 +113,17 @@ class Courier:
         has_lost_one = len(after) < len(earlier) or not {*after} <= {*handover.after}
         if due is None or job.siting.moving_to or is_stranded or (handover.after and has_lost_one):
             return replace(wish, want="withdraw")
-        queue_at = site_queue.queue_at(job, due, earlier, wait_s)
+        queue_at = site_queue.queue_at(job, turn_at or due, earlier, wait_s) or turn_at
         return replace(wish, start_at=due, queue_at=queue_at, after=after if handover.after else [])
 
     def _wishes(self, held: Mapping[str, Job]) -> dict[str, Wish]:
         awaited = dependencies.awaited(self._store.live())
-        wait_s = site_queue.usual_wait_s(self.backend.sites.folder(self._name))
-        return {n: self._wish(job, awaited.get(job.key, ()), wait_s) for n, job in held.items()}
+        wait_s = self.backend.sites.usual_wait_s(self._name)
+        turns = site_queue.turns_queue_at(list(held.values()))
+        return {
+            name: self._wish(job, awaited.get(job.key, ()), wait_s, turns.get(job.key))
+            for name, job in held.items()
+        }
 
     def _earlier(self, jobs: Sequence[Job]) -> list[Job]:
         """Those that they come after, and so on up the chain."""
@@ -362,7 +366,7 @@ class Courier:
             and is_plain
             and job.sweep_id in (None, job.id)
         ):
-            site_queue.note_wait(self.backend.sites.folder(self._name), news.waited_s)
+            self.backend.sites.note_wait(self._name, news.waited_s)
 
     def _requeued(self, job: Job, news: News) -> None:
         """One part has ended, and the same Slurm job waits to run the next."""

@@ -4,35 +4,21 @@ Slurm's expected start assumes that every job runs to its time limit, so it is u
 often missing or years away. It can raise an alarm, but the clock raises one too.
 """
 
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ecosched.formats import units
 from ecosched.formats.units import DAY_S
 from ecosched.scheduler.backends.protocol import News
+from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.job import Job, State
 from ecosched.scheduler.jobs.records import Hurry, Siting
 from ecosched.scheduler.planning.model import Capacity
-from ecosched.system import atomic
 
-_WAITS_KEPT = 9
-_LEAST_WAIT_S = 30.0  # an idle cluster takes up to this long
 _FARTHEST_S = 180 * DAY_S  # beyond it, an expected start only says that some job has no limit
 _PATIENCE = 0.5  # the share of its slack that a job spends in a queue that gives no date
 _NOT_QUEUED = (None, "None", "BeginTime", "Dependency", "JobHeldUser")
 _OWN_LIMIT = "JobArrayTaskLimit"
-
-
-def usual_wait_s(site_folder: Path) -> float:
-    wait_s = statistics.median(atomic.read_json(site_folder / "waits.json") or [0.0])
-    return float(wait_s) if wait_s >= _LEAST_WAIT_S else 0.0
-
-
-def note_wait(site_folder: Path, wait_s: float) -> None:
-    waits = [*(atomic.read_json(site_folder / "waits.json") or ()), wait_s]
-    atomic.write_json(site_folder / "waits.json", waits[-_WAITS_KEPT:], durable=False)
 
 
 def queue_at(job: Job, due: float, earlier: Sequence[Job], wait_s: float) -> float | None:
@@ -44,6 +30,21 @@ def queue_at(job: Job, due: float, earlier: Sequence[Job], wait_s: float) -> flo
     return max(due - wait_s, soonest) if wait_s else None
 
 
+def turns_queue_at(jobs: Sequence[Job]) -> dict[str, float]:
+    """By key, the same for an array's tasks that only wait for a turn, which Slurm sees to."""
+    found: dict[str, float] = {}
+    by_key = {job.key: job for job in jobs}
+    for key, before in dependencies.turns(jobs).items():
+        job, start = by_key[key], before.planned_start
+        if (
+            start
+            and before.plan
+            and (job.planned_start or 0) <= before.plan.reserved[-1][1] + job.leeway_s
+        ):
+            found[key] = max(found.get(before.key, start), job.not_before or 0)
+    return found
+
+
 def is_kept_waiting(job: Job, news: News) -> bool:
     is_queued = news.stage == "waiting" and news.slurm_reason not in _NOT_QUEUED
     return is_queued and job.state == State.WAITING and bool(job.plan and job.deadline)
@@ -51,6 +52,8 @@ def is_kept_waiting(job: Job, news: News) -> bool:
 
 def _danger(job: Job, news: News, now: float) -> str | None:
     if not (is_kept_waiting(job, news) and job.deadline and job.planned_start):
+        return None
+    if news.slurm_reason == _OWN_LIMIT and now < job.planned_start + job.leeway_s:
         return None
     last_chance, expected = job.deadline - job.longest_s, news.slurm_start
     if expected and now < expected < now + _FARTHEST_S:

@@ -1,7 +1,7 @@
 """Jobs that wait for other jobs. A job can only name earlier ones, so there are no circles."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ecosched.errors import InputError
 from ecosched.scheduler.jobs import transitions
@@ -33,6 +33,18 @@ def awaited(jobs: Sequence[Job]) -> dict[str, list[Job]]:
             others.append(pilots[job.sweep_id])
         if others and job.started_at is None:
             found[job.key] = others
+    return found
+
+
+def turns(jobs: Iterable[Job]) -> dict[str, Job]:
+    """By key, the task whose place each takes in an array with a limit, such as `%5`."""
+    arrays: dict[int | None, list[Job]] = {}
+    found = {}
+    for job in (job for job in jobs if job.captured.tasks_at_once):
+        earlier = arrays.setdefault(job.sweep_id, [])
+        if job.started_at is None and len(earlier) >= job.captured.tasks_at_once:
+            found[job.key] = earlier[-job.captured.tasks_at_once]
+        earlier.append(job)
     return found
 
 

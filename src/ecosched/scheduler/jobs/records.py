@@ -36,6 +36,7 @@ class Captured:
     script: str | None = None  # its text, since sbatch too runs a script as it was submitted
     nodes: int = 1  # these two as it asks Slurm
     time_limit_s: float | None = None
+    tasks_at_once: int = 0  # the limit in its --array, if there is one
     pilot: PilotSpec | None = None
     snapshot_of: str | None = None  # the key of the schedule or job whose snapshot it shares
     user: str | None = None

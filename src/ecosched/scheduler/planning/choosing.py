@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from math import inf
 
 from ecosched.errors import EcoschedError
 from ecosched.scheduler.jobs.job import Job, State
@@ -38,14 +39,16 @@ class Chooser:
         there = job.on_site(offer.site)
         placed = self._place([there if j.key == job.key else j for j in jobs], offer.site)
         there = placed.get(job.key, there)
-        unreachable = self._capacity_of(offer.site).unreachable
+        capacity = self._capacity_of(offer.site)
+        unreachable, soonest = capacity.unreachable, self._now + capacity.usual_wait_s
+        is_slow = bool(capacity.usual_wait_s) and soonest + job.longest_s > (there.deadline or inf)
         is_first_look = offer.start is None
         return replace(
             offer,
             unfit=offer.unfit or self._lacks_gpus(job, offer) or (unreachable and is_first_look),
-            start=there.plan.segments[0][0] if there.plan else None,
+            start=max(there.plan.segments[0][0], soonest) if there.plan else None,
             co2_g=there.prediction.co2_g if there.prediction else None,
-            late=bool(there.plan and there.plan.late),
+            late=bool(there.plan and there.plan.late) or is_slow,
             unreachable=unreachable,
         )
 

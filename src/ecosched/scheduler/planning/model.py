@@ -49,6 +49,7 @@ class Capacity(NamedTuple):
     others: tuple[Reservation, ...] = ()
     patience_s: float = math.inf  # with those, past a job's deadline
     spare: Needs = Needs()  # what our settings leave to them
+    usual_wait_s: float = 0.0  # in its own queue
 
     @property
     def running(self) -> list[Reservation]:

@@ -49,9 +49,10 @@ def place_all(
     changed: dict[str, Job] = {}
     planned: dict[str, Job] = {}
     awaited = dependencies.awaited(jobs)
+    jobs = [job for job in jobs if job.site == site and is_plannable(job) and not job.held]
+    for key, before in dependencies.turns(jobs).items():
+        awaited[key] = [*awaited.get(key, ()), before]
     for job in jobs:
-        if job.site != site or not is_plannable(job) or job.held:
-            continue
         after = [planned.get(other.key, other) for other in awaited.get(job.key, ())]
         if unknown := [other for other in after if other.key not in planned]:
             reason = f"It waits for job {unknown[0].id}, whose end is not known yet."

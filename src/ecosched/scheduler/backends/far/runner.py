@@ -116,6 +116,8 @@ def _capture(run: SiteRun, order: Order, in_slurm: bool) -> launch.Launch:
     os.environ.update(order.environment, PWD=directory)
     if order.setup:
         _apply_setup(order.setup)
+    if in_slurm:
+        os.environ.update(steps.install(run, dict(os.environ), bool(run.at_part(1).spec().pilot)))
     command = [moved_into(word, order.directory, directory) for word in order.command]
     if order.script:
         command = _script_command(run, order, command)
@@ -131,7 +133,9 @@ def _pilot_spec(run: SiteRun, job: launch.Launch, wanted: PilotSpec) -> PilotSpe
         scratch=str(run.path / f"ecosched-pilot-{run.name}"),
         state_folder=str(run.path.parent),
     )
-    if _OUT_OF_REACH.search(job.text()):  # so at least its directory must be a real copy
+    if _OUT_OF_REACH.search(
+        job.text().replace(f"{run.path}/bin/", "")
+    ):  # so at least its directory must be a real copy
         wanted = replace(wanted, isolation="copy", confined=False)
     # It must stop by itself before Slurm ends it, which would leave no estimate.
     most_s = (atomic.read_json(run.limit_file) or math.inf) * _PILOTS_SHARE
@@ -156,7 +160,6 @@ def _prepare(run: SiteRun, order: Order, gpus: list[str], in_slurm: bool) -> Run
     visible = gpu_view.visible(nvidia.list_gpus(), job.environment)
     spec = replace(spec, launch_file=str(run.launch_file), gpus=[gpu.uuid for gpu in visible])
     if in_slurm:
-        job = replace(job, environment=steps.install(run, job.environment, bool(spec.pilot)))
         spec = replace(
             spec,
             node=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
