@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 TORCH_READY := .venv-torch/.ready
+MLFLOW_READY := .venv-mlflow/.ready
 
 export ECOSCHED_OFFLINE := 1
 
@@ -20,7 +21,7 @@ test-lowest: $(READY)
 	.venv-lowest/bin/pytest -q -n 3 -m "not (slow or packaging or slurm)" tests/api/test_client.py \
 	  tests/released tests/formats tests/scheduler/jobs tests/scheduler/backends tests/data/services
 
-test-frameworks: $(READY) $(TORCH_READY)
+test-frameworks: $(READY) $(TORCH_READY) $(MLFLOW_READY)
 	$(BIN)/pytest -q -m frameworks
 
 test-slurm: $(READY) $(TORCH_READY)
@@ -71,4 +72,10 @@ $(READY): pyproject.toml
 $(TORCH_READY): tests/frameworks.txt
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/pip install --quiet --requirement tests/frameworks.txt
+	touch $@
+
+# Apart, since the Trainer logs to MLflow wherever it finds it.
+$(MLFLOW_READY):
+	$(PYTHON) -m venv .venv-mlflow
+	.venv-mlflow/bin/pip install --quiet mlflow==3.18.2
 	touch $@

@@ -120,6 +120,7 @@ class Config:
     notify_command: str | None = _setting()
     notify_webhook: str | None = _setting(secret=True, new=_webhook)
     notify_on: str = _setting(_events, "start, end, fail")
+    mlflow: bool = _setting(parse_switch, False)
 
     def file_hints(self) -> FileHints:
         return FileHints(**parsed(FileHints, vars(self)))

@@ -38,6 +38,7 @@ from ecosched.tracker.progress import hook_folder
 from ecosched.tracker.progress.estimate import estimate_run
 from ecosched.tracker.progress.reader import Progress
 from ecosched.tracker.records import Ending, RunResult, Sample
+from ecosched.tracker.run import mlflow_notes
 from ecosched.tracker.run.folder import RunDir, Status
 from ecosched.tracker.run.recorder import Recorder
 
@@ -156,7 +157,9 @@ class Meter:
         self._recorder.start(Sample(time.time(), 0, 0, 0, 0, 0), from_birth=False)
         self._tally = Tally(job, self._session.store.folder(job), self._recorder.last)
         self.running = True
-        return {"id": stored_id, "warnings": warnings}
+        is_noted = stored_id and self._run.spec().mlflow
+        notes_folder = mlflow_notes.ask_for(self._run) if is_noted else None
+        return {"id": stored_id, "warnings": warnings, "mlflow": notes_folder}
 
     def _register_unless_nested(self, home: Home) -> Job | None:
         lineage = [self._pid, *(parent.pid for parent in psutil.Process(self._pid).parents())]
@@ -237,6 +240,7 @@ class Meter:
         if self._rest:
             self._rest._conclude(replace(result, finished_at=time.time()))
         with suppress(EcoschedError, OSError):  # any later command concludes it
+            mlflow_notes.gather(self._run)
             self._run.write_result(result)
             self._session.advance()
 

@@ -22,6 +22,7 @@ from typing import Any, Self, TypeVar, overload
 from ecosched.api.figures import Actual, Figures, Predicted
 from ecosched.errors import EcoschedError, InputError, OverBudget, check_system
 from ecosched.system import workers
+from ecosched.tracker.hook import mlflow_runs
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NOTHING = Figures(0.0, 0.0, 0.0)
@@ -74,6 +75,7 @@ class TrackedRun:
         self._settings, self._quiet = settings, quiet
         self._link: Link | None = None
         self._pid: int | None = None
+        self._mlflow: mlflow_runs.Block | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -101,6 +103,7 @@ class TrackedRun:
             link.close()
             raise
         self._link, self._pid, self.id = link, os.getpid(), reply["id"]
+        self._mlflow = mlflow_runs.Block(reply["mlflow"]) if reply["mlflow"] else None
         atexit.register(self._stop_at_exit)
         for warning in reply["warnings"]:
             warnings.warn(warning, stacklevel=2)
@@ -111,6 +114,8 @@ class TrackedRun:
         if self._pid != os.getpid():  # stopped already, or a forked copy
             return
         atexit.unregister(self._stop_at_exit)
+        if self._mlflow:
+            self._mlflow.close()
         if isinstance(error, SystemExit) and not error.code:
             error = None
         ending = "cancelled" if isinstance(error, KeyboardInterrupt) else "exited"

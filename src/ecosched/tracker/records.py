@@ -78,6 +78,7 @@ class RunSpec:
     watches_all_gpus: bool = True
     gpus_withheld: int = 0  # of those that its submitter saw, and it might have wanted
     job_id: int | None = None
+    mlflow: bool = False  # note the MLflow runs that it logs to
     version: int = FORMAT_VERSION
 
 

@@ -50,6 +50,7 @@ def _disposable(store: Store, job: Job, in_use: set[str | None]) -> Iterator[Pat
         run = RunDir(spec_file.parent)
         if run.path != folder.snapshot and not run.is_supervised():
             yield from (run.output, run.errors, run.supervisor_log, run.hook_folder)
+            yield run.mlflow_file
             yield run.path / working_copy.PILOTS_COPY
             yield from run.path.glob("**/samples*.csv")
 

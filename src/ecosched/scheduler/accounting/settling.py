@@ -14,6 +14,7 @@ from ecosched.data.slots import AFTER_THE_FACT, Origin, Slot
 from ecosched.data.sources import BASIS_WORDS, Settlement, Source
 from ecosched.errors import EcoschedError
 from ecosched.formats.units import DAY_S
+from ecosched.scheduler.accounting import mlflow_outbox
 from ecosched.scheduler.accounting.pricing import price_run
 from ecosched.scheduler.jobs import transitions
 from ecosched.scheduler.jobs.job import Job
@@ -127,7 +128,9 @@ def _settled(store: Store, job: Job, feed: Feed, now: float) -> Job:
             priced = _repriced(store, priced)
         news = _was_heard(source) and not _was_heard(job.source)
         why = f"Priced again with the figures of {feed.service.title}." if news else None
-        return store.apply(transitions.repriced(job, priced, why))
+        job = store.apply(transitions.repriced(job, priced, why))
+        mlflow_outbox.post(store.home, [job])
+        return job
 
 
 def _requests(jobs: Sequence[Job]) -> list[tuple[float, float]]:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from enum import Enum, auto
 
-from ecosched.scheduler.accounting import budgets
+from ecosched.scheduler.accounting import budgets, mlflow_outbox
 from ecosched.scheduler.backends.gpus import takes_what_is_left
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, Kind, State
@@ -62,6 +62,7 @@ def run_spec(job: Job, folder: JobFolder, share: Share | None) -> RunSpec:
         pilot=job.captured.pilot if piloting else None,
         progress=job.spec.progress,
         job_id=job.id,
+        mlflow=not piloting and mlflow_outbox.is_wanted(folder.home),
         budgets=[] if piloting else budgets.for_run(job, folder.grid(), soonest),
     )
     if not share:

@@ -259,7 +259,7 @@ class RemoteBackend(Backend):
         """Bring the run's folder here up to date, so that it reads as a local run's."""
         run = JobFolder(self._home, job).run(job.active_run)
         atomic.make_private_dir(run.path)
-        for path in (run.meters_file, run.progress_file):
+        for path in run.notes:
             if note := news.notes.get(path.name):
                 atomic.write_json(path, note, durable=False)
         for path in run.logs:

@@ -19,6 +19,7 @@ from ecosched import config
 from ecosched.data.services.service import Access
 from ecosched.formats import units
 from ecosched.formats.times import iso
+from ecosched.scheduler.accounting import mlflow_outbox
 from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.transitions import Change
 from ecosched.system import atomic, locks, workers
@@ -60,6 +61,7 @@ def _message(event: str, job: Job) -> dict[str, Any]:
 
 def announce(home: Home, changes: Sequence[Change]) -> None:
     """Send word of these stored changes. Never raises."""
+    mlflow_outbox.post(home, (change.after for change in changes))
     try:
         events = [
             (event, after) for before, after, _ in changes if (event := _event(before, after))

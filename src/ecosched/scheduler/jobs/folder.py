@@ -38,6 +38,10 @@ class JobFolder:
         self._job = job
         self._of_site = "" if job.site == LOCAL else f"@{job.site}"
 
+    @property
+    def home(self) -> Home:
+        return self._home
+
     @cached_property
     def path(self) -> Path:
         return self._home.jobs / self._job.key

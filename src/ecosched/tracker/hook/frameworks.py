@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import sys
 from typing import Any, Callable
 
@@ -131,6 +132,12 @@ def trainer(module: Any) -> None:
     _after(handler, "on_epoch_begin", _begin_epoch)
     _after(handler, "on_step_end", on_step)
     _after(handler, "on_train_end", _end)
+
+
+def mlflow(module: Any) -> None:
+    from . import mlflow_pilot, mlflow_runs
+
+    (mlflow_pilot.divert if "ECOSCHED_PILOT" in os.environ else mlflow_runs.attach)(reporter.folder)
 
 
 def keras(module: Any) -> None:

@@ -68,6 +68,7 @@ class RunDir:
         self.paused_file = path / "paused"  # exists while the job may be frozen
         self.epochs_file = path / "epochs.csv"
         self.written_file = path / "written.json"  # the results that came home from a site
+        self.mlflow_file = path / "mlflow.json"  # may hold credentials
         self.hook_folder = path / "hook"
         self.steps_folder = path / "steps"  # a run folder for each of srun's steps on each node
 
@@ -75,6 +76,11 @@ class RunDir:
     def logs(self) -> tuple[Path, ...]:
         """The files that only grow."""
         return self.samples_file, self.epochs_file, self.output, self.errors
+
+    @property
+    def notes(self) -> tuple[Path, ...]:
+        """The JSON files that a site sends home whole."""
+        return self.meters_file, self.progress_file, self.mlflow_file
 
     def write_spec(self, spec: RunSpec) -> None:
         atomic.make_private_dir(self.path)

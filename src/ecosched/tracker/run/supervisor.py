@@ -30,6 +30,7 @@ from ecosched.tracker.processes import Identity, ProcessTree
 from ecosched.tracker.progress import pilot
 from ecosched.tracker.progress.hook_folder import HookFolder
 from ecosched.tracker.records import Budget, Ending, RunResult, RunSpec, Sample, StopRequest
+from ecosched.tracker.run import mlflow_notes
 from ecosched.tracker.run.checkpoint import Checkpoint
 from ecosched.tracker.run.folder import GRACE_S, RunDir
 from ecosched.tracker.run.hold import Hold
@@ -107,6 +108,7 @@ def _start_job(
     if spec.node and spec.pilot:  # batch scripts go back to it, and a pilot's must stay in its copy
         extra["SLURM_SUBMIT_DIR"] = launch.directory
     environment = {"PYTHONUNBUFFERED": "1"} | launch.environment | extra
+    environment = mlflow_notes.prepare(run, spec, environment)
     if spec.progress.hook:
         environment = HookFolder(run.hook_folder).install(environment)
 
@@ -175,6 +177,7 @@ class Supervisor:
         jobs_folder, starts = str(self._run.path.parents[1]), has_claim or self._run.claim()
         result = self._start_and_watch() if starts else self._adopt_and_watch()
         self._hold.release()
+        mlflow_notes.gather(self._run)
         if snapshot_folder:
             moved = snapshot_folder.replace(jobs_folder, str(self._run.path.parents[1]), 1)
             self._notes += working_copy.bring_back(moved, self._run.path)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 
 from ecosched.tracker.launch import shebang_of
 
@@ -30,6 +31,15 @@ def is_code(path: str) -> bool:
 
 def is_settings(path: str) -> bool:
     return bool(_SETTINGS.search(path))
+
+
+def is_mlflow_database(path: str) -> bool:
+    """Other programs add to it all the time, and runs logged to a frozen copy would be left out."""
+    if not (is_database(path) and os.path.isfile(path)):
+        return False
+    with suppress(OSError), open(path, "rb") as file:
+        return b"experiment_tags" in file.read(1_000_000)
+    return False
 
 
 def settings_among(argv: list[str]) -> list[str]:

@@ -106,7 +106,7 @@ def freeze(
         with suppress(FileNotFoundError):
             status = os.lstat(path)
             wanted = not only_code or path in always or kinds.is_settings(path)
-            wanted = wanted or kinds.is_code(path)
+            wanted = (wanted or kinds.is_code(path)) and not kinds.is_mlflow_database(path)
             if stat.S_ISDIR(status.st_mode) and not stays_whole(path, roots, state_folder):
                 if is_crowded(path, roots):
                     too_big.append(path)

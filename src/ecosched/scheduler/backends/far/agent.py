@@ -128,7 +128,7 @@ class Visit:
         if result or run.has_started():
             fate = launcher.fate(run)
             logs, whole = self._logs(run, wish.have)
-            notes = {p.name: atomic.read_json(p) for p in (run.meters_file, run.progress_file)}
+            notes = {p.name: atomic.read_json(p) for p in run.notes}
             waited_s = run.began().get("waited_s")
             news = replace(news, stage="running", logs=logs, notes=notes, waited_s=waited_s)
             news = replace(news, frozen=run.paused_file.exists() and run.is_pause_wanted())

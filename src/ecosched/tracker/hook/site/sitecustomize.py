@@ -27,6 +27,7 @@ _WATCHED = {
     "keras.src.callbacks": "keras",
     "tf_keras.src.callbacks": "keras",
     "tqdm.std": "tqdm",
+    "mlflow": "mlflow",
 }
 _FIRST_LOOK_S = 0.4
 # What we import. A file of the user's with such a name would be run in its place.

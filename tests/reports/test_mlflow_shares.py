@@ -1,0 +1,60 @@
+"""Which MLflow runs get a job's figures, and where their stores are. MLflow is not needed."""
+
+import pytest
+
+from ecosched.api.mlflow_worker import Destination
+from ecosched.reports.figures.mlflow_shares import main_runs
+from ecosched.tracker.hook import mlflow_runs, mlflow_sender
+
+
+def made(run_id, parent=None):
+    return {"id": run_id, "created": True, "parent": parent}
+
+
+def resumed(run_id):
+    return {"id": run_id, "created": False, "parent": None}
+
+
+@pytest.mark.parametrize(
+    ("notes", "chosen"),
+    [
+        ([made("a"), made("b", "a"), made("c", "b"), resumed("a")], ["a"]),
+        ([made("a"), made("b")], ["a", "b"]),
+        ([resumed("sweep"), made("point", "sweep")], ["point"]),
+        ([resumed("study"), made("a", "study"), made("b", "study")], ["study"]),
+        ([resumed("a"), resumed("a")], ["a"]),
+    ],
+)
+def test_the_main_runs_are_the_outermost_that_the_job_worked_on(notes, chosen):
+    assert [note["id"] for note in main_runs(notes)] == chosen
+
+
+def test_a_sum_with_an_unknown_part_is_not_given():
+    share = {"job_id": 1, "runs": 1, "energy_kwh": 2, "co2_g": 5, "saved_co2_g": 1}
+    share |= {"duration_s": 9, "energy_method": "", "grid": "", "settled": True}
+    unpriced = share | {"job_id": 2, "co2_g": None, "saved_co2_g": None, "settled": False}
+    metrics, tags = mlflow_sender.totals([share, unpriced])
+    assert (metrics["ecosched.energy_kwh"], "ecosched.co2_g" in metrics) == (4, False)
+    assert (tags["ecosched.job_id"], tags["ecosched.settled"]) == ("1; 2", "false")
+
+
+@pytest.mark.parametrize(
+    ("uri", "found"),
+    [
+        ("sqlite:///runs.db", ("/runs.db", "sqlite:///runs.db")),
+        ("sqlite:////a%20b/m.db?timeout=5", ("/a b/m.db", "sqlite:///m.db")),
+        ("file:///a%20b/mlruns", ("/a b/mlruns", "./mlruns")),
+        ("file:./logs/", ("/logs", "./logs")),
+        ("logs", ("/logs", "./logs")),
+        ("databricks", None),
+        ("postgresql+psycopg2://db/mlflow", None),
+    ],
+)
+def test_local_stores_are_found_from_their_address(uri, found, monkeypatch):
+    monkeypatch.chdir("/")
+    assert mlflow_runs.local_store(uri) == found
+
+
+@pytest.mark.parametrize("uri", ["https://me:p/w@d@lab:5000/x", "mysql://lab:5000?password=pw"])
+def test_a_destination_is_named_without_its_credentials(uri):
+    assert repr(Destination(uri, None, None, (("MLFLOW_TRACKING_TOKEN", "pw"),))) == "lab:5000"
