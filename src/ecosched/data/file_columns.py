@@ -1,13 +1,12 @@
 """Which columns of an intensity file hold its times and its intensities, and in what unit."""
 
 import re
-from collections.abc import Callable
 
 from ecosched.errors import InputError
 from ecosched.formats import numbers
 from ecosched.formats.tables import stamps
-from ecosched.formats.tables.cells import MISSING, NUMBER, Quantity
-from ecosched.formats.tables.reader import MOST_COLUMNS, Head
+from ecosched.formats.tables.cells import MISSING, MOST_COLUMNS, NUMBER, Quantity, narrowed
+from ecosched.formats.tables.reader import Head
 from ecosched.formats.tables.sheets import Row
 from ecosched.formats.tables.table import SAMPLE_ROWS, Table
 
@@ -17,7 +16,15 @@ _CARBON = r"intensi[td]|co2|co₂|carbon(?!.free)|emission|moer"
 _ACTUAL, _FORECAST = "actual|observed|measured", "forecast|predict"
 _MONEY = r"price|cost|[€$£]|\b(?:eur|usd|gbp)\b"
 _NEVER = rf"{_MONEY}|perc|%|\b[mgk]w\b|temperat|(?:low|zero).carb|offset|^(?:year|month|day|id)$"
-_ELECTRICITY = r"generat|load|demand|consum|product|energy|power|wind|solar|share|[_ (\[][mgk]w\b"
+_MAY_BE_CARBON = f"{_CARBON}|mix|based|factor|g/kwh"
+_OTHER = r"generat|load|demand|consum|product|energy|power|wind|solar|share|[_ (\[][mgk]w\b"
+_LIKELIER = (  # to be the intensity, the first counting most
+    f"{_CARBON}|[km]wh|^(?:actual|forecast|value|rating)$",
+    "intensi[td]|/ ?[km]wh|per.[km]wh|^actual$|^forecast$",
+    _LIFE_CYCLE,
+    _ACTUAL,
+    f"^(?!.*(?:{_FORECAST}))",
+)
 _DATED = "date|time|^from$|^to$|start"
 _END = r"(?<![a-z])(?:to|end|ending|until)(?![a-z])"
 _CLOCK = re.compile(r"\d\d?:\d\d(?::\d\d)?(?:\s*[ap]m|z| ?[+-] ?\d\d:?\d\d)?", re.I)
@@ -98,19 +105,13 @@ def _named(table: Table, wanted: str, option: str) -> int:
     raise InputError(cause, f"Give a number from 1 to {width}{listed}.")
 
 
-def _narrowed(columns: list[int], *tests: Callable[[int], object]) -> list[int]:
-    for test in tests:
-        columns = [at for at in columns if test(at)] or columns
-    return columns
-
-
 def time_columns(table: Table) -> list[int]:
     """The column of times; then that of the time of day, if it stands apart from the date."""
     row = max(table.rows(20), key=lambda row: len(_times_in(row, table.header)), default=[])
     if table.hints.time_column:
         column = _named(table, table.hints.time_column, "--intensity-time-column")
     else:
-        column = _narrowed(
+        column = narrowed(
             _times_in(row, table.header) or [0],
             lambda at: not _has("creat|updat|issued|generated|publish", table.title(at)),
             lambda at: not _has(_END, table.title(at)),
@@ -123,7 +124,7 @@ def time_columns(table: Table) -> list[int]:
     ):
         return [column]
     clocks = [at for at, text in enumerate(row) if _CLOCK.fullmatch(text)]
-    clocks = _narrowed(clocks, lambda at: not _has(f"{_END}|durat", table.title(at)))
+    clocks = narrowed(clocks, lambda at: not _has(f"{_END}|durat", table.title(at)))
     hours = [at for at in table.titled("hour") if "24" not in table.texts(at, SAMPLE_ROWS)]
     return list(dict.fromkeys([column, *clocks, *hours]))[:2]
 
@@ -155,25 +156,15 @@ def _value_column(table: Table, when: list[int]) -> int:
     for row in table.rows(SAMPLE_ROWS):
         fresh = {at for at, text in enumerate(row) if at not in figures and _is_figure(text)}
         figures |= fresh and fresh - {*when, *_times_in(row, table.header)}
-
-    def has(pattern: str) -> Callable[[int], bool]:
-        return lambda at: _has(pattern, table.title(at))
-
-    def is_rate(at: int) -> bool:
-        return bool(numbers.intensity_units(table.title(at)))
-
-    def may_be(at: int) -> bool:
-        about_carbon = is_rate(at) or has(f"{_CARBON}|mix|based|factor")(at)
-        return not has(_NEVER)(at) and (about_carbon or not has(_ELECTRICITY)(at))
-
-    columns = _narrowed(
-        list(filter(may_be, sorted(figures))),
-        lambda at: is_rate(at) or has(f"{_CARBON}|[km]wh|^(?:actual|forecast|value|rating)$")(at),
-        lambda at: is_rate(at) or has("intensi[td]|/ ?[km]wh|per.[km]wh|^actual$|^forecast$")(at),
-        has(_LIFE_CYCLE),
-        has(_ACTUAL),
-        lambda at: not has(_FORECAST)(at),
-    )
+    rates = {at for at in figures if numbers.intensity_units(table.title(at))}
+    titles = {at: table.title(at) + (" g/kWh" if at in rates else "") for at in sorted(figures)}
+    columns = [
+        at
+        for at, title in titles.items()
+        if not _has(_NEVER, title) and (_has(_MAY_BE_CARBON, title) or not _has(_OTHER, title))
+    ]
+    for pattern in _LIKELIER:
+        columns = [at for at in columns if _has(pattern, titles[at])] or columns
     if len(columns) != 1:
         choices = ", ".join(repr(table.title(at) or at + 1) for at in columns or sorted(figures))
         cause = "Cannot tell which" if columns else "No"

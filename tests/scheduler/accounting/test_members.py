@@ -103,3 +103,20 @@ def test_a_later_export_brings_settled_figures(member, monkeypatch):
     assert lead.json("report")["totals"]["co2_g"] == 900
     (member.root / "a.csv").write_text(text.replace('"done"', '"running"'))
     assert "have not ended): line 2" in lead.json("import", "a.csv")["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("column", "sound"),
+    [("region", "DE"), ("intensity_basis", "lifecycle"), ("cpu_method", "measured")],
+)
+def test_a_mangled_label_is_named_in_a_note(member, monkeypatch, column, sound):
+    rows = list(csv.DictReader(io.StringIO(member("report", "--csv"))))[:2]
+    rows[0][column], rows[1][column] = sound.swapcase(), sound + "é"
+    with (member.root / "a.csv").open("w") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    lead = as_lead(member, monkeypatch)
+    said = f"{column!r} is not one that we know, and was not used: line 3 of a.csv."
+    assert said in lead.json("import", "a.csv")["notes"]
+    first, second = csv.DictReader(io.StringIO(lead("report", "--csv")))
+    assert first[column] == sound
+    assert second[column] in ("", "modelled")

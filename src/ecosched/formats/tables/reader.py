@@ -2,21 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ecosched.errors import InputError
-from ecosched.formats.tables.cells import NUMBER, spellings
+from ecosched.formats.tables.cells import NUMBER, spellings, titled
 from ecosched.formats.tables.hints import FileHints
-from ecosched.formats.tables.sheets import Row, Sheet, sheets_of
+from ecosched.formats.tables.sheets import Row, sheets_of
 from ecosched.formats.tables.stamps import is_time
 from ecosched.formats.tables.table import Table
 
-MOST_COLUMNS = 500  # that are searched for a title or a time
 _FIRST_ROWS = 200
 _MOST_REMARKS = 500
 _OUT_OF_PLACE = "Rows with cells out of place were read as far as they can be trusted"
@@ -25,7 +23,7 @@ _UNIT_CELL = re.compile(r"-?|[(\[][a-zA-Z%/]+[)\]]")
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?", re.I)
 _SUMMARY = re.compile(r"(?:grand |sub)?(?:totals?|sum|average|mean|min|max|median|count)\b", re.I)
 
-Fit = Callable[[list[str], Table], list[str]]
+Fit = Callable[[Row, Table], list[str]]
 """Gives a row back: as it is, with its cells put in place, or empty if that cannot be done."""
 
 
@@ -56,20 +54,12 @@ class Layout:
 
     def __call__(self, rows: list[Row]) -> Head | None:
         for line, titles in rows:
-            forms = [
-                (at, form)
-                for at, each in enumerate(titles[:MOST_COLUMNS])
-                for form in spellings(each)
-            ]
-            found = {
-                name: sorted({at for at, form in forms if re.fullmatch(pattern, form)})
-                for name, pattern in self.titles.items()
-            }
+            found = {name: titled(titles, pattern) for name, pattern in self.titles.items()}
             absent = [name for name in self.needed if not found[name]]
-            if absent and (absent[1:] or not self.needed[2:]):
-                continue
-            if absent:
+            if len(absent) == 1 and len(self.needed) > 2:
                 raise InputError(f"line {line} has no column {absent[0]}.", self.remedy)
+            if absent:
+                continue
             if twice := [name for name, positions in found.items() if positions[1:]]:
                 raise InputError(f"line {line} has two columns for {twice[0]}.", "Keep only one.")
             columns = {name: positions[0] for name, positions in found.items() if positions}
@@ -77,13 +67,18 @@ class Layout:
         return None
 
 
+def as_written(*names: str) -> dict[str, str]:
+    """The titles of a layout whose columns go by the names that the file gives them."""
+    return {name: "|".join(spellings(name)) for name in names}
+
+
 def _is_comment(cells: list[str]) -> bool:
     return cells[0][:1] == "#" and not re.fullmatch(r"#N/A|#[A-Z/0]+[!?]", cells[0])
 
 
-def _role(cells: list[str], head: Head) -> Literal["data", "remark", "words"]:
-    """A remark is a comment, rule, total or repeated header. Other words may be units."""
-    if cells == head.titles or _RULE.fullmatch("".join(cells)):
+def _role(line: int, cells: list[str], head: Head) -> Literal["data", "remark", "words"]:
+    """A remark is a title, comment, rule, total or repeated header. Other words may be units."""
+    if line <= head.line or cells == head.titles or _RULE.fullmatch("".join(cells)):
         return "remark"
     if head.key is None:
         is_prose = cells[0][1:2] == " " or len(cells) < len(head.titles)
@@ -99,47 +94,46 @@ def _role(cells: list[str], head: Head) -> Literal["data", "remark", "words"]:
     return "data" if figures[1:] or any(map(NUMBER.fullmatch, figures)) else "words"
 
 
-def _fitted(cells: list[str], head: Head, table: Table) -> tuple[list[str], str | None]:
+def _fitted(line: int, cells: list[str], head: Head, table: Table) -> tuple[list[str], str]:
     """The row, empty if it is left out; and what a note must say of it."""
     if head.fit:
-        if (fitted := head.fit(cells, table)) is cells:
-            return cells, None
+        if (fitted := head.fit((line, cells), table)) is cells:
+            return cells, ""
         return fitted, _OUT_OF_PLACE if fitted else "Left out (cut short or out of place)"
     extra = cells[len(head.titles) :] if head.titles else []
     if not (any(extra) or any(head.titles[len(cells) :])):
-        return cells, None
+        return cells, ""
     if head.key is None or any(map(NUMBER.fullmatch, extra)):
         raise InputError(
-            f"has {'more' if extra else 'fewer'} cells than the header.",
+            f"line {line} has {'more' if extra else 'fewer'} cells than the header.",
             "Give one cell for each column. Put quotes around any that holds the separator.",
         )
     return cells, "Text past the last column was not used" if extra else "Some rows end early"
 
 
-def _fill(
-    table: Table, head: Head, rows: Iterable[Row], locate: Locate, above: list[Row]
-) -> Head | None:
+def _fill(table: Table, head: Head, rows: Iterator[Row], locate: Locate) -> Head | None:
     """Up to the end, or to the header of another table that was joined on."""
-    noted: dict[str | None, list[int]] = defaultdict(list)
+    noted: dict[str, list[int]] = defaultdict(list)
     following, wide = None, list[Row]()
+
+    def add(line: int, cells: list[str]) -> None:
+        cells, note = _fitted(line, cells, head, table)
+        if note:
+            noted[note].append(line)
+        if cells:
+            table.lines.append(line)
+            table.packed.append("\0".join(cells))
 
     def set_aside(line: int, cells: list[str]) -> None:
         noted["Left out (titles, comments or totals)"].append(line)
-        table.remarks += [" ".join(cells).strip()[:1000]] * (len(table.remarks) < _MOST_REMARKS)
+        if len(table.remarks) < _MOST_REMARKS:
+            table.remarks.append(" ".join(cells).strip()[:1000])
 
-    for row in above:
-        set_aside(*row)
-    for line, cells in rows:
-        if (role := _role(cells, head)) == "data":
+    for line, cells in (row for row in rows if row[1] is not head.titles):
+        if (role := _role(line, cells, head)) == "data":
             # Words that fill a row among the data are a damaged row, and reading it will say so.
-            for at, each in [*wide, (line, cells)]:
-                try:
-                    each, note = _fitted(each, head, table)
-                except InputError as error:
-                    raise InputError(f"line {at} {error.cause}", error.remedy) from None
-                noted[note] += [at] * bool(note)
-                table.lines += [at] * bool(each)
-                table.packed += ["\0".join(each)] * bool(each)
+            for row in [*wide, (line, cells)]:
+                add(*row)
             wide = []
         elif role == "words" and (following := locate([(line, cells)])):
             break
@@ -152,39 +146,35 @@ def _fill(
     for row in wide:
         set_aside(*row)
     for note, lines in noted.items():
-        table.note(sorted(lines), note or "")
+        table.note(sorted(lines), note)
     return following
-
-
-def _tables(sheet: Sheet, locate: Locate, blank: Table) -> Iterator[Table]:
-    rows = (row for row in sheet.rows if any(row[1]))
-    first = list(islice(rows, _FIRST_ROWS))
-    if not (head := locate([row for row in first if row[1][0] == "#" or not _is_comment(row[1])])):
-        return
-    above = [row for row in first if row[0] <= head.line and row[1] is not head.titles]
-    rest = chain([row for row in first if row[0] > head.line], rows)
-    while head:
-        table = deepcopy(blank)
-        table.header, table.columns, table.kind = head.titles, head.columns, head.kind
-        head, above = _fill(table, head, rest, locate, above), []
-        yield table
 
 
 def find_tables(
     path: Path, locate: Locate, hints: FileHints | None = None, options: str | None = None
 ) -> list[Table]:
     """Those of the first sheet that has any. Files that were joined have several."""
+    tables: list[Table] = []
     for sheet in (sheets := sheets_of(path)):
-        blank = Table(path.name, hints or FileHints(), options, bool(sheet.name))
-        blank.remarks += sheet.about[:_MOST_REMARKS]
-        if unread := ", ".join(each.name for each in sheets[:10] if each.name != sheet.name):
-            blank.notes.append(f"Of {path.name}, the {sheet.name} was read, and not: {unread}.")
+        rows: Iterator[Row] = (row for row in sheet.rows if any(row[1]))
         try:
-            if tables := list(_tables(sheet, locate, blank)):
-                return tables
+            first = list(islice(rows, _FIRST_ROWS))
+            head = locate([row for row in first if row[1][0] == "#" or not _is_comment(row[1])])
+            rows = chain(first, rows)
+            while head:
+                table = Table(path.name, hints or FileHints(), options, bool(sheet.name), head.kind)
+                table.header, table.columns = head.titles, head.columns
+                table.remarks += sheet.about[:_MOST_REMARKS]
+                tables.append(table)
+                head = _fill(table, head, rows, locate)
         except InputError as error:
             raise InputError(f"{path.name}, {error.cause}", error.remedy) from None
-    return []
+        if tables:
+            if unread := ", ".join(each.name for each in sheets[:10] if each.name != sheet.name):
+                said = f"Of {path.name}, the {sheet.name} was read, and not: {unread}."
+                tables[0].notes.insert(0, said)
+            break
+    return tables
 
 
 def only(tables: list[Table], absent: str, remedy: str) -> Table:

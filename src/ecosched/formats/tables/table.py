@@ -2,18 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, tzinfo
 from itertools import chain, compress
+from typing import Any
 
 from ecosched.errors import InputError
 from ecosched.formats.tables import cells, stamps, zones
-from ecosched.formats.tables.cells import ANY_NUMBER, MISSING, NUMBER, Quantity
+from ecosched.formats.tables.cells import ANY_NUMBER, EITHER_MARK, MISSING, NUMBER, Quantity
 from ecosched.formats.tables.hints import FileHints
 
 Column = int | str
 """A position, or one of the names that the table was read with."""
+Record = dict[str, Any]
 
 SAMPLE_ROWS = 2000
 _ZONE_CELL = re.compile(
@@ -51,6 +53,12 @@ class Table:
         split = (row.split("\0", at + 1) for row in self.packed[:most])
         return [row[at] if at < len(row) else "" for row in split]
 
+    def records(self, names: Iterable[str], read: Mapping[str, Sequence[Any]]) -> Iterator[Record]:
+        """Each row by name: from the columns that were `read` already, and otherwise as text."""
+        columns = {name: self.texts(name) for name in names if name not in read} | dict(read)
+        for row in zip(*columns.values(), strict=True):
+            yield dict(zip(columns, row, strict=True))
+
     def title(self, column: Column) -> str:
         """With its unit, if that stands beneath it."""
         if (at := self._position(column)) is None or at >= len(self.header):
@@ -59,8 +67,7 @@ class Table:
         return f"{self.header[at]} ({unit})" if unit else self.header[at]
 
     def titled(self, pattern: str) -> list[int]:
-        forms = enumerate(map(cells.spellings, self.header))
-        return [at for at, each in forms if any(re.fullmatch(pattern, form) for form in each)]
+        return cells.titled(self.header, pattern)
 
     def error(self, row: int, fault: str, remedy: str) -> InputError:
         word, line = "row" if self.typed else "line", self.lines[row % len(self.lines)]
@@ -72,6 +79,10 @@ class Table:
             more = f" and {len(lines) - 5:,} more" * (len(lines) > 5)
             listed = ", ".join(map(str, lines[:5]))
             self.notes.append(f"{what}: {word} {listed}{more} of {self.where}.")
+
+    def _say(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     def keep(self, wanted: Iterable[object], others: str) -> None:
         """Only the rows whose flag is true. A note says what the `others` are."""
@@ -86,21 +97,20 @@ class Table:
         """For numbers like 1,234, what the column's others show; failing that, the table's."""
         if self.hints.decimal:
             return "." if self.hints.decimal == "point" else ","
-        digits = set(map(cells.digits_of, set(texts)))
-        if not (doubts := set(filter(cells.EITHER_MARK.fullmatch, digits))):
+        if not any(map(EITHER_MARK.match, texts)):
             return None
-        widths = {len(each) for each in digits if each.isdecimal()}
-        largest = quantity.high if max(widths, default=0) < 4 else 0  # 1234 shows no grouping
-        marks = {each[-4] for each in doubts if int(each[:-4] + each[-3:]) * unit > largest}
-        marks |= cells.marks_shown(digits)
-        others = (c for c in chain(*self.rows(SAMPLE_ROWS)) if c.count(".") < 2)  # not dates
-        if len(marks := marks or cells.marks_shown(others)) == 1:
+        widths = {len(text) for text in texts if text.isdecimal()}
+        marks = quantity.marks_shown(set(texts), unit)
+        if max(widths, default=0) > 3:  # 1234 shows that thousands have no mark
+            marks |= {doubt[1] for doubt in map(EITHER_MARK.match, texts) if doubt}
+        others = filter(NUMBER.fullmatch, chain(*self.rows(SAMPLE_ROWS)))
+        if len(marks := marks or ANY_NUMBER.marks_shown(others)) == 1:
             return marks.pop()
         # A point is taken for decimals, unless that would make the number oddly small.
         least = math.inf if marks else max(quantity.rare_below * (unit == 1), 12 * (3 in widths))
-        for row, each in enumerate(map(cells.digits_of, texts)):
-            if each in doubts and ("," in each or (float(each) < least and not self.typed)):
-                fault = f"the mark in {each!r} could be for thousands or decimals"
+        for row, doubt in enumerate(map(EITHER_MARK.match, texts)):
+            if doubt and (doubt[1] == "," or (abs(float(doubt[0])) < least and not self.typed)):
+                fault = f"the mark in {doubt[0]!r} could be for thousands or decimals"
                 remedy = self._give("decimal point or comma", "Write no mark between thousands.")
                 raise self.error(row, fault, remedy)
         return "."
@@ -158,14 +168,14 @@ class Table:
         self.note([self.lines[row] for row in damaged], f"{title!r} is damaged, and was not used")
         return values
 
-    def _zone_cells(self) -> list[str]:
-        """Of a column that gives each row's zone, if there is one."""
+    def _zone_cells(self, title: str) -> list[str]:
+        """Each row's zone, if a column gives it. A title such as `time_utc` outranks that."""
         sure = self.titled("timezone(name)?|tz(name)?|zeitzone|(utc|gmt|tz|timezone)offset(hours)?")
-        for at in sure + self.titled("zone|offset|"):
+        for at in [] if re.search("(?i)utc|gmt", title) else sure + self.titled("zone|offset|"):
             first = next(filter(None, self.texts(at, 100)), "")
             if first and (at in sure or _ZONE_CELL.match(first)):
                 return [f"+{text}" if text[:1].isdigit() else text for text in self.texts(at)]
-        return []
+        return [""] * len(self.lines)
 
     def _zone(self, cell: str, titles: Sequence[str], row: int) -> tzinfo | None:
         """That of the row itself; else the user's; else the one that the file states."""
@@ -184,63 +194,46 @@ class Table:
             whole = InputError(f"{self.where}: {fault}.", remedy)
             raise self.error(row, fault, remedy) if cell else whole from None
 
-    def _stamps(
-        self, texts: Sequence[str], titles: list[str], day_first: bool, usual: tzinfo
-    ) -> tuple[list[datetime], Iterable[tzinfo | None]]:
-        """Up to the first that is not a time; and the zones found for those without an offset."""
-        found, beside = list[datetime](), self._zone_cells()
-        known: dict[tuple[str, int], tzinfo | None] = {}
-        for at, text in enumerate(texts):
-            if not ((parsed := stamps.parse(text, day_first)) and 1970 <= parsed[0].year < 3000):
-                break
-            (stamp, cell), (column, row) = parsed, divmod(at, len(self.lines))
-            if not stamp.tzinfo:
-                # A title that says UTC, as in `time_utc`, outranks a column of the place's zone.
-                if not cell and beside and not re.search("(?i)utc|gmt", titles[column]):
-                    cell = beside[row]
-                if (cell, column) not in known:
-                    known[cell, column] = self._zone(cell, [titles[column], *titles], row)
-                stamp = stamp.replace(tzinfo=known[cell, column] or usual)
-            found.append(stamp)
-        return found, known.values()
+    def _is_day_first(self, texts: Sequence[str], others: Sequence[Column]) -> bool:
+        if not any(map(stamps.YEAR_LAST.match, texts)):
+            return True
+        orders = [self.hints.dates == "day-first"]
+        if not self.hints.dates:
+            orders = stamps.orders([*chain(texts, *map(self.texts, others))])
+        for row, text in enumerate(texts if len(orders) > 1 else []):
+            if len(set(filter(None, (stamps.parse(text, each) for each in orders)))) > 1:
+                fault = f"{text!r} could have the day or the month first"
+                raise self.error(row, fault, self._give("dates day-first or month-first"))
+        self._say(
+            f"Dates in {self.where} were read with the {'day' if orders[0] else 'month'} first."
+        )
+        return orders[0]
 
     def moments(
-        self, *columns: Column, texts: Sequence[str] | None = None, usual: tzinfo = UTC
+        self,
+        column: Column,
+        *others: Column,
+        texts: Sequence[str] | None = None,
+        usual: tzinfo = UTC,
+        needed: bool = True,
     ) -> list[float]:
-        """Unix seconds, a column after another. `usual` is the zone where none is stated."""
-        texts = [*chain(*map(self.texts, columns))] if texts is None else texts
-        titles = [*map(self.title, columns)]
-        marks = {match[2] for text in texts if (match := stamps.YEAR_LAST.match(text))}
-        orders = ["day", "month"] if marks else ["day"]
-        orders = [self.hints.dates.partition("-")[0]] if self.hints.dates else orders
-        tried = {order: self._stamps(texts, titles, order == "day", usual) for order in orders}
-        whole = {order: found for order, (found, _) in tried.items() if len(found) == len(texts)}
-        if not whole:
-            at = max(len(found) for found, _ in tried.values())
-            raise self.error(at, f"{texts[at]!r} is not a time", _ISO_REMEDY)
-        if len(whole) == 2 and whole["day"] != whole["month"]:
-            even = {order: found for order, found in whole.items() if stamps.is_even(found)}
-            if len(even) == 1:
-                whole = even
-            elif marks != {"."}:  # those who write dots put the day first
-                at = next(n for n, one in enumerate(whole["day"]) if one != whole["month"][n])
-                fault = f"{texts[at]!r} could have the day or the month first"
-                raise self.error(at, fault, self._give("dates day-first or month-first"))
-        order, found = next(iter(whole.items()))
-        said = [f"Dates in {self.where} were read with the {order} first."] * bool(marks)
-        if given := sorted({str(zone or usual) for zone in tried[order][1]}):
-            said.append(f"Times without an offset in {self.where} were read as {', '.join(given)}.")
-        self.notes += [note for note in said if note not in self.notes]
-        return stamps.moments(found)
+        """Unix seconds, or 0 where a cell is empty and not `needed`.
 
-    def moments_by_row(
-        self, *columns: Column, empty: Callable[[str], object] = lambda text: False
-    ) -> list[list[float | None]]:
-        """Read together, as any may show the order of day and month. Later ones may be empty."""
-        texts, count = [*chain(*map(self.texts, columns))], len(self.lines)
-        later = enumerate(texts[count:], count)
-        absent = {at for at, text in later if text.lower() in MISSING or empty(text)}
-        filled = [texts[at % count] if at in absent else text for at, text in enumerate(texts)]
-        found = self.moments(*columns, texts=filled)
-        known = [None if at in absent else moment for at, moment in enumerate(found)]
-        return [known[row::count] for row in range(count)]
+        `others` may show the order of day and month, or the zone. Failing that, it is `usual`.
+        """
+        texts = self.texts(column) if texts is None else texts
+        day_first, titles = self._is_day_first(texts, others), [*map(self.title, (column, *others))]
+        filled = [needed or text.lower() not in MISSING for text in texts]
+        found, known, beside = list[datetime](), dict[str, tzinfo](), self._zone_cells(titles[0])
+        for row, text in compress(enumerate(texts), filled):
+            if not ((parsed := stamps.parse(text, day_first)) and 1970 <= parsed[0].year < 3000):
+                raise self.error(row, f"{text!r} is not a time", _ISO_REMEDY)
+            stamp, cell = parsed[0], parsed[1] or beside[row]
+            if not stamp.tzinfo and cell not in known:
+                known[cell] = self._zone(cell, titles, row) or usual
+            found.append(stamp if stamp.tzinfo else stamp.replace(tzinfo=known[cell]))
+        if given := ", ".join(sorted(set(map(str, known.values())))):
+            under = f" under {titles[0]!r}" if others and cells.units_in(titles[0]) else ""
+            self._say(f"Times without an offset{under} in {self.where} were read as {given}.")
+        seconds = iter(stamps.moments(found))
+        return [next(seconds) if each else 0.0 for each in filled]

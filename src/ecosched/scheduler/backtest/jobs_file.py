@@ -47,22 +47,25 @@ def _locate(rows: list[Row]) -> Head | None:
 
 
 def _arrivals(table: Table) -> list[Arrival]:
-    moments = table.moments_by_row("submit", "deadline", empty=times.span_in)
+    dues = table.texts("deadline")
+    dates = ["" if times.span_in(text) else text for text in dues]
+    submits = table.moments("submit", "deadline")
+    deadlines = table.moments("deadline", "submit", texts=dates, needed=False)
     durations, powers = table.numbers("duration_s", _DURATION), table.numbers("watts", _POWER)
-    jobs, counts, dues = [], table.numbers("gpus", _GPUS), table.texts("deadline")
+    jobs, counts = [], table.numbers("gpus", _GPUS)
     for row, (duration_s, power_w, gpus) in enumerate(zip(durations, powers, counts, strict=True)):
         if duration_s is None:
             raise table.error(row, f"{table.texts('duration_s')[row]!r} is not a duration", _SPAN)
         if gpus and not gpus.is_integer():
             raise table.error(row, f"'{gpus}' is not {_GPUS.what}", _GPUS.remedy)
-        submit = moments[row][0] or 0.0
         span_s = times.span_in(dues[row]) or duration_s + workloads.DEFAULT_SLACK_S
-        if (deadline := moments[row][1] or submit + min(span_s, 2 * times.LONGEST_S)) < submit:
+        deadline = deadlines[row] or submits[row] + min(span_s, 2 * times.LONGEST_S)
+        if deadline < submits[row]:
             fault = f"the deadline {dues[row]!r} is before the job's submission"
             raise table.error(row, fault, "Give the moment by which it must end, or a span: 24h.")
         power_w = workloads.DEFAULT_POWER_W if power_w is None else power_w
         gpus = 1 if gpus is None else gpus
-        jobs.append(Arrival(submit, duration_s, deadline, power_w, int(gpus)))
+        jobs.append(Arrival(submits[row], duration_s, deadline, power_w, int(gpus)))
     defaults = {"deadline": "24 h of slack", "watts": "1 kW"}
     for name, default in (defaults | {"gpus": "one"} if any(counts) else defaults).items():
         if count := sum(text.lower() in MISSING for text in table.texts(name)):

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from operator import itemgetter
 
 from ecosched.data import regions
-from ecosched.data.sources import Source
 from ecosched.errors import InputError
 from ecosched.formats.tables.cells import MISSING, NUMBER
-from ecosched.formats.tables.reader import Layout
-from ecosched.formats.tables.table import Table
+from ecosched.formats.tables.reader import Layout, as_written
+from ecosched.formats.tables.sheets import Row
+from ecosched.formats.tables.table import Record, Table
 from ecosched.formats.times import local_zone
 from ecosched.scheduler.accounting.histories import runs
 from ecosched.scheduler.accounting.histories.runs import COUNT, GRAMS, KWH, SECONDS
@@ -21,55 +21,42 @@ from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import Component, Usage, Work
 from ecosched.scheduler.jobs.spec import JobSpec
 
-_PARTS = ("cpu", "gpu", "ram")
-_NEEDED = ("time", "duration", "energy", "emissions")
+_PARTS = ("cpu_energy", "gpu_energy", "ram_energy")
+_NEEDED = ("timestamp", "duration", "energy_consumed", "emissions")
 _MODES = ("machine", "process")
 
 
-def _fit(cells: list[str], table: Table) -> list[str]:
+def _fit(row: Row, table: Table) -> list[str]:
     """Some versions of CodeCarbon drop a row's empty cells. Its sum shows how far it is sound."""
+    line, cells = row
     at, surplus = table.columns, len(cells) - len(table.header)
     last = max(at[name] for name in _NEEDED)
     mode = next((n for n in range(last + 1, len(cells)) if cells[n] in _MODES), None)
     whole = surplus >= 0 and not any(cells[len(table.header) :])
-    if mode == at.get("mode", -1) or (whole and (mode is None or "mode" not in at)):
+    if mode == at.get("tracking_mode", -1) or (whole and not (mode and "tracking_mode" in at)):
         return cells
     if surplus < 0 and len(cells) <= last + 1:
         return []
-    gap = at.get("experiment", len(cells))
-    for row in cells, [*cells[:gap], "", *cells[gap:]]:
-        if all(at.get(part, math.inf) < len(row) for part in _PARTS):
-            *parts, total = (KWH.value(row[at[name]] or "0") for name in (*_PARTS, "energy"))
+    gap = at.get("experiment_id", len(cells))
+    for tried in cells, [*cells[:gap], "", *cells[gap:]]:
+        if all(at.get(part, math.inf) < len(tried) for part in _PARTS):
+            *parts, total = (KWH.value(tried[at[n]] or "0") for n in (*_PARTS, "energy_consumed"))
             sound = math.isclose(sum(parts), total, rel_tol=0.02)
         else:
-            figures = (row[at[name]] for name in _NEEDED[1:])
-            sound = all(map(NUMBER.fullmatch, figures)) and (
-                surplus < 0 or not NUMBER.fullmatch(row[last + 1])
-            )
+            pushed_on = surplus >= 0 and NUMBER.fullmatch(tried[last + 1])
+            sound = not pushed_on and all(NUMBER.fullmatch(tried[at[n]]) for n in _NEEDED[1:])
         if sound:
-            moved = {at.get(name) for name in ("gpus", "pue", "gpu_names")}
-            return ["" if n > last and n in moved else cell for n, cell in enumerate(row)]
+            moved = {at.get(name) for name in ("gpu_count", "pue", "gpu_names")}
+            return ["" if n > last and n in moved else cell for n, cell in enumerate(tried)]
     if surplus > 0:
-        raise InputError("has more cells than the header.", "Quote any that holds the separator.")
+        cause = f"line {line} has more cells than the header."
+        raise InputError(cause, "Quote any that holds the separator.")
     return []
 
 
 CODECARBON = Layout(
-    {
-        "time": "timestamp",
-        "duration": "duration",
-        "energy": "energyconsumed",
-        "emissions": "emissions",
-        "id": "runid",
-        "experiment": "experimentid",
-        "project": "projectname",
-        "name": "taskname",
-        **{part: f"{part}energy" for part in _PARTS},
-        "country": "countryisocode",
-        "gpus": "gpucount",
-        "mode": "trackingmode",
-        "pue": "pue",
-    },
+    as_written(*_NEEDED, *_PARTS, "run_id", "experiment_id", "project_name", "task_name")
+    | as_written("country_iso_code", "gpu_count", "tracking_mode", "pue"),
     _NEEDED,
     "CodeCarbon's file has timestamp, duration, energy_consumed and emissions.",
     "CodeCarbon",
@@ -77,81 +64,69 @@ CODECARBON = Layout(
 )
 ECO2AI = Layout(
     {
-        "time": "starttime",
-        "duration": "duration",
-        "energy": "powerconsumption",
+        **as_written("duration", "project_name", "epoch"),
+        "timestamp": "starttime",
+        "energy_consumed": "powerconsumption",
         "emissions": "co2emissions",
-        "id": "id",
-        "project": "projectname",
-        "name": "experimentdescription",
-        "epoch": "epoch",
+        "run_id": "id",
+        "task_name": "experimentdescription",
         "gpu_names": "gpuname",
-        "country": "regioncountry",
+        "country_iso_code": "regioncountry",
     },
     _NEEDED,
     "eco2AI's file has start_time, duration(s), power_consumption(kWh) and CO2_emissions(kg).",
     "eco2AI",
     _fit,
 )
-
-
 KINDS = (CODECARBON.kind, ECO2AI.kind)
 
 
-class _Piece(NamedTuple):
-    tool: str
-    run_id: str
-    name: str
-    project: str
-    country: str
-    epoch: str  # empty if the row is not of one epoch
-    pue: float
-    usage: Usage
-
-
-def _pieces(table: Table) -> Iterator[_Piece]:
+def _rows(table: Table) -> Iterator[Record]:
     needed = zip(*map(table.texts, _NEEDED[:3]), strict=True)
     filled = (MISSING.isdisjoint(map(str.lower, cells)) for cells in needed)
     table.keep(filled, "no time, duration or energy")
-    tool, moments = table.kind, table.moments("time", usual=local_zone())
-    seconds, kwh = table.numbers("duration", SECONDS), table.numbers("energy", KWH)
-    grams = table.numbers("emissions", GRAMS, usual=1000)
-    gpus, pue = (table.numbers(name, COUNT, needed=False) for name in ("gpus", "pue"))
-    parts = {part: table.numbers(part, KWH, needed=False) for part in _PARTS}
+    read: Record = {
+        "timestamp": table.moments("timestamp", usual=local_zone()),
+        "duration": table.numbers("duration", SECONDS),
+        "energy_consumed": table.numbers("energy_consumed", KWH),
+        "emissions": table.numbers("emissions", GRAMS, usual=1000),
+        **{name: table.numbers(name, COUNT, needed=False) for name in ("gpu_count", "pue")},
+        **{name: table.numbers(name, KWH, needed=False) for name in _PARTS},
+    }
+    for row in table.records({*CODECARBON.titles, *ECO2AI.titles}, read):
+        own_id = "" if row["run_id"].lower() in MISSING else row["run_id"].lower()
+        made_up = f"{row['project_name'] or None} {row['task_name']} {row['timestamp']:.0f}"
+        yield row | {"tool": table.kind, "run_id": own_id or made_up}
+
+
+def _usage(row: Record) -> Usage:
+    tool, models = row["tool"], re.findall(r"(\d{1,6}) device", row["gpu_names"])
     # The weakest claim, since neither tool records which figures came from a sensor.
     detail = f"{tool}'s figure, which may have been measured"
-    notes = [f"These are {tool}'s figures, as imported. It does not record how a run ended."]
-    texts = map(table.texts, ("id", "name", "project", "country", "epoch", "gpu_names"))
-    for row, (run_id, name, project, country, epoch, models) in enumerate(zip(*texts, strict=True)):
-        duration_s = seconds[row] or 0.0
-        usage = Usage(
-            moments[row] - duration_s * (tool == CODECARBON.kind),  # its timestamp is the end
-            duration_s,
-            0.0,
-            kwh[row] or 0.0,
-            {p: Component(each, "modelled", detail) for p in _PARTS if (each := parts[p][row])},
-            grams[row],
-            None,
-            notes,
-            gpus_used=int(gpus[row] or sum(map(int, re.findall(r"(\d{1,6}) device", models)))),
-        )
-        run_id = "" if run_id.lower() in MISSING else run_id.lower()
-        run_id = run_id or f"{project or None} {name} {moments[row]:.0f}"
-        epoch = epoch * bool(re.search(r"\d", epoch))
-        yield _Piece(tool, run_id, name, project, country, epoch, pue[row] or 1.0, usage)
+    return Usage(
+        row["timestamp"] - (row["duration"] if tool == CODECARBON.kind else 0),  # it gives the end
+        row["duration"],
+        0.0,
+        row["energy_consumed"],
+        {part[:3]: Component(row[part], "modelled", detail) for part in _PARTS if row[part]},
+        row["emissions"],
+        None,
+        [f"These are {tool}'s figures, as imported. It does not record how a run ended."],
+        gpus_used=int(row["gpu_count"] or sum(map(int, models))),
+    )
 
 
-def _added(pieces: Sequence[_Piece]) -> Usage:
+def _added(rows: Sequence[Record]) -> Usage:
     """eco2AI writes a row for each epoch. One for the whole run holds the epochs in its time."""
-    latest: dict[tuple[int, str], _Piece] = {}
-    for piece in sorted(pieces, key=lambda piece: piece.usage.duration_s):
-        latest[round(piece.usage.started_at), piece.epoch] = piece
+    latest: dict[tuple[int, str], Usage] = {}
+    for row in sorted(rows, key=itemgetter("duration")):
+        epoch = row["epoch"] if re.search(r"\d", row["epoch"]) else ""
+        latest[round(row["timestamp"]), epoch] = _usage(row)
     used, covered_to = [], -math.inf
-    for _, piece in sorted(latest.items()):
-        end = piece.usage.started_at + piece.usage.duration_s
-        if end - piece.usage.duration_s / 2 >= covered_to:
-            used.append(piece.usage)
-            covered_to = covered_to if piece.epoch else end
+    for (_, epoch), usage in sorted(latest.items()):
+        if usage.started_at + usage.duration_s / 2 >= covered_to:
+            used.append(usage)
+            covered_to = covered_to if epoch else usage.started_at + usage.duration_s
     grams = [each.co2_g for each in used if each.co2_g is not None]
     epochs = sum(bool(epoch) for _, epoch in latest)
     return replace(
@@ -172,19 +147,19 @@ def _country(code: str) -> regions.Region | None:
 def jobs(tables: Sequence[Table]) -> Iterator[Job]:
     """A run's rows may be in several tables."""
     by_run = defaultdict(list)
-    for piece in (piece for table in tables for piece in _pieces(table)):
-        is_task = piece.tool == CODECARBON.kind and piece.name
-        by_run[f"{piece.run_id} {piece.name}" if is_task else piece.run_id].append(piece)
-    for identity, pieces in by_run.items():
+    for row in (row for table in tables for row in _rows(table)):
+        is_task = row["tool"] == CODECARBON.kind and row["task_name"]
+        by_run[f"{row['run_id']} {row['task_name']}" if is_task else row["run_id"]].append(row)
+    for identity, rows in by_run.items():
         # CodeCarbon writes running totals at each flush, so its longest row is the run.
-        last = max(pieces, key=lambda piece: piece.usage.duration_s)
-        usage = last.usage if last.tool == CODECARBON.kind else _added(pieces)
-        place = _country(last.country.partition("/")[0].strip().upper())
-        code, name = (place.code, place.name) if place else (None, None)
-        priced = usage.co2_g is not None and usage.energy_kwh
-        g_per_kwh = (usage.co2_g or 0) / usage.energy_kwh if priced else None
-        source = Source("constant", f"as priced by {last.tool}", None, code, name, g_per_kwh)
-        spec = JobSpec(name=last.name or last.project or last.tool, project=last.project or None)
-        whole = runs.PART_OF + runs.as_uuid(last.run_id).hex if identity != last.run_id else None
-        job = runs.finished_job(identity, last.tool, spec, source, usage)
-        yield replace(job, pue=last.pue, fingerprint=runs.NO_ID if " " in last.run_id else whole)
+        last = max(rows, key=itemgetter("duration"))
+        tool, run_id, project = last["tool"], last["run_id"], last["project_name"]
+        usage = _usage(last) if tool == CODECARBON.kind else _added(rows)
+        country = _country(last["country_iso_code"].partition("/")[0].strip().upper())
+        source = runs.source_of(usage, f"as priced by {tool}", None, country)
+        spec = JobSpec(name=last["task_name"] or project or tool, project=project or None)
+        whole = runs.PART_OF + runs.as_uuid(run_id).hex if identity != run_id else None
+        job = runs.finished_job(identity, tool, spec, source, usage)
+        yield replace(
+            job, pue=last["pue"] or 1.0, fingerprint=runs.NO_ID if " " in run_id else whole
+        )

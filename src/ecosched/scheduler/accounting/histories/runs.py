@@ -3,6 +3,7 @@
 import uuid
 from dataclasses import replace
 
+from ecosched.data.regions import Region
 from ecosched.data.sources import Source
 from ecosched.formats import numbers, times
 from ecosched.formats.tables.cells import Quantity
@@ -26,6 +27,13 @@ def as_uuid(text: str) -> uuid.UUID:
         return uuid.UUID(text)
     except ValueError:
         return uuid.uuid5(uuid.NAMESPACE_OID, text)
+
+
+def source_of(usage: Usage, description: str, basis: str | None, region: Region | None) -> Source:
+    """For a run that comes priced: the mean intensity that its figures imply."""
+    mean = usage.co2_g / usage.energy_kwh if usage.energy_kwh and usage.co2_g is not None else None
+    code, name = (region.code, region.name) if region else (None, None)
+    return Source("constant", description, basis, code, name, mean)
 
 
 def finished_job(identity: str, tool: str, spec: JobSpec, source: Source, usage: Usage) -> Job:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ecosched.data.grid import Grid
 from ecosched.formats.options import refuse
 from ecosched.formats.tables.cells import Quantity
-from ecosched.formats.tables.reader import Head, Layout
+from ecosched.formats.tables.reader import Head, Layout, as_written
 from ecosched.formats.tables.sheets import Row
-from ecosched.formats.tables.table import Table
+from ecosched.formats.tables.table import Record, Table
 from ecosched.formats.times import local_zone
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.accounting.histories import runs
@@ -34,6 +34,7 @@ _FIELDS = """
     jobid jobidraw jobname user account cluster submit start end elapsed elapsedraw state exitcode
     alloctres reqtres allocgres alloccpus ncpus consumedenergy consumedenergyraw
 """
+_RESOURCES = ("alloctres", "allocgres", "reqtres")
 _UNFINISHED = {"PENDING", "RUNNING", "SUSPENDED", "Unknown", "None"}  # as a state, start or end
 _OUTCOMES = {"COMPLETED": Outcome.SUCCEEDED, "": Outcome.SUCCEEDED, "CANCELLED": Outcome.CANCELLED}
 
@@ -53,8 +54,9 @@ def _parse_joules(text: str, name: str) -> float:
 _JOULES = Quantity("an energy", _REMEDY, _parse_joules, 0, 1e15)
 
 
-def _fit(cells: list[str], table: Table) -> list[str]:
+def _fit(row: Row, table: Table) -> list[str]:
     """sacct quotes nothing, and a job's name may hold the separator."""
+    _, cells = row
     surplus, at = len(cells) - len(table.header), table.columns.get("jobname")
     if surplus > 0 and at is not None:
         return [*cells[:at], "|".join(cells[at : at + surplus + 1]), *cells[at + surplus + 1 :]]
@@ -62,7 +64,7 @@ def _fit(cells: list[str], table: Table) -> list[str]:
 
 
 _LAYOUTS = [
-    Layout({name: name for name in _FIELDS.split()}, [key], _REMEDY, KIND, _fit)
+    Layout(as_written(*_FIELDS.split()), [key], _REMEDY, KIND, _fit)
     for key in ("jobid", "jobidraw")
 ]
 
@@ -117,72 +119,72 @@ def _resources(text: str) -> dict[str, float]:
     return {"gpu": by_model} | found
 
 
-def _spans(table: Table) -> list[tuple[float, float, float]]:
-    """Each job's submission, start and duration, from whichever of sacct's times there are."""
+def _rows(table: Table) -> Iterator[Record]:
+    """Whichever of sacct's fields there are, under one name for each thing."""
     clocks = [name for name in ("submit", "start", "end") if name in table.columns]
-    elapsed, count = _first(table, "elapsedraw", "elapsed"), len(table.lines)
+    elapsed = _first(table, "elapsedraw", "elapsed")
     texts = [re.sub(r"^(?=\d\d:[\d.]+$)", "0:", text) for text in table.texts(elapsed)]  # MM:SS
-    moments, spans = table.moments(*clocks, usual=local_zone()), []
-    for row, duration_s in enumerate(table.numbers(elapsed, runs.SECONDS, texts=texts)):
-        at = dict(zip(clocks, moments[row::count], strict=True))
-        if duration_s is None and at.keys() >= {"start", "end"}:
-            duration_s = at["end"] - at["start"]
-        if duration_s is None or not at:
-            raise table.error(row, "it does not say when its job ran, and for how long", _REMEDY)
-        start = at.get("start") or (at["end"] - duration_s if "end" in at else at["submit"])
-        spans.append((min(start, at.get("submit", start)), start, duration_s))
-    return spans
+    energy = _first(table, "consumedenergyraw", "consumedenergy")
+    read: Record = {
+        **{name: table.moments(name, *clocks, usual=local_zone()) for name in clocks},
+        "elapsed": table.numbers(elapsed, runs.SECONDS, texts=texts),
+        "joules": table.numbers(energy, _JOULES, needed=False),
+        "cpus": table.texts(_first(table, "alloccpus", "ncpus")),
+        "tres": table.texts(_first(table, *_RESOURCES)),
+    }
+    for at, row in enumerate(table.records(_FIELDS.split(), read)):
+        if row["elapsed"] is None and row["start"] and row["end"]:
+            row["elapsed"] = row["end"] - row["start"]
+        if row["elapsed"] is None or not clocks:
+            raise table.error(at, "it does not say when its job ran, and for how long", _REMEDY)
+        start = row["start"] or (row["end"] - row["elapsed"] if row["end"] else row["submit"])
+        yield row | {"submit": min(start, row["submit"] or start), "start": start}
 
 
-def _allocation(
-    texts: dict[str, str], span: tuple[float, float, float], joules: float
-) -> Allocation:
-    has = {"cpu": _scaled(texts["cpus"], 1024) or 0, "mem": 0} | _resources(texts["tres"])
+def _allocation(row: Record) -> Allocation:
+    has = {"cpu": _scaled(row["cpus"], 1024) or 0, "mem": 0} | _resources(row["tres"])
     watts = {
         "cpu": has["cpu"] * UNKNOWN_CPU_W_PER_THREAD,
         "gpu": has["gpu"] * UNKNOWN_GPU_W,
         "ram": has["mem"] / 1e9 * RAM_W_PER_GB,
     }
-    counted = re.search(r"\benergy=(\d{1,15})(?:,|$)", texts["tres"])
-    joules = joules or (int(counted[1]) if counted else 0)
-    is_whole = texts["jobid"] and not texts["jobid"].endswith("+")
+    counted = re.search(r"\benergy=(\d{1,15})(?:,|$)", row["tres"])
+    joules = row["joules"] or (int(counted[1]) if counted else 0)
+    is_whole = row["jobid"] and not row["jobid"].endswith("+")
     return Allocation(
-        texts["jobid" if is_whole else "jobidraw"],
-        texts["cluster"],
-        texts["jobname"],
-        texts["user"],
-        texts["account"],
-        texts["state"].partition(" ")[0].rstrip("+").upper(),
-        *span,
+        row["jobid" if is_whole else "jobidraw"],
+        row["cluster"],
+        row["jobname"],
+        row["user"],
+        row["account"],
+        row["state"].partition(" ")[0].rstrip("+").upper(),
+        row["submit"],
+        row["start"],
+        row["elapsed"],
         int(has["cpu"]),
         int(has["gpu"]),
         {part: each for part, each in watts.items() if each},
-        joules / span[2] if joules and span[2] else None,
+        joules / row["elapsed"] if joules and row["elapsed"] else None,
     )
 
 
 def allocations(table: Table) -> list[Allocation]:
     """One for each job, or task of an array, that has run and ended."""
     _keep_finished_jobs(table)
-    texts = {name: table.texts(name) for name in _FIELDS.split()}
-    texts["cpus"] = texts[_first(table, "alloccpus", "ncpus")]
-    texts["tres"] = texts[_first(table, "alloctres", "allocgres", "reqtres")]
-    energy = _first(table, "consumedenergyraw", "consumedenergy")
-    figures = zip(_spans(table), table.numbers(energy, _JOULES, needed=False), strict=True)
     found: dict[object, Allocation] = {}
     is_new = []
-    for row, (span, joules) in enumerate(figures):
-        run = _allocation({name: cells[row] for name, cells in texts.items()}, span, joules or 0)
+    for run in map(_allocation, _rows(table)):
         key = run.cluster, run.job_id, run.start
         is_new.append(run.duration_s > 0 and found.setdefault(key, run) is run)
-    cut = [line for line, text in zip(table.lines, texts["tres"], strict=True) if text[-1:] == "+"]
+    resources = table.texts(_first(table, *_RESOURCES))
+    cut = [line for line, text in zip(table.lines, resources, strict=True) if text[-1:] == "+"]
     table.note(cut, "sacct cut the resources short, so GPUs may be missed; ask for AllocTRES%100")
     table.keep(is_new, "jobs that ran for no time, or are listed twice")
     if measured := sum(bool(run.measured_w) for run in found.values()):
         table.notes.append(f"Jobs whose energy is from {_COUNTERS}: {measured:,}.")
     if modelled := sum(bool(run.modelled_w and not run.measured_w) for run in found.values()):
         table.notes.append(f"Jobs whose energy is modelled, at {_MODEL}: {modelled:,}.")
-    if found and not any(texts["tres"]):
+    if found and not any(resources):
         table.notes.append(f"{table.where} gives no AllocTRES, so no GPU is counted.")
     return list(found.values())
 
