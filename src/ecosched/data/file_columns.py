@@ -14,10 +14,13 @@ _LIFE_CYCLE = r"life.?cycle|(?<![a-z])lca(?![a-z])"
 _BASES = {"lifecycle": _LIFE_CYCLE, "marginal": "marginal|moer", "direct": "(?<!in)direct"}
 _CARBON = r"intensi[td]|co2|co₂|carbon(?!.free)|emission|moer"
 _ACTUAL, _FORECAST = "actual|observed|measured", "forecast|predict"
-_MONEY = r"price|cost|[€$£]|\b(?:eur|usd|gbp)\b"
+_MONEY = r"price|cost|[€$£]|\b(?:eur|usd|gbp|rrp|lmp)\b"
 _NEVER = rf"{_MONEY}|perc|%|\b[mgk]w\b|temperat|(?:low|zero).carb|offset|^(?:year|month|day|id)$"
+_NEVER += r"|(?<![a-z])version|^(?!.*co[2₂]).*(?<![a-z])(?:so[2₂]|nox|ch[4₄]|n[2₂]o)"
 _MAY_BE_CARBON = f"{_CARBON}|mix|based|factor|g/kwh"
 _OTHER = r"generat|load|demand|consum|product|energy|power|wind|solar|share|[_ (\[][mgk]w\b"
+_OTHER += "|consom|erzeug|verbrauch|coal|nuclear|hydro|renew|carbon.free|frequen|volt"
+_OTHER += r"|(?<![a-z])(?:hour|hr|period|interval|week)$"
 _LIKELIER = (  # to be the intensity, the first counting most
     f"{_CARBON}|[km]wh|^(?:actual|forecast|value|rating)$",
     "intensi[td]|/ ?[km]wh|per.[km]wh|^actual$|^forecast$",
@@ -26,7 +29,10 @@ _LIKELIER = (  # to be the intensity, the first counting most
     f"^(?!.*(?:{_FORECAST}))",
 )
 _DATED = "date|time|^from$|^to$|start"
-_END = r"(?<![a-z])(?:to|end|ending|until)(?![a-z])"
+_START = "from|start|begin|von|d[ée]but"
+_END = r"(?<![a-z])(?:to|end|ending|until|he|bis|ende|de fin)(?![a-z])"
+_END += r"|end(?:time|date)|(?-i:[a-z](?:End|Ending|To)(?![a-z]))"
+_TIMES_END = r"time.{0,40}(?:end of (?:the |each )?(?:hour|interval|period)|(?:hour|val).ending)"
 _CLOCK = re.compile(r"\d\d?:\d\d(?::\d\d)?(?:\s*[ap]m|z| ?[+-] ?\d\d:?\d\d)?", re.I)
 _SPAN = re.compile(r"(?<![:\d])(\d\d?):(\d\d)-(\d\d?):(\d\d)$")
 _UNIT_LIKE = re.compile(r"[-%]?|[\[(].*|utc.*|\S*[kmg]wh?|y{4}.*|dd.*|(?-i:[A-Z]{2,3}T)", re.I)
@@ -70,6 +76,8 @@ def _times_in(cells: list[str], titles: list[str]) -> list[int]:
 def locate(rows: list[Row]) -> Head | None:
     """The header is the last row of titles above the first row with a time and a figure."""
     start, titles, times = 0, list[str](), list[int]()
+    if rows[1:] and (rows[0][1][0], rows[1][1][0]) == ("C", "I"):  # AEMO's comment and header
+        rows = rows[1:]
     for line, row in rows:
         cells = row[:MOST_COLUMNS]
         times = _times_in(cells, titles)
@@ -125,8 +133,7 @@ def time_columns(table: Table) -> list[int]:
         return [column]
     clocks = [at for at, text in enumerate(row) if _CLOCK.fullmatch(text)]
     clocks = narrowed(clocks, lambda at: not _has(f"{_END}|durat", table.title(at)))
-    hours = [at for at in table.titled("hour") if "24" not in table.texts(at, SAMPLE_ROWS)]
-    return list(dict.fromkeys([column, *clocks, *hours]))[:2]
+    return list(dict.fromkeys([column, *clocks, *table.titled("hour|hourending|he")]))[:2]
 
 
 def _starts(texts: list[str]) -> list[str]:
@@ -141,10 +148,14 @@ def _starts(texts: list[str]) -> list[str]:
 def moments(table: Table, when: list[int]) -> tuple[list[float], bool]:
     """And whether each ends its slot."""
     texts, title = table.texts(when[0]), " ".join(map(table.title, when)).strip()
+    said = " ".join(text for text in table.remarks if _has(_TIMES_END, text))
+    marks_ends = (bool(said) or _has(_END, title)) and not _has(_START, f"{title} {said}")
     if when[1:]:
-        clocks = [f"{clock}:00" if clock.isdecimal() else clock for clock in table.texts(when[1])]
+        clocks = table.texts(when[1])
+        marks_ends |= "24" in clocks and "0" not in clocks  # hours counted from 1
+        clocks = [f"{clock}:00" if clock.isdecimal() else clock for clock in clocks]
         texts = [f"{day} {clock}".strip() for day, clock in zip(texts, clocks, strict=True)]
-    if marks_ends := _has(_END, title) and not _has("from|start", title):
+    if marks_ends:
         table.notes.append(f"Each time under {title!r} was taken for the end of its slot.")
     return table.moments(*when, texts=_starts(texts)), marks_ends
 
@@ -227,7 +238,12 @@ def intensities(table: Table, when: list[int]) -> tuple[list[float | None], str 
     converted = f", times {unit:g} for g/kWh" if unit and unit != 1 else ""
     table.notes.insert(0, f"Intensity was read from column {title or column + 1!r}{converted}.")
     texts = table.texts(column) if table.hints.column else _with_forecasts(table, column)
-    kinds = [table.texts(at, 1)[0] for at in table.titled("emissionfactortype")]
+    kinds = [table.texts(at, 1)[0] for at in table.titled("(emissionfactor|signal|data)type")]
     kinds += [text for text in table.remarks if _has("signal.type", text)]
-    bases = (name for name, sign in _BASES.items() if _has(sign, " ".join([title, *kinds])))
-    return table.numbers(column, _INTENSITY, unit=unit, texts=texts), next(bases, None)
+    about = " ".join([title, *kinds])
+    basis = next((name for name, sign in _BASES.items() if _has(sign, about)), None)
+    if not unit and (basis == "marginal" or not _has(_CARBON, title)):
+        hint = "WattTime's and PJM's are lb/MWh. " if basis == "marginal" else ""
+        said = f"Figures with no unit were taken for g/kWh. {hint}--intensity-unit sets another."
+        table.notes.append(said)
+    return table.numbers(column, _INTENSITY, unit=unit, texts=texts), basis

@@ -46,7 +46,7 @@ def _by_moment(
                 f"this is a second, different intensity for {times.iso(moment)}",
                 "Choose with --intensity-duplicates first, last or mean. If the file holds several "
                 "regions, pick one with --intensity-where; if clocks went back, give "
-                "--intensity-timezone.",
+                "--intensity-timezone; if another column has the hours, --intensity-time-column.",
             )
         rivals.setdefault(moment, [values[moment]]).append(value)
         repeats.append(table.lines[row])
@@ -127,7 +127,5 @@ def read_intensity_file(path: Path, hints: FileHints | None = None) -> Intensity
     table.note(empty, "Rows without an intensity are gaps")
     notes = _gap_notes(series, path.name) + table.notes
     if 0 < max(series.g_per_kwh) < _LOWEST_PLAUSIBLE_G_PER_KWH:
-        notes.append(
-            "These figures are very low. If they are kg/kWh, give --intensity-unit kg/kWh."
-        )
+        notes.append("These figures are very low. They may need --intensity-unit kg/kWh or lb/kWh.")
     return IntensityFile(series, basis, notes)

@@ -47,7 +47,7 @@ _RATE = re.compile(
 _SOME_FACTOR = re.compile(
     r"thousand|million|hundred|\b1,?000 ?[a-z]|\b10{2,} ?[kmg]?wh|10\^|\bg ?c\b"
 )
-_LEADING_NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(.*)", re.I)
+_LEADING_NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z(\[].*|)", re.I)
 
 
 def _parse(text: str, option: str, scales: dict[str, float], examples: str) -> float:

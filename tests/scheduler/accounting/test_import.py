@@ -210,3 +210,10 @@ def test_an_unclosed_quote_imports_nothing(lab):
     (lab.root / "a").write_text(CODECARBON.replace("FRA", '"FRA', 1))
     assert "line 2: a quote opens here" in lab("import", "a", status=2)
     assert runs(lab) == []
+
+
+def test_earlier_totals_of_a_run_are_accounted_for(lab):
+    assert (
+        "Rows that were merged with another of the same run: 1."
+        in brought_in(lab, CODECARBON)["notes"]
+    )

@@ -21,7 +21,9 @@ _OUT_OF_PLACE = "Rows with cells out of place were read as far as they can be tr
 _RULE = re.compile(r"[-+:= ]*---[-+:= ]*+|```\w*")
 _UNIT_CELL = re.compile(r"-?|[(\[][a-zA-Z%/]+[)\]]")
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?", re.I)
-_SUMMARY = re.compile(r"(?:grand |sub)?(?:totals?|sum|average|mean|min|max|median|count)\b", re.I)
+_SUMMARY = re.compile(
+    r"(?i)(?:grand |sub)?(?:totals?|sum|average|mean|min|max|median|count|end of)\b"
+)
 
 Fit = Callable[[Row, Table], list[str]]
 """Gives a row back: as it is, with its cells put in place, or empty if that cannot be done."""

@@ -21,6 +21,7 @@ SAMPLE_ROWS = 2000
 _ZONE_CELL = re.compile(
     rf"(?i)[a-z]{(2,)}/[a-z]|utc|gmt|[+-]\d+:|(?=...)(?:{zones.ABBREVIATIONS})$"
 )
+_WHOLE = re.compile(r"[-+]?(\d+)\D*")
 _ABOUT_TIMES = re.compile(r"(?i)\btimes(?:tamps)? (?:are|in) |time ?zone\W+\w")
 _ISO_REMEDY = "Write times as ISO 8601, such as 2030-01-31T09:00:00Z."
 
@@ -99,7 +100,7 @@ class Table:
             return "." if self.hints.decimal == "point" else ","
         if not any(map(EITHER_MARK.match, texts)):
             return None
-        widths = {len(text) for text in texts if text.isdecimal()}
+        widths = {len(whole[1]) for whole in map(_WHOLE.fullmatch, texts) if whole}
         marks = quantity.marks_shown(set(texts), unit)
         if max(widths, default=0) > 3:  # 1234 shows that thousands have no mark
             marks |= {doubt[1] for doubt in map(EITHER_MARK.match, texts) if doubt}

@@ -17,10 +17,12 @@ _ABBREVIATION = re.compile(rf"(?<![a-z])(?:{ABBREVIATIONS})(?![a-z])", re.I)
 _OFFSET = re.compile(r"((?:utc|gmt) ?[+-] ?|(?<![\w:.])[+-])(\d\d?(?:\.\d+)?):?([0-5]\d)?(?!\d)")
 _UTC = re.compile(r"(?<![a-z])(?:utc|gmt|zulu|greenwich)(?![a-z]| ?[+-] ?\d| offset)|^\W*z\W*$")
 _USUAL_TITLE = re.compile(r"(?:\W|time|date|stamp|utc|gmt|z|start|end|from|submit|deadline)*")
-_CAPITALS = re.compile(r"\((?!ISO|UTC|GMT|UNIX|END|[YMDHSZ]+\))[A-Z]{2,5}\)")
+_COUNTRY_CODE = r"[a-z\d] ?(?![AP]M|[AD]T|HE|ID|TO|[MNT]S|TZ)[A-Z]{2}$"  # as in HourDK
+_CAPITALS = re.compile(rf"\((?!ISO|UTC|GMT|UNIX|END|[YMDHSZ]+\))[A-Z]{{2,5}}\)|{_COUNTRY_CODE}")
 _WHEN_SAVED = re.compile(r"(?i)(?:export|generat|creat|download|updat).{0,60}?\d:\d\d\S* ?\S*")
 _REGIONAL = "lo[ck]al(?:e|time)?|eastern|central|mountain|pacific|standard|daylight|summer|uk|us"
 _PEOPLES = r"\b(?!mean|median)[a-z]{3,}(?:an|ish|ese|nch|tch) time"
+_PEOPLES += r"|\b(?:nem|prevailing) time|market time$|peninsular|日本|北京|한국"
 _ABOUT_ZONES = r"time ?zone|\btz\b|utc offset|times? (?:are|is) local|(?:orts|lokal)zeit|zeitzone"
 
 

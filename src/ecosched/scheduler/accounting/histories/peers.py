@@ -150,6 +150,8 @@ def jobs(tables: Sequence[Table]) -> Iterator[Job]:
     for row in (row for table in tables for row in _rows(table)):
         is_task = row["tool"] == CODECARBON.kind and row["task_name"]
         by_run[f"{row['run_id']} {row['task_name']}" if is_task else row["run_id"]].append(row)
+    if joined := sum(len(rows) - 1 for rows in by_run.values()):
+        tables[-1].notes.append(f"Rows that were merged with another of the same run: {joined:,}.")
     for identity, rows in by_run.items():
         # CodeCarbon writes running totals at each flush, so its longest row is the run.
         last = max(rows, key=itemgetter("duration"))
