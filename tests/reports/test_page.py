@@ -176,6 +176,10 @@ def test_partial_figures_are_marked(lab, monkeypatch, values, caution):
     assert "56.9%" not in said
     assert "against" not in drawn
     assert "(partial)" in drawn["grid"]["run"]["name"]
+    lab.job()
+    lab("report", "--html=page.html")
+    assert "in 2 runs, 1 of them partial" in (said := words(lab.root / "page.html"))
+    assert ("the totals so far" in said) == ("running" in caution)
 
 
 def test_a_waiting_jobs_figures_are_predictions_and_bounds(lab, monkeypatch):

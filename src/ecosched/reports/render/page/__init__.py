@@ -35,7 +35,9 @@ def _saving(label: str, views: Sequence[JobView], cover: str = "") -> list[Headl
     if all(view.actual and view.partial for view in compared):
         return [Headline(f"{label} (partial)", value, "only for the part that ran")]
     if not saved_g:
-        return [Headline(label, value, "the same as starting at once")]
+        return [
+            Headline(label, value, "the same as starting at once" + f", for {cover}" * bool(cover))
+        ]
     share = f"{saved_g / run_now_g:.1%}"
     remark = f"{share} net, against starting at once"
     if cover:
@@ -69,7 +71,7 @@ def _caution(view: JobView) -> str:
         return ""
     status = view.status.replace("_", " ")
     if view.job.state == State.DONE:
-        what = "only the part that ran" if view.actual else "predictions, and were never met"
+        what = "only of the part that ran" if view.actual else "only predictions"
         return f"This job did not finish ({status}). Its figures are {what}."
     if view.actual:
         return f"This job is still {status}. Its figures are partial, and will change."
@@ -123,6 +125,8 @@ def _total_co2(book: Summary) -> Headline:
         remark = "marginal and average figures do not add up"
     elif priced < len(book.ran):
         remark = f"known for only {priced:,} of {counted(len(book.ran), 'run')}"
+    if further_g := book.totals["overhead_co2_g"]:
+        remark += "; " * bool(remark) + f"pilots and earlier attempts add {units.mass(further_g)}"
     return Headline("Total CO2", shown(grams, units.mass), remark)
 
 
@@ -146,7 +150,8 @@ def of_many(book: Summary, now: float) -> str:
         title = f"Sweep {jobs[0].sweep_id}: {sweeps.name_of(jobs)}"
         sections.append(many_jobs.largest(book, _LISTED))
     about = [counted(len(jobs), "job"), many_jobs.period(book), book.scope and f"only {book.scope}"]
-    is_over = all(view.job.state == State.DONE for view in book.ran)
+    unfinished = sum(job.state != State.DONE and job.kind != Kind.SCHEDULE for job in jobs)
+    caution = f"With {counted(unfinished, 'job')} unfinished, these are the totals so far."
     return _page(
         _MANY_ORDER,
         sections,
@@ -155,7 +160,7 @@ def of_many(book: Summary, now: float) -> str:
         f"{title} {book.scope}",
         title=title,
         about=list(filter(None, about)),
-        caution="" if is_over else "Some jobs are still running, so these totals will grow.",
+        caution=caution * bool(unfinished),
         source=_source(book.ran, many_jobs.grid_lines(book.ran)),
         headlines=headlines,
         listing=job_list.listing(book),

@@ -90,7 +90,7 @@ function listJobs({ header, numbersFrom, sortedBy, rows }, holder) {
       const cell = node.appendChild(make("td", { textContent, className: at >= numbersFrom ? "number" : "" }));
       cell.dataset.label = header[at];
     });
-    node.children[1].append(make("small", { textContent: beneath }));
+    node.children[1].append(make("small", { textContent: beneath, tabIndex: -1 })); // a click unfolds it
     return node;
   }
 
