@@ -104,9 +104,13 @@ function say(text) {
 
 async function send(order) {
   const silence = "ecosched did not answer, so this may or may not have been done. Check the job.";
+  clearTimeout(saidUntil);
+  tell("said", "Working…"); // a running job has 10 s to end, and a large sweep takes longer
+  let text = "";
   try {
-    say((await call("control", silence, { method: "POST", body: JSON.stringify(order) })).text);
+    ({ text } = await call("control", silence, { method: "POST", body: JSON.stringify(order) }));
   } finally {
+    say(text);
     look();
   }
 }
