@@ -145,7 +145,7 @@ def _read(path: Path) -> "tomlkit.TOMLDocument":
         return tomlkit.document()
     except (tomlkit.exceptions.TOMLKitError, UnicodeError) as error:
         raise InputError(
-            f"{path} is not valid TOML: {error}", 'Mend it; a line looks like: region = "DE"'
+            f"{path} is not valid TOML: {error}", 'Fix it; a line looks like: region = "DE"'
         ) from error
 
 

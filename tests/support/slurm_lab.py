@@ -140,7 +140,7 @@ class Cluster:
         )
         self._make_profiles(login["PATH"])
         (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
-        self.mend()
+        self.fix()
         for node in ("n1", "n2"):
             lab.start(f"{name}-{node}", "slurmd", "-D", "-N", node, env=self.env)
 
@@ -166,7 +166,7 @@ class Cluster:
         records = (dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines)
         return {record["JobId"]: record for record in records}
 
-    def mend(self):
+    def fix(self):
         """Start whatever a test has stopped."""
         if not self.controller:
             self.controller = self.lab.start(f"{self.name}-ctld", "slurmctld", "-D", env=self.env)
@@ -197,7 +197,7 @@ class Cluster:
         script(self.bin / command, f"real={shutil.which(command, path=PATH)}\n{text}")
 
     def reset(self):
-        self.mend()
+        self.fix()
         for path in self.bin.iterdir():
             if path.name != "python3":
                 path.unlink()

@@ -15,8 +15,9 @@ from ecosched.scheduler.jobs.spec import JobSpec, parse_ids
 from ecosched.system.home import Home
 
 if TYPE_CHECKING:
+    from ecosched.api.arguments import Command, Folder, Variables
     from ecosched.api.reporting import Report
-    from ecosched.api.submitting import Command, Folder, Submission, Variables
+    from ecosched.api.submitting import Submission
     from ecosched.scheduler.admission.points import Values
 
 

@@ -4,11 +4,11 @@ import io
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from ecosched.api.figures import Actual, Predicted
 from ecosched.api.session import Session
+from ecosched.api.tailing import Tail
 from ecosched.data.grid import Grid
 from ecosched.errors import EcoschedError, InputError
 from ecosched.formats.options import check_name
@@ -19,7 +19,6 @@ from ecosched.scheduler.jobs.job import Job as Record
 from ecosched.scheduler.jobs.job import Kind, Outcome, State
 from ecosched.scheduler.jobs.records import LOCAL
 from ecosched.scheduler.jobs.spec import PAUSE_OPTIONS, JobSpec
-from ecosched.tracker.run.folder import next_part
 
 if TYPE_CHECKING:
     from ecosched.scheduler.planning.deals import Alternative
@@ -38,7 +37,6 @@ MOVE_OPTIONS = ("site", "not_before", "deadline", "priority", *PAUSE_OPTIONS)
 START_OPTIONS = ("ignore_others",)
 _OPTIONS = {"start": START_OPTIONS, "retry": RETRY_OPTIONS, "move": MOVE_OPTIONS}
 _PAUSE_PATIENCE_S = 10.0
-_CHUNK_BYTES = 1 << 20
 
 
 def _checked(verb: str, options: Sequence[Mapping[str, object]]) -> Sequence[Mapping[str, object]]:
@@ -47,28 +45,6 @@ def _checked(verb: str, options: Sequence[Mapping[str, object]]) -> Sequence[Map
             check_name(keyword, _OPTIONS.get(verb, ()), "option")
         JobSpec().changed(given)
     return options
-
-
-class _Tail:
-    """Copies what has been added to a log since the last call, through all parts of its run."""
-
-    def __init__(self, path: Path, sink: BinaryIO) -> None:
-        self._path, self._sink, self._offset = path, sink, 0
-
-    def copy(self) -> None:
-        folder = self._path.parent
-        following = folder.with_name(next_part(folder.name))
-        moved_on = following.exists()  # first: by then this part has written all it will
-        if self._path.exists():
-            with open(self._path, "rb") as file:
-                file.seek(self._offset)
-                while chunk := file.read(_CHUNK_BYTES):
-                    self._offset += len(chunk)
-                    self._sink.write(chunk)
-            self._sink.flush()
-        if moved_on:
-            self._path, self._offset = following / self._path.name, 0
-            self.copy()
 
 
 class Job:
@@ -233,15 +209,15 @@ class Job:
         folder = session.store.folder(job)
         if pilot or (job.captured.pilot and not job.estimate):
             attempts = (int(path.name.partition("-")[2]) for path in folder.path.glob("pilot-*"))
-            return _Tail(folder.run(f"pilot-{max(attempts, default=0)}").output, sink).copy()
-        attempt, tails = job.attempt - 1, list[_Tail]()
+            return Tail(folder.run(f"pilot-{max(attempts, default=0)}").output, sink).copy()
+        attempt, tails = job.attempt - 1, list[Tail]()
         for record in session.watch(job) if follow else [job]:
             self.record = record
             for tail in tails:
                 tail.copy()
             while attempt < record.attempt:  # it may be retried while it is followed
                 run = folder.run(f"run-{(attempt := attempt + 1)}")
-                tails = [_Tail(run.output, sink), _Tail(run.errors, errors or sink)]
+                tails = [Tail(run.output, sink), Tail(run.errors, errors or sink)]
                 for tail in tails:
                     tail.copy()
 

@@ -37,7 +37,7 @@ def change_setting(session: Session, key: str, value: str) -> list[str]:
     path, notes = session.home.config, list[str]()
     try:
         current = session.settings()
-    except InputError:  # this may be the very change that mends it
+    except InputError:  # this may be the very change that fixes it
         current = config.Config(offline=True)
     if key == "region":
         region, notes = choice.resolve_region(value, choice.access_for(current), session.home)
@@ -101,7 +101,7 @@ def check_site(
     if install and site.ssh:
         try:
             site = checking.install(sites, site, python or site.python)
-        except Unreachable as error:  # the check says how to mend it
+        except Unreachable as error:  # the check says how to fix it
             session.tell(Notice(f"Not installed: {error.cause}"))
     return checking.check(sites, site, quick)
 

@@ -1,17 +1,17 @@
 """The steps of submitting, estimating and running."""
 
 import os
-import shlex
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from ecosched.api import notices
+from ecosched.api.arguments import Command, Folder, Variables, as_argument, variables_of, words_of
 from ecosched.api.session import Notice, PilotProgress, Session
 from ecosched.data.grid import Grid
 from ecosched.errors import EcoschedError, InputError, PilotError
 from ecosched.formats import units
-from ecosched.reports.sections.labels import id_ranges
 from ecosched.scheduler.accounting import budgets
 from ecosched.scheduler.admission import batch, carrying, estimates
 from ecosched.scheduler.admission.submission import Admission
@@ -24,43 +24,11 @@ from ecosched.tracker.launch import Surroundings
 from ecosched.tracker.progress.counters import without_escapes
 from ecosched.tracker.run.folder import last_lines
 
-Folder = str | os.PathLike[str]
-Command = Folder | Sequence[object]
-Variables = Mapping[str, object] | Sequence[str]
-
 _KINDS = {"submit": Kind.QUEUED, "estimate": Kind.ESTIMATE, "run": Kind.FOREGROUND}
 _LONGEST_PLANNED_S = 90 * units.DAY_S
 _ERROR_LINES = 20
 # What the throwaway view, rather than the job, can cause.
 _VIEW_ERRORS = ("cross-device link", "Value too large", "Read-only file", "could not isolate")
-
-
-def as_argument(value: object) -> str:
-    text = os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else str(value)
-    if "\0" in text:
-        raise InputError("A command or a variable cannot hold a NUL character.", "Take it out.")
-    return text
-
-
-def words_of(command: Command, around: Surroundings) -> list[str]:
-    if isinstance(command, str) and not os.path.isfile(around.path(command)):
-        try:
-            command = shlex.split(command)
-        except ValueError as error:
-            raise InputError(f"The command cannot be read: {error}.", "Give a list.") from None
-    return list(map(as_argument, [command] if isinstance(command, str | os.PathLike) else command))
-
-
-def variables_of(env: Variables) -> dict[str, str]:
-    if isinstance(env, Mapping):
-        return {as_argument(name): as_argument(value) for name, value in env.items()}
-    entries = [
-        as_argument(text).partition("=") for text in ([env] if isinstance(env, str) else env)
-    ]
-    for name, is_given, _ in entries:
-        if not is_given and name.isidentifier() and name not in os.environ:
-            raise InputError(f"--env: {name} is not set.", "Export it, or give NAME=VALUE.")
-    return {name: value if sign else os.environ.get(name, "") for name, sign, value in entries}
 
 
 def _outside_any_snapshot(
@@ -107,9 +75,6 @@ class Submission:
             figures = ", or give --duration and --power, or --flops, --tflops and --power"
             remedy = f"Name a script{figures * (verb == 'estimate')}."
             raise InputError(f"There is nothing to {verb}.", remedy)
-        if budgets.covers_sweep(spec) and type(self) is Submission:
-            remedy = "Add --sweep, or use --max-co2 or --max-energy."
-            raise InputError("A sweep's budget needs a sweep.", remedy)
         session.revive()
         self._around = around
         self.draft = self._admission.draft(
@@ -122,6 +87,9 @@ class Submission:
     def _prepare(self) -> list[Job]:
         job, launch, *_ = self.draft
         if not (launch and (tasks := batch.tasks_of(job))):
+            if budgets.covers_sweep(job.spec):
+                remedy = "Add --sweep, or use --max-co2 or --max-energy."
+                raise InputError("A sweep's budget needs a sweep.", remedy)
             return [self._admission.prepare(self.draft)]
         from ecosched.scheduler.admission import sweeps
 
@@ -133,14 +101,14 @@ class Submission:
         session, jobs = self._session, self._prepare()
         if lost := carrying.arrange(session.home, jobs[0].spec, self.draft.launch):
             jobs = [replace(job, warnings=(*job.warnings, *lost)) for job in jobs]
-        self._announce(jobs[0])
-        self._note_likely_slips(jobs)
+        for text in (*notices.what_will_happen(jobs[0]), *notices.likely_slips(self._store, jobs)):
+            session.tell(Notice(text))
         with ExitStack() as stack:
             if jobs[0].kind == Kind.ESTIMATE and (
                 lock := locks.try_lock(self._store.folder(jobs[0]).owner_lock)
             ):
                 stack.callback(os.close, lock)
-            jobs = session.queue.enqueue_all(jobs)
+            jobs = session.queue.enqueue(jobs)
             session.advance()
             if jobs[0].state != State.PILOTING or not attend:
                 return self._latest(jobs)
@@ -148,6 +116,8 @@ class Submission:
                 for job in (job for job in jobs if not job.awaits_sweep):
                     if self._see_pilot_through(job, patient).state == State.PILOTING:
                         break
+                    if job.sweep_id:
+                        session.advance()  # so that the next pilot has begun, if it can
             except KeyboardInterrupt as interrupt:
                 self._withdraw(jobs)
                 interrupt.add_note("The pilot was interrupted.\nNothing was queued.")
@@ -168,22 +138,6 @@ class Submission:
         found = {job.key: job for job in self._store.several(range(jobs[0].id, jobs[-1].id + 1))}
         return [found.get(job.key) or self._session.latest(job) for job in jobs]
 
-    def _note_likely_slips(self, jobs: Sequence[Job]) -> None:
-        if jobs[0].kind == Kind.ESTIMATE:
-            return
-        commands, here = {job.spec.command for job in jobs}, jobs[0].captured.directory
-        alike = (job for job in self._store.jobs(False) if job.spec.command in commands)
-        if ids := [j.id for j in alike if j.captured.directory == here and not j.started_at]:
-            which = f"job{'s' * (len(ids) > 1)} {id_ranges(ids)}"
-            text = f"The same command is already waiting, as {which}. This is queued as well."
-            self._session.tell(Notice(f"Note: {text}"))
-        after = jobs[0].spec.after
-        if len(after) == 1 and (points := self._store.get(after[0]).sweep_ids)[1:]:
-            text = (
-                f"It waits for one point. For that whole sweep, give --after {id_ranges(points)}."
-            )
-            self._session.tell(Notice(f"Note: {text}"))
-
     def estimates(self) -> list[tuple[Job, Grid]]:
         """One for each region."""
         job, _, grids, regions = self.draft
@@ -198,7 +152,7 @@ class Submission:
             return job
         if job.siting.unreachable:
             cause = f"{job.site} is unreachable: {job.siting.unreachable}"
-            raise EcoschedError(cause, "`ecosched site check` says how to mend it.")
+            raise EcoschedError(cause, "`ecosched site check` says how to fix it.")
         awaits = dependencies.unfinished(self._store, job)
         raise EcoschedError(
             job.reason if awaits else "No slot is free for a pilot.",
@@ -219,33 +173,6 @@ class Submission:
         estimate = job.estimate and job.estimate.scaled(pue / job.pue)
         there = replace(job, source=grid.source, pue=pue, estimate=estimate, pilot=None)
         return self._planned(there, {LOCAL: grid})
-
-    def _announce(self, job: Job) -> None:
-        if size_bytes := max((offer.send_bytes for offer in job.siting.offers), default=0):
-            self._session.tell(Notice(f"The files to send come to {units.size(size_bytes)}."))
-        if job.spec.snapshot:
-            copy = "it runs in a copy of this folder, and what it writes is brought here."
-            self._session.tell(Notice(f"Snapshot: {copy}"))
-        if not (pilot := job.captured.pilot):
-            return
-        if job.site != LOCAL:
-            how = (
-                f"it runs on {job.site}, over a throwaway view of the working directory. Other "
-                "files there, such as a hard-coded checkpoint path, may NOT be protected."
-            )
-        elif pilot.isolation == "overlay":
-            how = "what it writes to your files is discarded; download caches are kept."
-        elif pilot.confined:
-            how = "it runs on a copy of your files, and may write nowhere else but download caches."
-        else:
-            how = (
-                "without user namespaces or Landlock it runs on a copy (up to "
-                f"{units.size(pilot.copy_limit_bytes)}) of the working directory and the paths in "
-                "the arguments. Your other files, such as a hard-coded checkpoint path, are NOT "
-                "protected."
-            )
-        twice = "Effects outside files (uploads, database writes) will happen twice."
-        self._session.tell(Notice(f"Pilot: {how}\n{twice}"))
 
     def _see_pilot_through(self, job: Job, patient: bool) -> Job:
         session, since, seen = self._session, time.time(), "starting"
@@ -294,7 +221,7 @@ class Submission:
         run, cause = self._store.folder(job).run(), job.reason
         lines = tuple(without_escapes(line) for line in last_lines(run.output, _ERROR_LINES))
         ending = result.ending if (result := run.result()) else "lost"
-        remedy = "Nothing was queued. Mend the job, or skip the pilot with --duration."
+        remedy = "Nothing was queued. Fix the job, or skip the pilot with --duration."
         if any(sign in line for line in lines for sign in _VIEW_ERRORS):
             remedy = (
                 "Nothing was queued. The pilot's throwaway view may be the cause: skip the pilot "

@@ -4,16 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from ecosched.api.arguments import Command, Folder, Variables, as_argument, variables_of, words_of
 from ecosched.api.session import Notice, Session
-from ecosched.api.submitting import (
-    Command,
-    Folder,
-    Submission,
-    Variables,
-    as_argument,
-    variables_of,
-    words_of,
-)
+from ecosched.api.submitting import Submission
 from ecosched.errors import InputError
 from ecosched.scheduler.admission import batch, points, sweeps
 from ecosched.scheduler.admission.points import Point, Values, filled

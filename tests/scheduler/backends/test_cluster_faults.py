@@ -51,7 +51,7 @@ def test_an_unreachable_sites_jobs_are_neither_lost_nor_started_elsewhere(me, us
     # Meanwhile the site starts the job that is to leave it.
     lab.east.slurm("scontrol", "update", f"JobId={shown[1]['slurm_job_id']}", "StartTime=now")
     eventually(lambda: not lab.east.queue())
-    lab.east.mend()
+    lab.east.fix()
     for job in (running, waiting):
         assert me.until(job, outcome="succeeded")["site"] == "east"
     assert sorted(tally.starts()) == ["east", "east", "west"]
@@ -98,7 +98,7 @@ def test_jobs_outlive_a_restart_of_the_controller(me, user, lab, tally):
     lab.east.stop("controller")
     assert "Slurm does not answer" in eventually(lambda: me.show(waiting)["unreachable"])
     assert [job["state"] for job in user.all_jobs()] == ["running", "waiting"]
-    lab.east.mend()
+    lab.east.fix()
     me.until(waiting, unreachable=None)
     tally.release.touch()
     user("start", waiting["id"])

@@ -87,7 +87,7 @@ def test_a_chain_of_three_runs_while_sshd_is_stopped(me):
     me.clean_up()
     gate.touch()
     eventually(lambda: not me.cluster.queue(), 120)
-    me.cluster.mend()
+    me.cluster.fix()
     jobs = me.json("wait", "1-5", status=1)["jobs"]
     assert [job["outcome"] for job in jobs] == ["succeeded"] * 3 + ["failed", "cancelled"]
     assert "job 4, which it waited for, failed" in jobs[4]["reason"]

@@ -63,7 +63,7 @@ class Planner:
         admission = submission.Admission(self.queue.store, self.queue.backends, Config())
         spec = JobSpec(("true",), sites=names, **asked)
         draft = admission.draft(Kind.QUEUED, spec, Surroundings.capture(project))
-        return self.queue.enqueue(admission.prepare(draft))
+        return self.queue.enqueue([admission.prepare(draft)])[0]
 
 
 @pytest.fixture

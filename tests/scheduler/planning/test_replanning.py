@@ -62,7 +62,7 @@ class Desk:
         return admission.prepare(admission.draft(kind, spec, Surroundings.capture(self.project)))
 
     def submit(self, kind=Kind.QUEUED, **asked):
-        return self.queue.enqueue(self.draft(kind, **asked)).id
+        return self.queue.enqueue([self.draft(kind, **asked)])[0].id
 
     def think(self):
         """All of a round but acting on it."""
@@ -159,7 +159,7 @@ def test_a_quiet_round_neither_plans_nor_writes_and_an_arrival_writes_few_rows(d
 @pytest.mark.parametrize("count", [30, 300])
 def test_jobs_that_end_early_are_followed_in_order_and_with_no_gap(desk, count):
     desk.forecast()
-    desk.queue.enqueue_all([desk.draft(duration_s=100) for _ in range(count)])
+    desk.queue.enqueue([desk.draft(duration_s=100) for _ in range(count)])
     last = desk.store.get(count)
     for job_id in range(1, 26):
         due = [job.id for job in desk.store.live() if job.planned_start <= desk.now]

@@ -178,8 +178,9 @@ def follow_ending(store: Store, job: Job) -> None:
     if not job.estimate and job.outcome in (Outcome.FAILED, Outcome.LOST):
         if not _piloted(store.several(ids)):  # the fault is likely to be in every point
             reason = f"Not run, as the pilot of job {job.id}, in the same sweep, failed."
-            for other in (other for other in live if not other.active_run):
-                store.apply(transitions.stranded(other, job.id, reason, time.time()))
+            for other in live:
+                ending = transitions.stranded(other, job.id, reason, time.time())
+                store.apply(transitions.stop_asked(other) if other.active_run else ending)
     elif waiting and job.outcome == Outcome.SUCCEEDED:
         _sharpen(store, live, waiting)
 

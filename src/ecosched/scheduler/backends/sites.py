@@ -78,7 +78,7 @@ class Sites:
             return {}
         except ValueError:
             raise InputError(
-                f"{self._file} is damaged.", "Mend it, or move it away and add the sites again."
+                f"{self._file} is damaged.", "Fix it, or move it away and add the sites again."
             ) from None
         return {site.name: site for site in sites}
 

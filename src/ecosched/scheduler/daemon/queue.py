@@ -95,10 +95,7 @@ class Queue:
             self.home.log(f"Could not {what}.\n{traceback.format_exc()}")
             self.store.say(f"Could not {what}: {error}. See {self.home.daemon_log}")
 
-    def enqueue(self, job: Job) -> Job:
-        return self.enqueue_all([job])[0]
-
-    def enqueue_all(self, jobs: Sequence[Job]) -> list[Job]:
+    def enqueue(self, jobs: Sequence[Job]) -> list[Job]:
         """Store a prepared job, or a sweep's, and plan them. A refusal leaves no trace."""
         store, first = self.store, jobs[0]
         is_blind = first.state == State.PILOTING and first.deadline

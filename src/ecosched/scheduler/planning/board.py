@@ -116,7 +116,7 @@ class Board:
             if spot := task.soonest(line, first, first + reach_s):
                 return spot
             if task.started and not line.fits(self.now, first + reach_s, task.keeps):
-                break  # what it holds is overdrawn, and waiting will not mend that
+                break  # what it holds is overdrawn, and waiting will not fix that
             reach_s *= 8
         return task.unbroken(first)
 
