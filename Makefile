@@ -54,12 +54,12 @@ tables: $(READY)
 # About an hour, on a quiet machine. Each can also be run alone.
 benchmark: $(READY) $(TORCH_READY)
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	.venv-torch/bin/pip install --quiet pykeen==1.11.1
 	for name in estimates power_models intensity_files forecast planning backtest weather deals; do \
 	  $(BIN)/python benchmarks/$$name.py $(DATA) || exit; done
 	for name in attribution isolation overhead responsiveness scale reports faults; do \
 	  $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/hook.py .venv-torch/bin/python
+	$(BIN)/python benchmarks/totals.py .venv-torch
 	$(BIN)/python benchmarks/live.py .venv-torch
 
 $(READY): pyproject.toml

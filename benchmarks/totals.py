@@ -23,7 +23,7 @@ from pathlib import Path
 
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 WRONG_BY = 1.5
-AT_ONCE = 3
+AT_ONCE = 4
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,15 @@ COUNTED = {
         if best > 1: run(test_loader, False)
         wandb.finish()
     """,
+    "96 steps": "def f(n=96):\n for i in range(n): step(locals())\nf()",
+    "97 steps": """
+        class Graph:
+            def __init__(self): self._nodes = {str(n): n for n in range(97)}
+            def __len__(self): return len(self._nodes)
+            def __iter__(self): return iter(self._nodes)
+        graph = Graph()
+        for node in graph: step()
+    """,
     "95 steps": "todo = list(range(96))\nwhile todo:\n todo.pop(); step()",
     "200 epochs x 5 steps": FIT + "x = 1; fit(1); fit(199); print(x)",
     "22 epochs": """
@@ -168,6 +177,8 @@ DOUBTED = {
     "differ in length": FIT + "for lr, k in [(0.1, 30), (0.2, 900)]: fit(k)",
     "differ in kind": FIT + "A = B = int\nfor model in (A(), B()): fit(30)",
     "differ in stage": FIT + "def a(): fit(30)\ndef b(): pass\nfor stage in (a, b): stage()",
+    "a loop of unknown length at job.py:2": "while time.time():\n for i in range(8): step()",
+    "differ in size": "for part in ('train', 'test'):\n " + LONG,
     "differ in width": FIT + "for width in (8, 512): fit(30)",
     "differ in n_layers": FIT + "for c in [{'n_layers': 1}, {'n_layers': 9}]: fit(30)",
 }

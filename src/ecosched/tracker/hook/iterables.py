@@ -185,6 +185,7 @@ class Iterables:
             is_scalar = items.dtype.kind != "O" and values.package_of(item) == "numpy"
             places = (items == item).nonzero()[0] if is_scalar else []
             return int(places[0]) if len(places) == 1 else None
+        items = _iterated(items)
         if type(items) not in values.CONTAINERS or len(items) > _MOST_SEARCHED:
             return None
         items = items if type(items) in (list, tuple) else list(items)
@@ -201,6 +202,13 @@ class Iterables:
         if not (values.is_uniform([item]) and values.is_uniform(items)):
             items, item = [*map(id, items)], id(item)
         return int(items.index(item)) if items.count(item) == 1 else None
+
+
+def _iterated(owner: Any) -> Any:
+    """The container behind an object whose `__iter__` only passes it on."""
+    with suppress(Exception):
+        return Scope.of_call(values.attribute(owner, "__iter__")).result()
+    return owner
 
 
 def _is_setting(name: str) -> bool:

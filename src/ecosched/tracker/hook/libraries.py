@@ -44,6 +44,7 @@ _COUNTS = {
     ("futures/thread.py", "shutdown"): Count("task", "-self._work_queue.qsize()", "0"),
     ("loops/prediction_loop.py", "run"): _PREDICTED._replace(total="self.max_batches[0]"),
     ("loops/evaluation_loop.py", "run"): _PREDICTED,
+    ("pandas/core/apply.py", "apply_series_generator"): Count("row", "i", "len(res_index)", False),
     ("/trainer.py", "predict"): _KERAS,
     ("/trainer.py", "evaluate"): _KERAS,
 }

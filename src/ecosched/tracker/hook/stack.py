@@ -116,9 +116,10 @@ class StackReader:
             level = loop.level(key, claimed)
             claimed += [counter.test for counter in loop.counters]
             is_fetching = call.is_in_header(node) and call.is_fetching
-            if loop.phase:
+            if loop.phase and nest.levels:
                 nest.route += loop.phase
                 continue
+            level = level._replace(uneven="size") if loop.phase else level  # of a data set's parts
             # Where the work is in making the items, the generator's or the pool's count stands in.
             memory["fetches"] = memory.get("fetches", 0) + (1 if is_fetching else -1)
             if memory["fetches"] >= 0 and not (level.length and level.turns is not None):

@@ -150,6 +150,8 @@ def _keeps_locals(function: Any) -> bool:
     copied = [n.value for n in nodes if isinstance(n, (ast.Attribute, ast.keyword))]
     copied += [n.right for n in nodes if isinstance(n, ast.BinOp)]
     copied += [arg for n in nodes if called_name(n) == "dict" for arg in getattr(n, "args", ())]
+    # What it asks for in a loop, it refills each turn itself.
+    copied += [part for n in nodes if isinstance(n, sources.LOOPS) for part in ast.walk(n)]
     asks = (n for n in nodes if called_name(n) in ("locals", "vars") and not vars(n)["args"])
     return any(ask not in copied for ask in asks)
 
@@ -344,6 +346,8 @@ class Scope:
         owner = self.get(getattr(node.func, "value", None))
         if name == "len":
             return length_of(self._value(node.args[0]), self.depth + 1)
+        if name == "iter" and self.function and self.function.name == "__iter__":
+            return self._value(node.args[0])
         if name == "qsize" and type(owner).__module__ == "_queue":
             return owner.qsize()
         if name == "size" and is_named(owner, "Tensor"):

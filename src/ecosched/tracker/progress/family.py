@@ -13,6 +13,7 @@ from ecosched.tracker.progress.hook_folder import VARIABLE
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _RUNS_MANY = ("xargs", "parallel", "make", "find", "just", "snakemake", "nextflow", "dvc")
+_UNREAD = (*_RUNS_MANY, "perl", "ruby", "node", "julia", "R", "java")
 _SILENT_RANK_S = 60.0
 _EXEC_READINGS = 3  # a new process may not have become its program yet
 _SCRIPT_BYTES = 200_000
@@ -149,7 +150,7 @@ class Family:
                 script = self._scripts[parent]
                 found.append((script.look(child, self._processes[child].argv), script.stage()))
             elif runner := next(
-                (w for w in process.argv[:2] if os.path.basename(w) in _RUNS_MANY), ""
+                (w for w in process.argv[:2] if os.path.basename(w) in _UNREAD), ""
             ):
                 found.append((Look(follows=f"perhaps, under {os.path.basename(runner)}"), ""))
             elif parent in self._looks:

@@ -276,14 +276,13 @@ class Nest:
             if doubt := doubt_around(loop.level):
                 return doubt, False
             if inner.restarts and inner.level.key != WORKERS:
-                return (
-                    f"the loop{inner.at} starts again, and no loop around it says how often",
-                    False,
-                )
+                return f"the loop{inner.at} starts again, and nothing says how often", False
             if _hides_work(loop, inner):
                 return f"the loop{loop.at} does much work outside the loop within it", False
         for loop in line:
             level = loop.level
+            if not level.length:
+                return doubt_around(level), False
             is_sampled = level.noun == "trial" and loop.times_turned >= _REPRESENTATIVE_TRIALS
             if level.uneven and not is_sampled:
                 return doubt_around(level._replace(length=1, besides="")), False
