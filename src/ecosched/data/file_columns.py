@@ -17,10 +17,10 @@ _ACTUAL, _FORECAST = "actual|observed|measured", "forecast|predict"
 _MONEY = r"price|cost|[€$£]|\b(?:eur|usd|gbp|rrp|lmp)\b"
 _NEVER = rf"{_MONEY}|perc|%|\b[mgk]w\b|temperat|(?:low|zero).carb|offset|^(?:year|month|day|id)$"
 _NEVER += r"|(?<![a-z])version|^(?!.*co[2₂]).*(?<![a-z])(?:so[2₂]|nox|ch[4₄]|n[2₂]o)"
-_MAY_BE_CARBON = f"{_CARBON}|mix|based|factor|g/kwh"
-_OTHER = r"generat|load|demand|consum|product|energy|power|wind|solar|share|[_ (\[][mgk]w\b"
-_OTHER += "|consom|erzeug|verbrauch|coal|nuclear|hydro|renew|carbon.free|frequen|volt"
-_OTHER += r"|(?<![a-z])(?:hour|hr|period|interval|week)$"
+_DOUBTFUL = r"generat|load|demand|consum|product|energy|power|wind|solar|share|[_ (\[][mgk]w\b"
+_DOUBTFUL += "|consom|erzeug|verbrauch|coal|nuclear|hydro|renew|carbon.free|frequen|volt"
+_DOUBTFUL += r"|(?<![a-z])(?:hour|hr|period|interval|week)$"
+_MAY_BE_CARBON = f"{_CARBON}|mix|based|factor|g/kwh"  # which clears a doubtful title
 _LIKELIER = (  # to be the intensity, the first counting most
     f"{_CARBON}|[km]wh|^(?:actual|forecast|value|rating)$",
     "intensi[td]|/ ?[km]wh|per.[km]wh|^actual$|^forecast$",
@@ -172,7 +172,7 @@ def _value_column(table: Table, when: list[int]) -> int:
     columns = [
         at
         for at, title in titles.items()
-        if not _has(_NEVER, title) and (_has(_MAY_BE_CARBON, title) or not _has(_OTHER, title))
+        if not _has(_NEVER, title) and (_has(_MAY_BE_CARBON, title) or not _has(_DOUBTFUL, title))
     ]
     for pattern in _LIKELIER:
         columns = [at for at in columns if _has(pattern, titles[at])] or columns

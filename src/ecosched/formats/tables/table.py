@@ -205,9 +205,8 @@ class Table:
             if len(set(filter(None, (stamps.parse(text, each) for each in orders)))) > 1:
                 fault = f"{text!r} could have the day or the month first"
                 raise self.error(row, fault, self._give("dates day-first or month-first"))
-        self._say(
-            f"Dates in {self.where} were read with the {'day' if orders[0] else 'month'} first."
-        )
+        first = "day" if orders[0] else "month"
+        self._say(f"Dates in {self.where} were read with the {first} first.")
         return orders[0]
 
     def moments(

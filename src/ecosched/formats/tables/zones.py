@@ -21,8 +21,8 @@ _COUNTRY_CODE = r"[a-z\d] ?(?![AP]M|[AD]T|HE|ID|TO|[MNT]S|TZ)[A-Z]{2}$"  # as in
 _CAPITALS = re.compile(rf"\((?!ISO|UTC|GMT|UNIX|END|[YMDHSZ]+\))[A-Z]{{2,5}}\)|{_COUNTRY_CODE}")
 _WHEN_SAVED = re.compile(r"(?i)(?:export|generat|creat|download|updat).{0,60}?\d:\d\d\S* ?\S*")
 _REGIONAL = "lo[ck]al(?:e|time)?|eastern|central|mountain|pacific|standard|daylight|summer|uk|us"
-_PEOPLES = r"\b(?!mean|median)[a-z]{3,}(?:an|ish|ese|nch|tch) time"
-_PEOPLES += r"|\b(?:nem|prevailing) time|market time$|peninsular|日本|北京|한국"
+_SOMEONES_TIME = r"\b(?!mean|median)[a-z]{3,}(?:an|ish|ese|nch|tch) time"
+_SOMEONES_TIME += r"|\b(?:nem|prevailing) time|market time$|peninsular|日本|北京|한국"
 _ABOUT_ZONES = r"time ?zone|\btz\b|utc offset|times? (?:are|is) local|(?:orts|lokal)zeit|zeitzone"
 
 
@@ -56,7 +56,7 @@ def _points_elsewhere(text: str, words: str, is_prose: bool) -> bool:
     if is_prose:
         place = rf"{place} time|(?:\btimes|heure) (?:are )?(?:in |de )?{place}"
     return bool(
-        re.search(f"{_PEOPLES}|{place}", words) or (_CAPITALS.search(text) and not is_prose)
+        re.search(f"{_SOMEONES_TIME}|{place}", words) or (_CAPITALS.search(text) and not is_prose)
     )
 
 
