@@ -174,6 +174,7 @@ def test_scripts_leave_what_they_leave_under_sbatch(request, where):
         assert (ours[name]["outcome"] == "succeeded") == (expected["state"] == "COMPLETED"), name
     assert differences == {}
     assert "/opt/torch/lib 2.3 /opt/conda/bin/conda\n2.3\nloaded\n" in ours["modules"]["log"]
+    assert ours["files"]["warnings"] == ours["appending"]["warnings"] == []
     assert ours["appending"]["log"] == "more\n"
     assert ours["patterns"]["log"] == "[a  b][$(x)]oops\n"
     assert (ours["failure"]["exit_code"], ours["requeue"]["attempt"]) == (3, 1)

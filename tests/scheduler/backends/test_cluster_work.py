@@ -131,6 +131,14 @@ def test_ignored_files_reach_the_job_that_needs_them_and_none_is_lost(me):
     assert not any(path.exists() for path in kept)
 
 
+def test_a_job_gets_the_ignored_file_that_a_local_job_before_it_wrote(me):
+    me.write(".gitignore", "*.bin\n.env\n")
+    me("submit", *QUICK, "--now", "--intensity=100", "sh", "-c", "echo made | tee .env >x.bin")
+    me("submit", *EAST, "--now", "--after=1", "sh", "-c", "cat *.bin; ls -A")
+    me("wait", 2)
+    assert me("logs", 2).stdout == "made\n.gitignore\nx.bin\n"
+
+
 def test_the_output_of_sacct_is_imported_and_replayed(on_login_node):
     me, now = on_login_node, time.time()
     me.shell("sbatch", "-n2", "-Jmeasured", "--wrap=sleep 2")

@@ -161,8 +161,8 @@ def extras(
 
 
 def changed_between(directory: str, start: float, end: float, state_folder: str) -> Iterator[str]:
-    """What a job that ran here may have written."""
-    for name in _under(directory, os.curdir, state_folder, hidden=True):
+    """What a job that ran here may have written. Hidden files may be secrets, edited meanwhile."""
+    for name in _under(directory, os.curdir, state_folder, hidden=False):
         with suppress(OSError):
             if start - 1 <= os.lstat(os.path.join(directory, name)).st_ctime <= end + 1:
                 yield name

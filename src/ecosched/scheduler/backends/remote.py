@@ -21,7 +21,7 @@ from ecosched.scheduler.backends.sites import Site, Sites
 from ecosched.scheduler.backends.transfer import Arrival
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, State
-from ecosched.scheduler.jobs.records import Captured, Transfer
+from ecosched.scheduler.jobs.records import Captured
 from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.scheduler.planning.model import Capacity
 from ecosched.system import atomic, locks, workers
@@ -161,13 +161,14 @@ class RemoteBackend(Backend):
     def _written_by(self, jobs: Sequence[Job], directory: str) -> set[str]:
         """In all their parts and attempts so far, such as a checkpoint."""
         names, state = set[str](), str(self._home.state)
+        elsewhere = {name for name, site in self.sites.all().items() if not site.shared}
         for other in jobs:
             for path in JobFolder(self._home, other).path.glob("run-*/written.json"):
                 found = (Path(other.captured.directory, n) for n in atomic.read_json(path) or ())
                 names.update(
                     str(p.relative_to(directory)) for p in found if p.is_relative_to(directory)
                 )
-            ran_here = other.siting.transfer == Transfer()
+            ran_here = other.site not in elsewhere
             for usage in filter(None, (other.actual, *other.earlier_runs)) if ran_here else ():
                 end = usage.started_at + usage.duration_s + usage.paused_s
                 end = max(end, other.finished_at or 0)

@@ -96,6 +96,7 @@ def _leads_out(name: str, link: str) -> bool:
 def fetch(site: Site, source: str, had: Mapping[str, Signature | None], staging: Path) -> Arrival:
     """Of the names in `had`, those that are no longer as they were."""
     size_bytes, settled, failures = 0, {}, []
+    had = {**had, **signatures(str(staging), list(had))}  # from a fetch that was cut off
     with _ferry(site, "send", source, had) as (_, back):
         try:
             for entry, size, failure in ferry.read(back, staging):

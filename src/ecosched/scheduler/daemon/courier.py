@@ -135,13 +135,14 @@ class Courier:
                     pending += found[job_id].spec.after
         return list(found.values())
 
-    def _ship(self, jobs: Sequence[Job]) -> Shipment:
+    def _ship(self, jobs: Sequence[Job], sent: Sequence[_Sent]) -> Shipment:
         backend, site = self.backend, self.backend.site
         for job in (job for job in jobs if job.spec.snapshot):
             backend.lay_out(job, chains.predecessors(self._store, job))
         if site.shared:
             return Shipment()
         in_use = set(filter(None, map(_workspace, self._held().values())))
+        in_use.update(filter(None, (each.handover.workspace for each in sent)))
         shipment = backend.send(jobs, self._roots[site.folder], in_use, self._earlier(jobs))
         if shipment.copy and jobs[0].state != State.PILOTING:
             backend.copies.put(shipment.copy)
@@ -163,7 +164,7 @@ class Courier:
                 continue
             shipment, failure = Shipment(), None
             try:
-                shipment = self._ship(group)
+                shipment = self._ship(group, sent)
             except (InputError, transfer.Incomplete) as error:
                 failure = error.cause
             if shipment.copy:
