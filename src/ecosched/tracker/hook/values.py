@@ -147,7 +147,7 @@ def _files(how: str, where: Any, *pattern: str, recursive: bool = False) -> list
 def _keeps_locals(function: Any) -> bool:
     """It holds on to `locals()`: the very dict that reading its variables would refill."""
     nodes = list(ast.walk(function))
-    copied = [n.value for n in nodes if isinstance(n, (ast.Attribute, ast.keyword))]
+    copied: list[Any] = [n.value for n in nodes if isinstance(n, (ast.Attribute, ast.keyword))]
     copied += [n.right for n in nodes if isinstance(n, ast.BinOp)]
     copied += [arg for n in nodes if called_name(n) == "dict" for arg in getattr(n, "args", ())]
     # What it asks for in a loop, it refills each turn itself.
