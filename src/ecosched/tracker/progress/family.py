@@ -110,7 +110,9 @@ class Family:
             self._processes = {pid: found for pid in sorted(living) if (found := _read(pid))}
             self._scripts = {pid: s for pid, s in self._scripts.items() if pid in living}
             self._shells = {}
-            self.stage = self._innermost()
+            was, self.stage = self.stage, self._innermost()
+            if was and self.stage != was:  # what srun started has ended with it
+                self._looks = {pid: seen for pid, seen in self._looks.items() if self.knows(pid)}
 
     def _children(self, pid: int) -> list[int]:
         return [child for child, process in self._processes.items() if process.parent == pid]
@@ -198,7 +200,7 @@ class Family:
             if look.is_worker:
                 look = look._replace(follows="the other tasks of a pool")
             own, pids = nest.within(own, look), [pid, *below]
-        return self._under_launchers(pid, own), pids
+        return self._under_launchers(pid if self.knows(pid) else self.stage, own), pids
 
     def look(self) -> tuple[Look, list[int]]:
         """Of the whole job. Of several programs side by side, such as ranks, one is followed."""
