@@ -33,6 +33,15 @@ def test_a_held_job_does_not_start_until_it_is_released(client):
     assert held.release().wait(60).outcome == "succeeded"
 
 
+def test_a_schedule_can_be_held_and_a_job_behind_a_held_one_says_so(client):
+    schedule = client.submit(["true"], cron="0 1 * * *", intensity=1, duration=1).hold()
+    assert (schedule.held, schedule.as_dict()["planned_start"]) == (True, None)
+    assert schedule.release().as_dict()["planned_start"]
+    held = client.submit(["true"], **LATER).hold()
+    behind = client.submit(["true"], after=held, **LATER)
+    assert "job 2, which is held" in behind.as_dict()["reason"]
+
+
 def test_retries_follow_only_a_failure_and_all_attempts_count(client, user):
     third_time = "echo try >> tries; [ $(wc -l < tries) = 3 ]"
     flaky = client.submit(["sh", "-c", third_time], intensity=1, duration=1, retries=5)

@@ -175,7 +175,10 @@ def retry(job_ids: Ids, as_json: bool, **given: Any) -> None:
       ecosched retry 3 --now
       ecosched retry --sweep 5
     """
-    if others := id_ranges(_cancelled_with(_control("retry", job_ids, as_json, given))):
+    jobs = _control("retry", job_ids, as_json, given)
+    if any(job.record.spec.snapshot for job in jobs):
+        console.warn([], ["It runs the files as they were frozen. For your edits, submit again."])
+    if others := id_ranges(_cancelled_with(jobs)):
         offer = f"These were cancelled with it: {others}. `ecosched retry {others}` revives them."
         console.warn([], [offer])
 

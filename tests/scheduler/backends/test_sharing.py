@@ -76,6 +76,7 @@ def test_members_are_planned_around_each_other_and_the_earlier_promise_stands(pa
     later = second.json("submit", *asked)
     assert moment(promised["planned_start"]) == clean_from
     assert moment(later["planned_start"]) >= clean_from + 3600
+    assert "reserved by" in later["reason"]
     assert first.json("show", 1)["planned_start"] == promised["planned_start"]
     [seen] = second.json("queue")["others"]
     assert (seen["start"], seen["running"]) == (promised["planned_start"], False)

@@ -59,6 +59,8 @@ def plan(jobs: Sequence[Job], most_listed: int) -> list[Section]:
     if estimates:
         by_others = (job.estimate for job in jobs if job.estimate and not job.pilot)
         facts.append(("Basis", next(by_others, estimates[0]).basis))
+    if unplanned := next((job for job in jobs if not (job.plan or job.outcome)), None):
+        facts.append(("Why", f"Job {unplanned.id} has no plan yet. {unplanned.reason}"))
     if pilots := [job.pilot for job in jobs if job.pilot]:
         kwh = sum(each.energy_kwh for each in pilots)
         facts.append(("Pilots", f"{len(pilots)}, which used {units.energy(kwh)}"))

@@ -132,6 +132,8 @@ class Queue:
     def _admit(self, job: Job) -> None:
         """What the planner leaves, since it plans only queued jobs that have an estimate."""
         store, now = self.store, time.time()
+        if job.held:
+            return
         if job.state == State.PILOTING and not (job.active_run or job.awaits_sweep):
             reason = "The pilot waits for a free slot."
             if awaited := dependencies.unfinished(store, job):

@@ -226,6 +226,7 @@ def estimated_by_sweep(job: Job, estimate: Estimate, pilots: Collection[Job]) ->
         job,
         state=WAITING,
         awaits_sweep=False,
+        reason=job.reason if job.held else "",
         estimate=estimate,
         captured=replace(job.captured, gpu_use=hungriest.captured.gpu_use),
         cpus=max(other.cpus for other in pilots),
@@ -301,8 +302,7 @@ def retried_by_itself(job: Job, at: float) -> Change:
 
 def unplanned(job: Job, reason: str, start: float | None = None) -> Change:
     """The planner has no say yet, so it waits for a pilot, or starts at `start`."""
-    after = job if job.held else replace(job, reason=reason, planned_start=start)
-    return _leave((PILOTING, WAITING), job, after, None)
+    return _leave((PILOTING, WAITING), job, replace(job, reason=reason, planned_start=start), None)
 
 
 def window_moved(job: Job, spec: JobSpec, event: str) -> Change:

@@ -55,7 +55,8 @@ def place_all(
     for job in jobs:
         after = [planned.get(other.key, other) for other in awaited.get(job.key, ())]
         if unknown := [other for other in after if other.key not in planned]:
-            reason = f"It waits for job {unknown[0].id}, whose end is not known yet."
+            why = "which is held or paused" if unknown[0].held else "whose end is not known yet"
+            reason = f"It waits for job {unknown[0].id}, {why}."
             if (waiting := replace(job, plan=None, planned_start=None, reason=reason)) != job:
                 changed[job.key] = waiting
         elif job.deadline:
@@ -84,7 +85,11 @@ def place_all(
     }
     taken = others.taken(list(planned.values()), asked, previous, now, capacity)
     placements = plan_queue([*taken, *asked], now, Needs(*capacity[:3]), capacity.hours, previous)
+    users = ", ".join(sorted({each.user for each in capacity.others})) if taken else ""
+    theirs = f" Part of the machine is reserved by {users}."
     for ask, (key, job) in zip(asked, planned.items(), strict=True):
+        if users and placements[key].crowded and not placements[key].reason.endswith(theirs):
+            placements[key].reason += theirs
         if placed := _placed(job, ask, placements[key], missing.get(key), now):
             changed[key] = placed
             if placed.prediction and not job.prediction and job.source.service:

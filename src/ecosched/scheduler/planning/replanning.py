@@ -138,7 +138,8 @@ class Replanner:
         awaited, were = dependencies.awaited(jobs), before.get("planned", [])
         for job in jobs:
             unplanned = not (job.plan or job.held) and placement.is_plannable(job)
-            if unplanned and all(o.plan and o.site == job.site for o in awaited.get(job.key, ())):
+            can_be = all(o.plan and o.site == job.site for o in awaited.get(job.key, ()))
+            if unplanned and (can_be or not job.reason):  # if it cannot be, it must say why
                 happened = "has a new window" if job.prediction else _ARRIVED
                 yield Cause("was started by hand" if job.hurry == Hurry.FIRST else happened, job.id)
         gone = sorted(_ids(were) - _ids(facts["planned"])) if were != facts["planned"] else []
