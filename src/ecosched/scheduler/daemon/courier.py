@@ -150,7 +150,7 @@ class Courier:
 
     def _pack(self, jobs: Sequence[Job], request: Request) -> list[_Sent]:
         """Send the jobs' files. A project has one lasting copy there, so its others must wait."""
-        backend, site, sent = self.backend, self.backend.site, []
+        backend, site, sent = self.backend, self.backend.site, list[_Sent]()
         if jobs and site.folder not in self._roots:
             backend.sites.note_reply(self._name, seen := transport.describe(site))
             self._roots[site.folder] = seen.root
