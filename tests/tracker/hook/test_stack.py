@@ -178,6 +178,10 @@ DOUBTED = {
     "differ in kind": FIT + "A = B = int\nfor model in (A(), B()): fit(30)",
     "differ in stage": FIT + "def a(): fit(30)\ndef b(): pass\nfor stage in (a, b): stage()",
     "a loop of unknown length at job.py:2": "while time.time():\n for i in range(8): step()",
+    "follows (job.py:9)": "def read():\n "
+    + LONG
+    + "\n" * 3
+    + "def learn():\n read()\n for k in range(50): merge(k)\nlearn()",
     "differ in size": "for part in ('train', 'test'):\n " + LONG,
     "differ in width": FIT + "for width in (8, 512): fit(30)",
     "differ in n_layers": FIT + "for c in [{'n_layers': 1}, {'n_layers': 9}]: fit(30)",

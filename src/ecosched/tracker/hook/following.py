@@ -54,7 +54,9 @@ class Following:
                 for holder, work in self._work[route]:
                     depth = loops.index(holder) + 1 if holder in running else call.levels_before
                     after.setdefault(depth, []).extend(work)
-        trains = has_stepped or is_known or any(_TRAINING_FUNCTION.match(c.name) for c in calls)
+        # Of the function that holds the loop: one further out may only be getting ready.
+        holder_name = [c.name for c in calls if not c.levels_before][-1] if calls else ""
+        trains = has_stepped or is_known or bool(_TRAINING_FUNCTION.match(holder_name))
         trains = trains or any(_LEARNS.search(sources.words_of(node)) for node in [*running][:1])
         for depth, work in after.items():
             sizes = [level.length for level in levels[depth : depth + 3]]

@@ -34,6 +34,7 @@ class _Loop:
     turn_size: float = 1.0  # in the track's units: turns of the outermost loop that it counts from
     track: Track = field(default_factory=lambda: Track(None))
     restarts: bool = False  # within one turn of the loop around it, so a loop is hidden there
+    varies: bool = False  # in length
     is_too_quick: bool = False  # to count
     children: dict[str, "_Loop"] = field(default_factory=dict)
 
@@ -101,6 +102,7 @@ class Nest:
             is_new_run = outer.turn_began_s > loop.seen_s
             loop.restarts |= bool(went_back) and not is_new_run and outer is not self._top
             level = level._replace(length=level.length or loop.level.length)
+            loop.varies |= level.length != (loop.level.length or level.length)
             if level.turns is None:
                 loop.is_too_quick = not loop.track.marks[4:]
                 level = level._replace(turns=loop.level.turns)
@@ -174,6 +176,7 @@ class Nest:
             is_passing = inner.level.occasional or inner.is_too_quick
             is_passing |= inner.level.key == WORKERS and loop.times_turned > 8
             is_passing |= loop.times_turned > 1 and inner.seconds < 0.2 * loop.seconds
+            is_passing |= loop.is_quick and inner.varies and noun != "epoch"
             is_endless = not inner.level.length and (inner.times_turned > 1 or not inner.children)
             is_named = inner_noun == "epoch" and self._given_epochs
             if is_passing or (loop.is_quick and not holds_steps) or (is_endless and not is_named):
