@@ -19,8 +19,8 @@ from pathlib import Path
 EXAMPLES = Path(__file__).resolve().parent
 PLAYED_FILE = "germany-sped-up.csv"
 HOUR_S = 2.5  # how long an hour of the day takes, unless the machine is slow
-JOB_HOURS = 6
-TRIAL_EPOCHS = 8
+JOB_HOURS = 7
+EPOCH_S = 0.7  # several times what an epoch needs, so that a busy machine keeps the same pace
 
 
 def quietly(*command):
@@ -54,8 +54,8 @@ def demonstrate(least_hour_s):
     # The pilot must end during the night, and the training must fit into the sunny hours.
     command_s = seconds_for("ecosched", "estimate", "--duration=1h", "--intensity=100")
     hour_s = max(least_hour_s, round(command_s / 2, 1))
-    trial = "train.py", f"--epochs={TRIAL_EPOCHS}", f"--out={os.devnull}"
-    epochs = round(JOB_HOURS * hour_s * TRIAL_EPOCHS / seconds_for("python3", *trial))
+    epoch_s = round(EPOCH_S * hour_s / HOUR_S, 1)
+    training = "train.py", f"--epochs={round(JOB_HOURS * hour_s / epoch_s)}", f"--pace={epoch_s}"
     print(
         "# This demo plays a real day quickly: Germany's grid from 22:00 on 24 June 2024\n"
         f"# (Electricity Maps), at {hour_s:g} s for each hour. The planner knows the whole day,\n"
@@ -64,7 +64,7 @@ def demonstrate(least_hour_s):
     options = "--intensity", PLAYED_FILE, "--deadline", f"{int(play_day(hour_s))}s"
     step(
         "It is night, and the grid is dirty. Submit a training that is due in a day.",
-        *("ecosched", "submit", *options, "train.py", "--epochs", str(epochs)),
+        *("ecosched", "submit", *options, *training),
     )
     step("The prompt is back, and the job waits for the sun.", "ecosched", "queue")
     job_id = str(json.loads(quietly("ecosched", "queue", "--all", "--json"))["jobs"][-1]["id"])

@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import random
+import time
 from pathlib import Path
 
 
@@ -49,15 +50,18 @@ def main():
     parser.add_argument("--epochs", type=int, default=250)
     parser.add_argument("--lr", type=float, default=0.01)
     parser.add_argument("--out", type=Path, default=Path("model.json"))
+    parser.add_argument("--pace", type=float, default=0, help="least seconds for each epoch")
     args = parser.parse_args()
 
     rng = random.Random(0)
     training, held_out = spirals(4000, rng), spirals(500, rng)
     network = Network(64, rng)
     for epoch in range(1, args.epochs + 1):
+        began = time.monotonic()
         rng.shuffle(training)
         loss = sum(network.learn(*point, args.lr) for point in training) / len(training)
         right = sum((network.forward(x, y)[1] > 0.5) == label for x, y, label in held_out)
+        time.sleep(max(0, began + args.pace - time.monotonic()))
         print(f"Epoch {epoch}/{args.epochs}  loss {loss:.4f}  accuracy {right / len(held_out):.3f}")
     args.out.write_text(json.dumps(vars(network)))
     print(f"Saved {args.out}")
