@@ -1,9 +1,17 @@
 """Which MLflow runs get a job's figures, and where their stores are. MLflow is not needed."""
 
+import sys
+
 import pytest
 
-from ecosched.api.mlflow_worker import Destination
+from ecosched.api.mlflow_worker import Destination, _destination
+from ecosched.data.sources import Source
 from ecosched.reports.figures.mlflow_shares import main_runs
+from ecosched.scheduler.backends.sites import Site, Sites
+from ecosched.scheduler.jobs.job import Job, State
+from ecosched.scheduler.jobs.spec import JobSpec
+from ecosched.scheduler.jobs.store import Store
+from ecosched.system.home import Home
 from ecosched.tracker.hook import mlflow_runs, mlflow_sender
 
 
@@ -58,3 +66,16 @@ def test_local_stores_are_found_from_their_address(uri, found, monkeypatch):
 @pytest.mark.parametrize("uri", ["https://me:p/w@d@lab:5000/x", "mysql://lab:5000?password=pw"])
 def test_a_destination_is_named_without_its_credentials(uri):
     assert repr(Destination(uri, None, None, (("MLFLOW_TRACKING_TOKEN", "pw"),))) == "lab:5000"
+
+
+def test_a_site_over_ssh_chooses_no_program_here_and_its_loopback_is_not_ours(tmp_path):
+    store = Store(Home.find(tmp_path))
+    Sites(store.home).put("far", Site("far", "/far", "python3", ssh="far"))
+    source = Source(kind="constant", description="", basis=None, region=None, region_name=None)
+    job = Job(spec=JobSpec(("true",)), state=State.DONE, source=source, site="far")
+    variables = {"PYTHONPATH": "/theirs", "MLFLOW_TRACKING_TOKEN": "t"}
+    noted = {"path": None, "python": sys.executable, "host": "far", "environment": variables}
+    found = _destination(store, job, noted | {"uri": "https://lab"})
+    assert found == ("https://lab", None, None, (("MLFLOW_TRACKING_TOKEN", "t"),))
+    for uri in ("http://localhost:5000", "postgresql://lab/mlflow"):
+        assert _destination(store, job, noted | {"uri": uri}) is None
