@@ -240,7 +240,7 @@ def test_sharded_training_is_one_job_counted_in_steps_and_metered_once(researche
     assert running["progress"]["unit"] == "step"
     actual = researcher.finish(job)["actual"]
     assert actual["work"]["steps"] == running["progress"]["total"]
-    assert 0.5 < actual["cpu_s"] / actual["duration_s"] <= os.cpu_count()
+    assert 2 < actual["cpu_s"] <= os.cpu_count() * actual["duration_s"]
     assert float(researcher("logs", 1).stdout.split("Final loss ")[1].split(";")[0]) < 3.5
     assert researcher.processes("sharded.py") == []
 
