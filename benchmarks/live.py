@@ -27,9 +27,9 @@ HERE = Path(__file__).resolve().parent
 TWO_RANKS = "torchrun --standalone --nproc-per-node=2 --local-addr=127.0.0.1"
 # Each command's {} is its epochs, chosen for a run of under half a minute.
 TRAININGS = {
-    "plain": ("Plain PyTorch", f"python {HERE}/trainings/plain.py {{}}", 17),
-    "lightning": ("Lightning", f"python {HERE}/trainings/with_lightning.py {{}}", 14),
-    "trainer": ("The Trainer, on MiniLM", f"python {HERE}/trainings/with_trainer.py {{}}", 10),
+    "plain": ("Plain PyTorch", f"python {HERE}/trainings/plain.py {{}}", 10),
+    "lightning": ("Lightning", f"python {HERE}/trainings/with_lightning.py {{}}", 8),
+    "trainer": ("The Trainer, on MiniLM", f"python {HERE}/trainings/with_trainer.py {{}}", 7),
     "torchrun": (
         "FSDP on two ranks",
         f"{TWO_RANKS} {HERE.parent}/examples/sharded.py --width=16 --epochs={{}}",
