@@ -309,9 +309,11 @@ class Jobs(list[Job]):
         session, ids = self[0]._session(), sorted({job._stored()[1] for job in self})
         refusals = control.each(session.queue, verb, ids, *given)
         session.advance()
-        asked_at = time.monotonic()
+        asked_at, latest = time.monotonic(), {job.key: job for job in session.store.live()}
         for job in (job for job in self if job.id not in refusals):
-            job._see_through(verb, asked_at)
+            job.record = latest.get(job.record.key) or session.latest(job.record)
+            if job.record.active_run or job.record.site != LOCAL:
+                job._see_through(verb, asked_at)
         return refusals
 
     def cancel(self) -> Self:

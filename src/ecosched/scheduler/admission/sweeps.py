@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.admission import carrying, history
+from ecosched.scheduler.admission import carrying
 from ecosched.scheduler.admission.points import Point
 from ecosched.scheduler.admission.submission import Admission, Draft
 from ecosched.scheduler.jobs import dependencies, transitions
@@ -74,9 +74,12 @@ def prepare(
 def _point(first: Job, index: int, variant: Variant, size: int, is_piloted: bool) -> Job:
     key, pilot = os.urandom(6).hex() if index else first.key, first.captured.pilot
     awaits = first.state == State.PILOTING and not is_piloted
-    job = replace(
+    return replace(
         first,
         key=key,
+        fingerprint=None
+        if index
+        else first.fingerprint,  # only its files are listed, for a history
         spec=replace(first.spec, command=variant.command, name=variant.name),
         captured=replace(
             first.captured,
@@ -88,7 +91,6 @@ def _point(first: Job, index: int, variant: Variant, size: int, is_piloted: bool
         awaits_sweep=awaits,
         reason=_AWAITS_PILOTS if awaits else "",
     )
-    return replace(job, fingerprint=history.fingerprint(job, variant.launch))
 
 
 def _listed(jobs: Sequence[Job]) -> str:
