@@ -9,7 +9,7 @@ from ecosched.api import importing
 from ecosched.api.importing import ImportSpec
 from ecosched.cli import console
 from ecosched.formats.options import built, declared
-from ecosched.reports.sections.wording import counted
+from ecosched.formats.units import counted
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

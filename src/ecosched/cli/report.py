@@ -13,9 +13,9 @@ from ecosched.cli import console
 from ecosched.cli.console import client, print_json, session
 from ecosched.errors import InputError
 from ecosched.formats import times, units
+from ecosched.formats.units import counted
 from ecosched.reports.render.terminal import as_text, paragraph
 from ecosched.reports.sections import comparison
-from ecosched.reports.sections.wording import counted
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

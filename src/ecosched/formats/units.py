@@ -24,6 +24,10 @@ def number(value: float) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     if 0 < seconds < 0.1:
         return f"{number(seconds * 1e3)} ms"

@@ -18,6 +18,7 @@ from ecosched.api.handles import Job as Handle
 from ecosched.data.sources import summable
 from ecosched.formats import units
 from ecosched.formats.times import clock
+from ecosched.formats.units import counted
 from ecosched.reports.figures.view import JobView, known_sum, status_of
 from ecosched.reports.render import listings, live
 from ecosched.reports.render.page import timeline
@@ -25,7 +26,7 @@ from ecosched.reports.render.page.axes import Chart
 from ecosched.reports.render.page.document import Headline
 from ecosched.reports.sections import many_jobs, sweeps
 from ecosched.reports.sections.labels import arguments_text, params_text
-from ecosched.reports.sections.wording import UNKNOWN, Section, Table, counted, shown
+from ecosched.reports.sections.wording import UNKNOWN, Section, Table, shown
 from ecosched.scheduler.backends.sharing import Others
 from ecosched.scheduler.backends.sites import Sites
 from ecosched.scheduler.jobs.job import Job, Kind, State

@@ -8,9 +8,9 @@ import msgspec
 
 from ecosched.api.client import Client
 from ecosched.errors import InputError
+from ecosched.formats.units import counted
 from ecosched.reports.render import listings
 from ecosched.reports.sections.labels import id_ranges
-from ecosched.reports.sections.wording import counted
 from ecosched.scheduler.jobs.job import Job, Kind, State
 
 Verb = Literal["start", "hold", "release", "pause", "resume", "move", "cancel"]

@@ -16,6 +16,7 @@ from ecosched.data import regions
 from ecosched.errors import InputError
 from ecosched.formats import units
 from ecosched.formats.times import iso, local_zone
+from ecosched.formats.units import counted
 from ecosched.reports.figures import rates
 from ecosched.reports.figures.account import Account
 from ecosched.reports.figures.rates import Cost, Rates, equivalents
@@ -24,7 +25,7 @@ from ecosched.reports.figures.view import JobView, known_sum, user_of
 from ecosched.reports.render.documents import Document, job_document
 from ecosched.reports.sections import many_jobs, one_job, sites, sources, sweeps
 from ecosched.reports.sections.sources import grid_line
-from ecosched.reports.sections.wording import Table, counted
+from ecosched.reports.sections.wording import Table
 from ecosched.scheduler.accounting.imports import run_id
 
 _PARTS = ("cpu", "gpu", "ram")

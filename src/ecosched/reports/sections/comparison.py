@@ -7,9 +7,10 @@ from typing import Any
 
 from ecosched.errors import InputError
 from ecosched.formats import units
+from ecosched.formats.units import counted
 from ecosched.reports.figures.rates import Cost, Rates
 from ecosched.reports.sections.sources import basis_words
-from ecosched.reports.sections.wording import Section, Table, counted, percent, shown, signed
+from ecosched.reports.sections.wording import Section, Table, percent, shown, signed
 
 Document = dict[str, Any]
 _DIVISIBLE = ("duration_s", "energy_kwh", "co2_g", "gpu_hours", "cost")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ecosched.data.sources import MARGINAL, is_observed
 from ecosched.formats import units
 from ecosched.formats.times import clock
+from ecosched.formats.units import counted
 from ecosched.reports.figures import rates, summary
 from ecosched.reports.figures.selection import Selection
 from ecosched.reports.figures.summary import LABELS, Summary
@@ -13,7 +14,7 @@ from ecosched.reports.figures.view import JobView, known_sum, moment_of, without
 from ecosched.reports.sections import sites, sources, sweeps
 from ecosched.reports.sections.labels import id_ranges, labels
 from ecosched.reports.sections.one_job import WALL_NOTE
-from ecosched.reports.sections.wording import Section, Table, counted, percent, shown
+from ecosched.reports.sections.wording import Section, Table, percent, shown
 from ecosched.scheduler.jobs.job import Kind, State
 
 _MOST_GRIDS = 6

@@ -54,7 +54,3 @@ def percent(value: float) -> str:
     if abs(value) < 0.05:
         return "0.0%"
     return f"{value:+.1f}%" if abs(value) < 1000 else f"{value:+,.0f}%"
-
-
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"

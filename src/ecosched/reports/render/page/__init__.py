@@ -7,6 +7,7 @@ from typing import Any
 
 from ecosched.formats import units
 from ecosched.formats.times import clock
+from ecosched.formats.units import counted
 from ecosched.reports.figures import rates, summary
 from ecosched.reports.figures.account import Account
 from ecosched.reports.figures.summary import Summary
@@ -16,7 +17,7 @@ from ecosched.reports.render.page.axes import Chart
 from ecosched.reports.render.page.document import Headline
 from ecosched.reports.sections import many_jobs, one_job, sites, sources, sweeps
 from ecosched.reports.sections.labels import params_text
-from ecosched.reports.sections.wording import Section, bound, counted, shown
+from ecosched.reports.sections.wording import Section, bound, shown
 from ecosched.scheduler.jobs.job import Kind, State
 
 _LISTED = 50

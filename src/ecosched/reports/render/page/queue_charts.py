@@ -4,13 +4,14 @@ from collections.abc import Callable
 from itertools import accumulate
 
 from ecosched.formats import units
+from ecosched.formats.units import counted
 from ecosched.reports.figures import summary
 from ecosched.reports.figures.summary import LABELS, Summary
 from ecosched.reports.figures.view import JobView, moment_of
 from ecosched.reports.render.page import timeline
 from ecosched.reports.render.page.axes import Chart, Clock, evenly, short
 from ecosched.reports.sections import many_jobs, sweeps
-from ecosched.reports.sections.wording import counted, percent, shown
+from ecosched.reports.sections.wording import percent, shown
 
 _LARGEST = 6
 _GROUP_BARS = 20

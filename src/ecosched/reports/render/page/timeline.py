@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from ecosched.errors import EcoschedError
 from ecosched.formats import units
+from ecosched.formats.units import counted
 from ecosched.reports.figures.view import JobView
 from ecosched.reports.render.page.axes import Chart, Clock, Point
 from ecosched.reports.sections import sources, sweeps
-from ecosched.reports.sections.wording import counted
 from ecosched.scheduler.accounting import spans
 from ecosched.scheduler.accounting.samples import Span
 from ecosched.scheduler.jobs.job import Kind, State
