@@ -197,6 +197,21 @@ def test_a_result_never_replaces_a_file_put_there_since_even_with_an_old_date(tm
     assert os.listdir(staging) == ["model"]
 
 
+@pytest.mark.parametrize("still_there", [[], ["log"]])
+def test_a_result_that_has_left_the_site_is_never_lost_here(tmp_path, still_there):
+    project, staging, backups = tmp_path / "project", tmp_path / "staging", tmp_path / "replaced"
+    project.mkdir()
+    (staging / "out").mkdir(parents=True)
+    (staging / "out/model.pt").write_text("weights")
+    copies, copy = Copies(tmp_path), Copy("a1", str(project), time.time())
+    copies.place(copy, staging, backups, is_whole=True)
+    copies.remove_vanished(copy, still_there, backups)
+    # With nothing at all there, it is the site's copy that has gone.
+    [kept] = tmp_path.rglob("model.pt")
+    assert kept == (backups if still_there else project) / "out/model.pt"
+    assert kept.read_text() == "weights"
+
+
 def test_directives_end_at_the_first_command_and_the_last_one_wins(tmp_path):
     path = tmp_path / "job.sh"
     path.write_text('#!/bin/sh\n\n#SBATCH -o a\n # x\n#SBATCH --output="b c" # d\nls\n#SBATCH -oe')

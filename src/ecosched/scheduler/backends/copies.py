@@ -7,6 +7,7 @@
 """
 
 import os
+import shutil
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -104,13 +105,19 @@ class Copies:
             )
         return warnings
 
-    def remove_vanished(self, copy: Copy, written: Collection[str]) -> None:
-        """What came home from it earlier, and a job has since deleted: its passing files."""
+    def remove_vanished(self, copy: Copy, written: Collection[str], backups: Path) -> None:
+        """What came home from it earlier, and a job has since deleted.
+
+        They are only set aside, since a site that purges old files looks the same from here.
+        """
+        if not written:  # the whole copy may be gone
+            return
         for name in [n for n in copy.placed if n not in written and n not in copy.sent]:
             path = Path(copy.directory, name)
             with suppress(OSError):
                 if signature(path) == copy.placed.pop(name):
-                    path.unlink()
+                    (backups / name).parent.mkdir(0o700, parents=True, exist_ok=True)
+                    shutil.move(path, backups / name)
             copy.fetched.pop(name, None)
 
 

@@ -291,7 +291,7 @@ class RemoteBackend(Backend):
         succeeded = news.result and (news.result.ending, news.result.exit_code) == ("exited", 0)
         succeeded, backups = succeeded and not news.slurm_ending, folder.path / f"replaced{part}"
         if not done:
-            self.copies.remove_vanished(copy, set(news.written))
+            self.copies.remove_vanished(copy, set(news.written), backups)
         warnings = self.copies.place(copy, staging, backups, bool(succeeded and is_alone))
         if backups.exists() and not succeeded:
             warnings.append(f"The files that it replaced are in {backups} until `clean`.")
