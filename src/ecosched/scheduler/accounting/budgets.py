@@ -39,7 +39,8 @@ def check(job: Job) -> None:
 def _limits(job: Job, key: str, as_text: Callable[[float], str]) -> Iterator[tuple[str, float]]:
     """Each budget on `energy_kwh` or `co2_g`, in words, and what is left of it."""
     parts = [job.actual] if job.actual else []  # earlier ones, of the same run
-    attempts = job.earlier_runs[len(job.earlier_runs) - job.retries_used :]
+    # An attempt that could not start has left no usage.
+    attempts = job.earlier_runs[max(len(job.earlier_runs) - job.retries_used, 0) :]
     if own := getattr(job.spec, f"max_{key}"):
         yield as_text(own), own - _sum([*attempts, *parts], key)
     if job.allowance and (share := getattr(job.allowance, key)) is not None:
