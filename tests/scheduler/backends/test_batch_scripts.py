@@ -9,6 +9,7 @@ import pytest
 
 from ecosched.config import Config
 from ecosched.errors import InputError
+from ecosched.formats.units import counted
 from ecosched.scheduler.admission import batch
 from ecosched.scheduler.admission.submission import Admission
 from ecosched.scheduler.backends.far import ferry, pilot_steps
@@ -51,15 +52,15 @@ def draft(tmp_path):
 )
 def test_a_scripts_resources_feed_its_estimate(draft, line, cpus, gpus):
     job = draft(line)
-    assert (job.site, f"{cpus} CPU and {gpus} GPU" in job.estimate.basis) == ("here", True)
+    resources = f"for {counted(cpus, 'CPU')} and {counted(gpus, 'GPU')} at"
+    assert (job.site, resources in job.estimate.basis) == ("here", True)
 
 
 def test_the_kind_of_gpu_counts_and_our_options_beat_the_lines(draft):
     small, large = (draft(f"--gres=gpu:{kind}:1").estimate.energy_kwh for kind in ("t4", "h100"))
     assert large > 3 * small
-    assert (
-        "6 CPU and 3 GPU" in draft("-N2 -c8 --gres=gpu:4", nodes=3, cpus=2, gpus=1).estimate.basis
-    )
+    job = draft("-N2 -c8 --gres=gpu:4", nodes=3, cpus=2, gpus=1)
+    assert "6 CPUs and 3 GPUs" in job.estimate.basis
 
 
 def test_the_time_limit_stands_in_for_a_pilot_that_saw_nothing(draft):

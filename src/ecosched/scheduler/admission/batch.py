@@ -79,7 +79,7 @@ def _number(text: str | None) -> int:
 def _gpus(text: str | None) -> tuple[int, str]:
     """How many, and of which kind, in `a100:2,v100:1` or `2`."""
     count, kind = 0, ""
-    for item in (text or "").split(",") if text is not None else ():
+    for item in text.split(",") if text is not None else ():
         *names, last = item.split(":")
         count += int(last) if last.isdigit() else 1
         kind = kind or next(iter(names), "" if last.isdigit() else last)

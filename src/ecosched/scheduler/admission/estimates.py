@@ -34,7 +34,7 @@ def from_figures(job: Job, duration_s: float) -> Estimate:
         low, high = _MODELLED_RANGE
         basis = (
             f"Duration is as you gave it. Power is modelled: {units.number(watts)} W for "
-            f"{cpus} CPU and {gpus} GPU at full load."
+            f"{units.counted(cpus, 'CPU')} and {units.counted(gpus, 'GPU')} at full load."
         )
     joules = watts * duration_s
     run = RunEstimate(duration_s, joules, (duration_s, duration_s), (joules * low, joules * high))
@@ -54,6 +54,10 @@ def from_pilot(job: Job, run: RunDir, usage: Usage, finished: bool) -> Estimate:
     return _bounded(_with_power(extrapolated, job, usage, _basis(progress)), progress, usage)
 
 
+def listed(jobs: Sequence[Job]) -> str:
+    return f"job{'s' * (len(jobs) > 1)} {', '.join(str(job.id) for job in jobs)}"
+
+
 def from_history(job: Job, earlier: Sequence[Job]) -> Estimate:
     """`earlier` are jobs that succeeded, the newest first."""
     runs = [(usage, other.pue) for other in earlier if (usage := whole_usage(other))]
@@ -63,8 +67,7 @@ def from_history(job: Job, earlier: Sequence[Job]) -> Estimate:
             for u, pue in runs
         ]
     )
-    ids = ", ".join(str(other.id) for other in reversed(earlier))
-    basis = f"Estimated from its history (job{'s' * (len(earlier) > 1)} {ids}), with no pilot."
+    basis = f"Estimated from its history ({listed(earlier[::-1])}), with no pilot."
     return _with_power(whole, job, runs[0][0], basis)
 
 
@@ -75,7 +78,7 @@ def from_flops(job: Job, flops: float, tflops: float) -> Estimate:
     duration_s, joules = device_s / devices, device_s * job.spec.power_w
     basis = (
         f"From your figures, nothing measured: {device_s / units.DAY_S:,.2f} device-days on "
-        f"{devices:,} device{'s' * (devices > 1)} of {job.spec.power_w:g} W at PUE "
+        f"{units.counted(devices, 'device')} of {job.spec.power_w:g} W at PUE "
         f"{job.pue:g} is {joules * job.pue / JOULES_PER_KWH:,.2f} kWh."
     )
     run = RunEstimate(duration_s, joules, (duration_s, duration_s), (joules, joules))

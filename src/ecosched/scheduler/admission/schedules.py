@@ -11,7 +11,7 @@ from ecosched.scheduler.jobs import transitions
 from ecosched.scheduler.jobs.job import Job, Outcome, State
 from ecosched.scheduler.jobs.records import Siting
 from ecosched.scheduler.jobs.store import Store
-from ecosched.scheduler.planning import asks
+from ecosched.scheduler.planning.model import DEFAULT_SLACK_S
 from ecosched.scheduler.planning.replanning import Replanner
 from ecosched.system import atomic
 
@@ -25,7 +25,7 @@ def _closes(schedule: Job, tick: float) -> float:
     if deadline := schedule.spec.cron_deadline:
         zone = times.zone_named(schedule.captured.time_zone)
         return times.parse_when(deadline, "--deadline", tick, zone)
-    latest = tick + schedule.longest_s + asks.DEFAULT_SLACK_S
+    latest = tick + schedule.longest_s + DEFAULT_SLACK_S
     return min(_next_tick(schedule, tick) or latest, latest)
 
 

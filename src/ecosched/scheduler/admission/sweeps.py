@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from ecosched.formats.units import JOULES_PER_KWH
+from ecosched.formats.units import JOULES_PER_KWH, counted
 from ecosched.scheduler.accounting import budgets
 from ecosched.scheduler.admission import carrying
+from ecosched.scheduler.admission.estimates import listed
 from ecosched.scheduler.admission.points import Point
 from ecosched.scheduler.admission.submission import Admission, Draft
 from ecosched.scheduler.jobs import dependencies, transitions
@@ -77,9 +78,8 @@ def _point(first: Job, index: int, variant: Variant, size: int, is_piloted: bool
     return replace(
         first,
         key=key,
-        fingerprint=None
-        if index
-        else first.fingerprint,  # only its files are listed, for a history
+        # Only the first point's files are listed, which a history needs.
+        fingerprint=None if index else first.fingerprint,
         spec=replace(first.spec, command=variant.command, name=variant.name),
         captured=replace(
             first.captured,
@@ -91,10 +91,6 @@ def _point(first: Job, index: int, variant: Variant, size: int, is_piloted: bool
         awaits_sweep=awaits,
         reason=_AWAITS_PILOTS if awaits else "",
     )
-
-
-def _listed(jobs: Sequence[Job]) -> str:
-    return f"job{'s' * (len(jobs) > 1)} {', '.join(str(job.id) for job in jobs)}"
 
 
 def _assumptions(points: Sequence[Point]) -> str:
@@ -131,8 +127,8 @@ def _estimates(pilots: Sequence[Job], ran: Sequence[Job], wanted: Sequence[Job])
             durations.append(Observation(job.captured.params, used.duration_s))
             energies.append(Observation(job.captured.params, kwh))
     points, said_alike = [job.captured.params for job in wanted], not pilots
-    sources = [f"{len(ran)} finished point{'s' * (len(ran) > 1)}"] * bool(ran)
-    sources += [f"the pilot{'s' * (len(pilots) > 1)} of {_listed(pilots)}"] * bool(pilots)
+    sources = [counted(len(ran), "finished point")] * bool(ran)
+    sources += [f"the pilot{'s' * (len(pilots) > 1)} of {listed(pilots)}"] * bool(pilots)
     assumed = _assumptions([*points, *(each.point for each in durations)])
     basis = f"Estimated from its sweep: {' and '.join(sources)}. {assumed}"
     warning = None if ran else next((own.warning for own in seen if own.at_least), None)

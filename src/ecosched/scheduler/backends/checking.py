@@ -71,7 +71,7 @@ def _old_python(site: Site) -> str | None:
 
 def _hardware(seen: Reply) -> str:
     gpus = [f"{count} x {name}" for name, count in Counter[str](seen.gpus).items()]
-    return ", ".join([f"{seen.cpus} CPUs", *gpus])
+    return ", ".join([units.counted(seen.cpus, "CPU"), *gpus])
 
 
 def _findings(sites: Sites, site: Site, quick: bool) -> Iterator[Finding]:
@@ -108,7 +108,7 @@ def _findings(sites: Sites, site: Site, quick: bool) -> Iterator[Finding]:
     else:
         yield Finding("Clock", True, "agrees with this one")
     if seen.login_failed:
-        remedy = "Jobs will lack its modules. See that `$SHELL -l -c env` ends there, unasked."
+        remedy = "Jobs will lack its modules. `$SHELL -l -c env` must end there with no prompt."
         yield Finding("Login", False, "its login shell did not give its environment", remedy)
     if site.slurm:
         remedy = "Check that `sinfo` works there in a login shell, and the partition."
@@ -158,9 +158,8 @@ def _trial(site: Site, root: str) -> Iterator[Finding]:
 def _run(site: Site, name: str, order: Order) -> News:
     files = {order.project: ["sent"]} if order.project else {}
     parcel = Parcel(order, RunSpec("", progress=ProgressSpec(hook=False)))
-    if cause := transport.ask(site, Request("visit", files, {name: parcel}), _ASKING_S).stored[
-        name
-    ]:
+    reply = transport.ask(site, Request("visit", files, {name: parcel}), _ASKING_S)
+    if cause := reply.stored[name]:
         raise EcoschedError(cause)
     wish, give_up_at = Wish("run", time.time()), time.monotonic() + _TRIAL_S
     while True:

@@ -16,8 +16,7 @@ from pathlib import Path
 from ecosched.scheduler.backends import transfer
 from ecosched.scheduler.backends.far.ferry import Signature, signature
 from ecosched.system import atomic
-
-_MOST_NAMED = 5
+from ecosched.tracker.workspace.paths import listed
 
 
 @dataclass
@@ -96,11 +95,11 @@ class Copies:
         if done.kept:
             warnings.append(
                 "Left as they are here, having changed since the job was sent or not being "
-                f"writable: {_listed(done.kept)}. The job's versions are in {staging}"
+                f"writable: {listed(done.kept)}. The job's versions are in {staging}"
             )
         if unseen:
             warnings.append(
-                f"It replaced {_listed(unseen)}, which it had not been sent, since git ignores "
+                f"It replaced {listed(unseen)}, which it had not been sent, since git ignores "
                 f"it (see --include). What was there before is in {backups} until `clean`."
             )
         return warnings
@@ -119,8 +118,3 @@ class Copies:
                     (backups / name).parent.mkdir(0o700, parents=True, exist_ok=True)
                     shutil.move(path, backups / name)
             copy.fetched.pop(name, None)
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

@@ -156,7 +156,7 @@ class LocalBackend(Backend):
             if asked and asked > present:
                 raise InputError(
                     f"{option} {asked} is more than the {present} available here.",
-                    f"Ask for {present} or fewer.",
+                    f"Ask for {present} or fewer." if present else "Leave it out.",
                 )
         if (spec.memory_gb or 0) > capacity.memory_gb:
             size = units.size(capacity.memory_gb * 1e9)

@@ -208,10 +208,8 @@ class RemoteBackend(Backend):
         copies = self.copies.keep_only(in_use)
         shares = self.is_current and jobs[0].state != State.PILOTING
         joined = next((c for c in copies if shares and c.is_in_step(source, files)), None)
-        copy, target = (
-            joined or Copy(os.urandom(8).hex(), source, as_of),
-            f"{root}/projects/{project}",
-        )
+        copy = joined or Copy(os.urandom(8).hex(), source, as_of)
+        target = f"{root}/projects/{project}"
         new = {name: signature for name, signature in files.items() if name not in copy.placed}
         size_bytes = sum(
             transfer.send(self.site, folder, [name for name in names if name in new], target)
@@ -280,10 +278,8 @@ class RemoteBackend(Backend):
         copy = copy or Copy(handover.name, self.directory_of(job), handover.files_as_of)
         done = self._fetched_now.setdefault(work, set())
         had = {name: copy.fetched.get(name) for name in news.written if name not in done}
-        staging, arrival = (
-            atomic.make_private_dir(folder.path / f"results{part}"),
-            Arrival(0, {}, []),
-        )
+        staging = atomic.make_private_dir(folder.path / f"results{part}")
+        arrival = Arrival(0, {}, [])
         try:
             arrival = transfer.fetch(self.site, work, had, staging) if had else arrival
         except transfer.Incomplete as error:

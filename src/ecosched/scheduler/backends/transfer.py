@@ -20,7 +20,6 @@ from ecosched.scheduler.backends.far.ferry import Signature
 from ecosched.scheduler.backends.sites import Site
 
 _START = "import sys; exec(eval(sys.stdin.buffer.readline()))"
-_SSH_FAILED = 255
 
 
 class Incomplete(EcoschedError):
@@ -59,7 +58,7 @@ def _ferry(site: Site, *request: object) -> Iterator[tuple[IO[bytes], IO[bytes]]
             ssh.stdin.flush()
             yield ssh.stdin, ssh.stdout
         except (EOFError, BrokenPipeError):
-            is_cut_off = ssh.wait() == _SSH_FAILED or ssh.returncode < 0
+            is_cut_off = ssh.wait() == transport.SSH_FAILED or ssh.returncode < 0
             said.seek(0)
             cause = transport.last_words(said.read()) or "the connection was closed"
             raise (transport.Unreachable if is_cut_off else Incomplete)(cause) from None

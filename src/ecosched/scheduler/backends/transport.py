@@ -23,6 +23,7 @@ _SSH_OPTIONS = (
     "RemoteCommand=none",
 )
 _OF_A_LOGIN = ("HOME", "USER", "LOGNAME", "LANG", "SHELL", "TZ")
+SSH_FAILED = 255  # its own exit status, where it is not the command's
 VISIT_TIMEOUT_S = 3600.0  # copying a large project takes time; a dead connection shows sooner
 
 
@@ -65,16 +66,15 @@ def run(
         raise Unreachable(f"no answer within {timeout_s:g} s") from None
     except OSError as error:
         raise Unreachable(f"{command[0]} cannot be run: {error.strerror}") from None
-    if site.ssh and done.returncode == 255:
+    if site.ssh and done.returncode == SSH_FAILED:
         raise Unreachable(last_words(done.stderr) or "the connection was closed")
     return done
 
 
 def ask(site: Site, request: Request, timeout_s: float) -> Reply:
     request = replace(request, root=site.folder, slurm=site.slurm, slurm_conf=site.slurm_conf)
-    given = json.dumps(
-        asdict(replace(request, partition=site.partition, login=bool(site.ssh)))
-    ).encode()
+    request = replace(request, partition=site.partition, login=bool(site.ssh))
+    given = json.dumps(asdict(request)).encode()
     done = run(site, [from_home(site.python), *_AGENT], given, timeout_s)
     try:
         line = done.stdout.rpartition(REPLY_MARK)[2].partition(b"\n")[0]

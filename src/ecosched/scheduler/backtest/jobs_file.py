@@ -15,6 +15,7 @@ from ecosched.formats.tables.table import Table
 from ecosched.scheduler.accounting.histories import sacct
 from ecosched.scheduler.backtest import workloads
 from ecosched.scheduler.backtest.workloads import Arrival, Workload
+from ecosched.scheduler.planning.model import DEFAULT_SLACK_S
 
 _JOBS = Layout(
     {
@@ -58,7 +59,7 @@ def _arrivals(table: Table) -> list[Arrival]:
             raise table.error(row, f"{table.texts('duration_s')[row]!r} is not a duration", _SPAN)
         if gpus and not gpus.is_integer():
             raise table.error(row, f"'{gpus}' is not {_GPUS.what}", _GPUS.remedy)
-        span_s = times.span_in(dues[row]) or duration_s + workloads.DEFAULT_SLACK_S
+        span_s = times.span_in(dues[row]) or duration_s + DEFAULT_SLACK_S
         deadline = deadlines[row] or submits[row] + min(span_s, 2 * times.LONGEST_S)
         if deadline < submits[row]:
             fault = f"the deadline {dues[row]!r} is before the job's submission"
@@ -76,7 +77,7 @@ def _arrivals(table: Table) -> list[Arrival]:
 def _from_slurm(table: Table, history: Series) -> Workload:
     jobs, runs = [], sacct.allocations(table)
     for run in runs:
-        deadline = run.submit + run.duration_s + workloads.DEFAULT_SLACK_S
+        deadline = run.submit + run.duration_s + DEFAULT_SLACK_S
         power_w = run.power_w or workloads.DEFAULT_POWER_W
         jobs.append(Arrival(run.submit, run.duration_s, deadline, power_w, run.gpus))
     table.note(

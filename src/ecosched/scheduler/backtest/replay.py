@@ -13,7 +13,7 @@ from ecosched.data.forecast.model import Floats
 from ecosched.data.regions import Region
 from ecosched.data.series import Series
 from ecosched.errors import InputError
-from ecosched.formats.units import HOUR_S, JOULES_PER_KWH
+from ecosched.formats.units import HOUR_S, JOULES_PER_KWH, counted
 from ecosched.scheduler.backtest.foresight import Foresight, Mode, foresee, perfect
 from ecosched.scheduler.backtest.weather_runs import WeatherRuns
 from ecosched.scheduler.backtest.workloads import Arrival, Workload
@@ -203,7 +203,7 @@ def compare(
     if rules.gpus is not None and (most := max(job.gpus for job in jobs)) > rules.gpus:
         number = 1 + [job.gpus for job in jobs].index(most)
         raise InputError(
-            f"Job {number} needs {most} GPUs, and --gpus allows {rules.gpus}.",
+            f"Job {number} needs {counted(most, 'GPU')}, and --gpus allows {rules.gpus}.",
             f"Give --gpus {most} or more.",
         )
 

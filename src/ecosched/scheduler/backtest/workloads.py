@@ -10,12 +10,12 @@ from ecosched.errors import InputError
 from ecosched.formats import units
 from ecosched.formats.times import iso
 from ecosched.formats.units import DAY_S, HOUR_S
+from ecosched.scheduler.planning.model import DEFAULT_SLACK_S
 
 if TYPE_CHECKING:
     from ecosched.scheduler.jobs.job import Job
 
 DEFAULT_POWER_W = 1000.0
-DEFAULT_SLACK_S = DAY_S
 _EVERY_S = 7 * HOUR_S  # so that jobs arrive at every hour of the day in turn
 _LEAP_YEAR_S = 366 * DAY_S
 _YEAR_OF_WEEKS_S = 364 * DAY_S

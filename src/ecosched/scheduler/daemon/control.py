@@ -159,7 +159,7 @@ def move(queue: Queue, job_id: int, given: Mapping[str, object]) -> None:
             job = _movable(queue, job_id)
             queue.place(store.apply(transitions.priority_changed(job, asked.priority)))
     elif not (sites or asked.not_before or asked.deadline or pausing):
-        remedy = "Give --site, --not-before, --deadline or --pausable."
+        remedy = "Give --site, --not-before, --deadline, --priority or --pausable."
         raise InputError("There is nowhere to move it.", remedy)
     offered = offers.widened(queue.home, queue.backends, _movable(queue, job_id), sites)
     with queue.exclusive(), store.transaction():

@@ -20,7 +20,7 @@ from ecosched.data.services.service import Access
 from ecosched.formats import units
 from ecosched.formats.times import iso
 from ecosched.scheduler.accounting import mlflow_outbox
-from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
+from ecosched.scheduler.jobs.job import ENDED_AS, Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.transitions import Change
 from ecosched.system import atomic, locks, workers
 from ecosched.system.home import Home
@@ -39,9 +39,7 @@ def _event(before: Job, after: Job) -> str | None:
 
 def _message(event: str, job: Job) -> dict[str, Any]:
     usage = job.actual if job.state == State.DONE else None
-    endings = {Outcome.CANCELLED: "was cancelled", Outcome.LOST: "was lost"}
-    endings[Outcome.OVER_BUDGET] = "went over its budget"
-    happened = endings.get(job.outcome, job.outcome) if job.outcome else "started"
+    happened = ENDED_AS[job.outcome] if job.outcome else "started"
     text = f"Job {job.id}, {units.spelled_out(job.name)}, {happened}"
     if usage:
         text += f": {units.duration(usage.duration_s)}, {units.energy(usage.energy_kwh)}"
@@ -72,10 +70,8 @@ def announce(home: Home, changes: Sequence[Change]) -> None:
         wanted = [(event, job) for event, job in events if event in settings.notify_on]
         if not (wanted and (settings.notify_command or settings.notify_webhook)):
             return
-        folder, offline = (
-            atomic.make_private_dir(home.notifications),
-            Access(settings, os.environ).offline,
-        )
+        folder = atomic.make_private_dir(home.notifications)
+        offline = Access(settings, os.environ).offline
         for number, (event, job) in enumerate(wanted):
             letter = {"message": _message(event, job), "offline": offline or job.spec.grid.offline}
             atomic.write_json(folder / f"{time.time_ns()}-{number:06}.json", letter, durable=False)

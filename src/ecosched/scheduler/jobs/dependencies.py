@@ -5,16 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ecosched.errors import InputError
 from ecosched.scheduler.jobs import transitions
-from ecosched.scheduler.jobs.job import Job, Kind, Outcome, State
+from ecosched.scheduler.jobs.job import ENDED_AS, Job, Kind, Outcome, State
 from ecosched.scheduler.jobs.store import Store
-
-_ENDINGS = {
-    Outcome.FAILED: "failed",
-    Outcome.CANCELLED: "was cancelled",
-    Outcome.OVER_BUDGET: "went over its budget",
-    Outcome.LOST: "was lost",
-    None: "was withdrawn",
-}
 
 
 def awaited(jobs: Sequence[Job]) -> dict[str, list[Job]]:
@@ -64,9 +56,9 @@ def check(store: Store, after: Sequence[int]) -> None:
                 f"--after {other.id}: that is not a job that runs once.",
                 "`ecosched queue` lists the jobs.",
             )
-        if other.outcome not in (None, Outcome.SUCCEEDED):
+        if other.outcome and other.outcome != Outcome.SUCCEEDED:
             raise InputError(
-                f"--after {other.id}: that job {_ENDINGS[other.outcome]}.",
+                f"--after {other.id}: that job {ENDED_AS[other.outcome]}.",
                 f"Run `ecosched retry {other.id}` first.",
             )
 
@@ -80,7 +72,7 @@ def end_the_stranded(store: Store) -> None:
     for job in waiting:
         ended = (job_id for job_id in job.spec.after if job_id not in unfinished)
         if culprit := next((n for n in ended if outcomes.get(n) != Outcome.SUCCEEDED), None):
-            how = _ENDINGS[outcomes.get(culprit)]
+            how = ENDED_AS[outcome] if (outcome := outcomes.get(culprit)) else "was withdrawn"
             reason = f"Not run, as job {culprit}, which it waited for, {how}."
             store.apply(transitions.stranded(job, culprit, reason, time.time()))
             unfinished.discard(job.id)

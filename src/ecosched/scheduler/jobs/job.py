@@ -51,6 +51,15 @@ class Outcome(StrEnum):
     LOST = "lost"
 
 
+ENDED_AS = {
+    Outcome.SUCCEEDED: "succeeded",
+    Outcome.FAILED: "failed",
+    Outcome.CANCELLED: "was cancelled",
+    Outcome.OVER_BUDGET: "went over its budget",
+    Outcome.LOST: "was lost",
+}
+
+
 class Event(NamedTuple):
     at: float
     text: str

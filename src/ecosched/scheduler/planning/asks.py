@@ -4,25 +4,25 @@ import math
 from collections.abc import Sequence
 
 from ecosched.data.series import Series
-from ecosched.formats.units import DAY_S, JOULES_PER_KWH
+from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.scheduler.accounting.pricing import prospect
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job, State
 from ecosched.scheduler.jobs.records import Hurry
 from ecosched.scheduler.planning.model import (
+    DEFAULT_SLACK_S,
     Ask,
     Capacity,
     Needs,
     Pausing,
-    Span,
     Stage,
+    ahead,
     usual_restart_s,
 )
 from ecosched.scheduler.planning.planner import plan_queue
 from ecosched.tracker.meters.hardware import RAM_W_PER_GB
 from ecosched.tracker.run.folder import time_worked_s
 
-DEFAULT_SLACK_S = DAY_S
 LAUNCH_S = 1.0  # reserved on top of a job's longest time, for starting it
 _DRIFT_S = 2.0  # that a job may be off its plan without moving every job behind it
 _OVERRUN_STEP = 0.25
@@ -31,10 +31,6 @@ _IDLE_GPU_W = 50.0  # an idle CUDA context adds 26 to 66 W (arXiv 2605.23918)
 _THAW_S = 0.25
 _STOPPED_UNTIL = 2.0  # times its longest estimate; by then it may be starting over each time
 _STAGES = {State.WAITING: Stage.WAITING, State.RUNNING: Stage.RUNNING, State.PAUSED: Stage.PAUSED}
-
-
-def ahead(spans: Sequence[Span], now: float) -> list[Span]:
-    return [(max(start, now), end) for start, end in spans if end > now]
 
 
 def _pausing(job: Job, worked_s: float, capacity: Capacity) -> Pausing | None:

@@ -10,7 +10,7 @@ from ecosched.formats.hours import Hours
 from ecosched.formats.numbers import ROUNDING
 from ecosched.formats.units import DAY_S
 from ecosched.scheduler.planning.curve import latest_start
-from ecosched.scheduler.planning.model import Ask, Needs, Placement, Span
+from ecosched.scheduler.planning.model import Ask, Needs, Placement, Span, ahead
 from ecosched.scheduler.planning.pausing import CRUMB_S
 from ecosched.scheduler.planning.task import Spot, Task
 from ecosched.scheduler.planning.timeline import Packing, Timeline
@@ -159,17 +159,16 @@ class Board:
 
 def _goes_on(former: Spot, previous: Placement, now: float) -> bool:
     """Whether the job is just where its plan expected it to be."""
-    ahead = [span for span in previous.segments if span[1] > now]
-    is_as_long = len(ahead) == len(former.segments) and former.start == max(ahead[0][0], now)
-    return is_as_long and abs(former.segments[-1][1] - ahead[-1][1]) < CRUMB_S
+    left = ahead(previous.segments, now)
+    is_as_long = len(left) == len(former.segments) and former.start == left[0][0]
+    return is_as_long and abs(former.segments[-1][1] - left[-1][1]) < CRUMB_S
 
 
 def _recall(task: Task, previous: Placement) -> None:
     ask, old, now = task.ask, previous.ask, task.now
-    ahead = [(max(start, now), end) for start, end in previous.reserved if end > now]
-    if not ahead:
+    if not (left := ahead(previous.reserved, now)):
         return
-    task.former = task.along(ahead) or task.along([*ahead[:-1], (ahead[-1][0], math.inf)])
+    task.former = task.along(left) or task.along([*left[:-1], (left[-1][0], math.inf)])
     task.settled = (
         old is not None
         and old.series is ask.series

@@ -1,17 +1,23 @@
 """What goes into the planner, and what comes out."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
 from ecosched.data.series import Series
 from ecosched.formats.hours import Hours
+from ecosched.formats.units import DAY_S
 from ecosched.scheduler.jobs.records import Hurry as Hurry
 
 Span = tuple[float, float]
+DEFAULT_SLACK_S = DAY_S
 _RESTART_S, _MOST_RESTART_SHARE = 120.0, 0.05
+
+
+def ahead(spans: Sequence[Span], now: float) -> list[Span]:
+    return [(max(start, now), end) for start, end in spans if end > now]
 
 
 class Needs(NamedTuple):

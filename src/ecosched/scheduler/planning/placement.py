@@ -11,7 +11,7 @@ from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import Estimate, Hurry, Plan, Prediction
 from ecosched.scheduler.planning import asks, others
 from ecosched.scheduler.planning.horizon import LONG_QUEUE
-from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Placement, Span
+from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Placement, Span, ahead
 from ecosched.scheduler.planning.planner import plan_queue
 from ecosched.system.home import Home
 
@@ -137,7 +137,7 @@ def _placed(job: Job, ask: Ask, placed: Placement, missing: str | None, now: flo
     if (
         old
         and old.late == placed.late
-        and _same(asks.ahead(old.reserved, now), placed.reserved)
+        and _same(ahead(old.reserved, now), placed.reserved)
         and (not waits or job.planned_start == old.segments[0][0])
     ):
         return None

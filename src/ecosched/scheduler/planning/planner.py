@@ -266,11 +266,11 @@ def _reason(board: Board, task: Task, late: bool, crowded: bool) -> str:
     planned, at_once = units.number(mean), units.number(at_once_mean)
     limits = _limits(board, task, crowded)
     if pauses := len(spot.segments) - 1 + stops_now:
-        counted = " counting the cost of pausing" if ask.pausing and any(ask.pausing[:2]) else ""
+        net = " counting the cost of pausing" if ask.pausing and any(ask.pausing[:2]) else ""
         return (
-            f"The cleanest slots before the deadline{limits}, with {pauses} "
-            f"pause{'s' * (pauses > 1)}: {planned} g/kWh{counted}"
-            f", against {at_once} for running straight through."
+            f"The cleanest slots before the deadline{limits}, with "
+            f"{units.counted(pauses, 'pause')}: {planned} g/kWh{net}, against {at_once} for "
+            "running straight through."
         )
     return (
         f"The cleanest window before the deadline{limits}: {planned} g/kWh, against {at_once} "

@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from ecosched.errors import EcoschedError
+from ecosched.formats import units
 from ecosched.scheduler.backends.far import directives, login, steps
 from ecosched.scheduler.backends.far.batch import Batch
 from ecosched.scheduler.backends.far.folder import SiteRun
@@ -53,7 +54,8 @@ def _share(run: SiteRun, order: Order) -> list[str] | None:
     filled = {gpu.uuid for gpu in listed if nvidia.rivals_on(gpu).fill(gpu, None)}
     gpus = sorted((gpu.uuid for gpu in listed), key=filled.__contains__)
     if len(gpus) < (order.gpus or 0):
-        raise EcoschedError(f"it needs {order.gpus} GPUs, and the site shows {len(gpus)}")
+        needed = units.counted(order.gpus or 0, "GPU")
+        raise EcoschedError(f"it needs {needed}, and the site shows {len(gpus)}")
     held: list[int] = []
     with locks.holding(folder / "turn"):
         my_gpus = _take(folder, gpus, order.gpus or len(gpus), held)
@@ -133,9 +135,8 @@ def _pilot_spec(run: SiteRun, job: launch.Launch, wanted: PilotSpec) -> PilotSpe
         scratch=str(run.path / f"ecosched-pilot-{run.name}"),
         state_folder=str(run.path.parent),
     )
-    if _OUT_OF_REACH.search(
-        job.text().replace(f"{run.path}/bin/", "")
-    ):  # so at least its directory must be a real copy
+    if _OUT_OF_REACH.search(job.text().replace(f"{run.path}/bin/", "")):
+        # So at least its directory must be a real copy.
         wanted = replace(wanted, isolation="copy", confined=False)
     # It must stop by itself before Slurm ends it, which would leave no estimate.
     most_s = (atomic.read_json(run.limit_file) or math.inf) * _PILOTS_SHARE

@@ -110,9 +110,8 @@ def ask(*command: str, environment: Mapping[str, str] | None = None, **how: Any)
 def _queue(*options: str) -> Iterator[tuple[Listed, str]]:
     """Each job or task, and its command."""
     columns = "-o%F|%K|%T|%r|%S|%Z|@|%o"
-    for line in ask("squeue", "-h", "-a", "-tall", f"-u{os.getuid()}", *options, columns).split(
-        "\n"
-    ):
+    listing = ask("squeue", "-h", "-a", "-tall", f"-u{os.getuid()}", *options, columns)
+    for line in listing.split("\n"):
         cells, _, command = line.partition("|@|")
         if cells.count("|") >= len(Listed._fields):
             number, tasks, state, reason, *rest = cells.split("|", len(Listed._fields))
