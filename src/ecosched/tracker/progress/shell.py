@@ -67,6 +67,7 @@ class _Parser:
     def __init__(self, variables: dict[str, str]) -> None:
         self.commands: list[Command] = []
         self._variables = dict(variables)
+        self._arrays: dict[str, tuple[str, ...] | None] = {}
         self._loops: list[Loop] = []
         self._branches: list[tuple[int, int]] = []
         self._functions: dict[str, list[Command]] = {}
@@ -97,10 +98,26 @@ class _Parser:
         return _VARIABLE.sub(value, word.strip("'\""))
 
     def _values(self, words: list[str]) -> tuple[str, ...] | None:
-        text = " ".join(map(self._expand, words))
+        values = tuple(value for word in words for value in self._split(word))
+        return None if re.search(r"[$*?`{]", " ".join(values)) else values or None
+
+    def _split(self, word: str) -> Sequence[str]:
+        """Quotes keep a value whole, as in `for options in "--lr 1" "--lr 2"`."""
+        if (array := re.fullmatch(r'"\$\{(\w+)\[@\]\}"', word)) and array[1] in self._arrays:
+            return self._arrays[array[1]] or ["?"]
+        text = self._expand(word)
+        if word.endswith(("'", '"')):
+            return [text]
         text = re.sub(r"\{(\d+)\.\.(\d+)\}", r"$(seq \1 \2)", text)
         text = re.sub(r"(?:\$\(|`)seq (?:-w )?([\d ]+)[)`]", lambda m: _sequence(m[1]), text)
-        return None if re.search(r"[$*?`{]", text) or not text else tuple(text.split())
+        return text.split()
+
+    def _assign(self, name: str, value: str) -> None:
+        if value.startswith("("):
+            tokens = (m[0] for m in _TOKEN.finditer(value[1:-1]) if not m["comment"])
+            self._arrays[name] = self._values([t for t in tokens if t not in ("\n", "\\")])
+            value = value[1:-1]
+        self._variables[name] = self._expand(value)
 
     def _loop(self, words: list[str], line: int) -> Loop:
         header = self._expand("".join(words[1:]))
@@ -109,7 +126,7 @@ class _Parser:
         ):
             end = self._variables.get(counted[4], counted[4])
             last = int(end) - (not counted[3]) if end.isdigit() else -1
-            return Loop(line, counted[1], tuple(_sequence(f"{counted[2]} {last}").split()) or None)
+            return Loop(line, counted[1], self._values([_sequence(f"{counted[2]} {last}")]))
         if words[0] == "for" and words[2:3] == ["in"]:
             self._variables.pop(words[1], None)
             return Loop(line, words[1], self._values(words[3:]))
@@ -133,7 +150,7 @@ class _Parser:
             elif first in ("elif", "else") and self._branches:
                 self._branches[-1] = self._branches[-1][0], self._branches[-1][1] + 1
             elif assigned := _ASSIGNMENT.fullmatch(first):
-                self._variables[assigned[1]] = self._expand(assigned[2].strip("()"))
+                self._assign(assigned[1], assigned[2])
             if words[1:]:
                 self._statement(words[1:], line, joined_by, in_background)
         elif not first.startswith(("((", "case")):
