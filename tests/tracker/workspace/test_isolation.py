@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,9 @@ from support.user import epochs_script, eventually, fingerprint, skip_outside_ci
 from ecosched.tracker.launch import Launch
 from ecosched.tracker.records import PilotSpec
 from ecosched.tracker.workspace import landlock, mirror, writes
+from ecosched.tracker.workspace.guard import Guard
 from ecosched.tracker.workspace.isolation import Isolation
+from ecosched.tracker.workspace.room import Room
 
 FUSSY = """
     from pathlib import Path
@@ -208,6 +211,26 @@ def test_a_copy_in_a_subfolder_changes_nothing_above_it(user, confined, where, l
     status, output, _ = in_a_copy(user, script, confined, limit_bytes, user.root / where)
     assert {n: entry for n, entry in tree(user.root).items() if n != "home/.cache"} == before
     assert status == 0 or (limit_bytes < 1e7 and not confined), output
+
+
+@pytest.mark.parametrize(
+    ("action", "flags", "is_made"),
+    [
+        ("make", 0, True),
+        ("open", os.O_WRONLY | os.O_CREAT, True),
+        ("open", 0, True),
+        ("open", os.O_RDWR, False),
+        ("remove", 0, False),
+        ("label", 0, False),
+    ],
+)
+def test_a_name_that_a_pilot_only_tried_is_not_its_to_remove(tmp_path, action, flags, is_made):
+    own, cache = (tempfile.mkdtemp(dir=tmp_path) for _ in range(2))
+    room = Room([own, cache])
+    room.bound = lambda *_: None  # it would limit this process's files
+    guard, lock = Guard(room, [own], [cache], [], True, True), f"{cache}/build.lock"
+    assert guard.judge(writes.Write(os.getpid(), action, lock, False, flags)) is None
+    assert guard.made == ({lock} if is_made else set())
 
 
 HOLDS = """

@@ -43,7 +43,7 @@ class Guard:
             is_its_own = not protected and in_memory and (not exists or path in self.made)
             if not is_its_own and (self._confined or in_memory):
                 return self._refuse(write, path, exists)
-        if (cache or (in_memory and self._in_copy)) and not exists:
+        if (cache or (in_memory and self._in_copy)) and write.creates and not exists:
             self.made.add(path)
         if in_memory or write.action in ("remove", "label"):
             return None

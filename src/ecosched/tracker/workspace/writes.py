@@ -30,6 +30,12 @@ class Write(NamedTuple):
     follows: bool  # a link at its end
     flags: int  # of an `open`
 
+    @property
+    def creates(self) -> bool:
+        """Its path, if that is absent. `creat` has no flags."""
+        may_create = self.flags & os.O_CREAT or not self.flags
+        return self.action == "make" or (self.action == "open" and bool(may_create))
+
 
 Judge = Callable[[Write], int | None]
 """None lets it happen. Otherwise it is skipped, and fails with that errno unless it is zero."""
