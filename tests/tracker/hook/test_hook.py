@@ -38,9 +38,11 @@ def test_the_side_thread_is_unseen_and_outlasts_a_fork(tmp_path):
     assert hooked_python(tmp_path, code) == "1 2\n1 2\n"
 
 
-def test_a_users_file_named_like_a_module_that_the_hook_needs_is_not_run(tmp_path):
-    (tmp_path / "ast.py").write_text("print('mine')")
-    code = f"import sys, time; sys.path[0] = {str(tmp_path)!r}; time.sleep(0.8)"
+@pytest.mark.parametrize("name", ["ast", "types"])
+def test_a_users_file_named_like_a_module_that_the_hook_needs_is_not_run(tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("print('mine')")
+    code = f"import sys, time; sys.modules.pop({name!r}, 0); sys.path[0] = {str(tmp_path)!r}"
+    code += "; time.sleep(0.8)"
     assert hooked_python(tmp_path, code) == ""
 
 

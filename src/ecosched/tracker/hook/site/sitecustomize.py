@@ -31,7 +31,10 @@ _WATCHED = {
 }
 _FIRST_LOOK_S = 0.4
 # What we import. A file of the user's with such a name would be run in its place.
-_NEEDED = "ast json re typing math operator linecache tokenize token opcode weakref enum keyword"
+_NEEDED = (
+    "ast collections contextlib copyreg enum functools json keyword linecache math opcode operator "
+    "re reprlib token tokenize types typing warnings weakref"
+)
 _STOP_S = 2.0
 # Before gevent or a mock can replace them.
 _sleep, _monotonic, _start_thread = time.sleep, time.monotonic, _thread.start_new_thread
