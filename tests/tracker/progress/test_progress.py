@@ -5,7 +5,7 @@ import pytest
 from ecosched.errors import InputError
 from ecosched.tracker import estimate_run
 from ecosched.tracker.progress.pilot import StopRule, extrapolate
-from ecosched.tracker.progress.reader import ProgressReader
+from ecosched.tracker.progress.reader import Progress, ProgressReader
 
 STARTUP_S = 7
 
@@ -174,3 +174,11 @@ def test_the_first_epoch_counts_once():
 def test_unusable_epochs(epochs):
     with pytest.raises(InputError):
         estimate_run(epochs, total=2)
+
+
+def test_one_epoch_is_singular():
+    reader = ProgressReader()
+    reader.feed("Fold 1/5\nEpoch 1/1 loss 0.5\n", 1)
+    assert reader.progress().loops == "5 folds x 1 epoch"
+    assert Progress("epoch", [(1, 0.5)], 1).describe() == "0.5 of 1 epoch"
+    assert Progress("step", [(1, 1)], None).describe() == "1 step"

@@ -51,7 +51,7 @@ def _cpu_advice(chip: ChipSensor, processor: hardware.Processor) -> str:
             "bare-metal instance, gives readings."
         )
     if apple.is_apple_silicon():
-        return "For Apple's own CPU, memory and GPU figures, install `ecosched[apple]`."
+        return "For Apple's own CPU, memory and GPU figures, install the `apple` extra."
     return (
         "No working CPU energy counters were found. On Linux with an Intel or AMD CPU, try "
         "`sudo modprobe intel_rapl_msr`; a container must also be allowed to see "

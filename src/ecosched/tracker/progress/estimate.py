@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ecosched.errors import InputError
+from ecosched.formats import units
 
 # Student's t at 90%, two-sided, for 1, 2, ... degrees of freedom.
 _T90 = (6.31, 2.92, 2.35, 2.13, 2.02, 1.94, 1.89, 1.86, 1.83, 1.81)
@@ -60,7 +61,8 @@ def estimate_run(
         )
     if not len(epochs) <= total < math.inf:
         raise InputError(
-            f"The total, {total}, is less than the {len(epochs)} epochs measured, or not finite.",
+            f"The total, {total}, is less than the {units.counted(len(epochs), 'epoch')} measured, "
+            "or not finite.",
             "Pass the number of epochs in the whole run.",
         )
     seconds, joules = zip(*epochs, strict=True)

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from ecosched.formats import units
 from ecosched.tracker.hook.levels import Level, Look
 from ecosched.tracker.progress.reader import Mark, Progress, Track, interpolate
 
@@ -381,9 +382,10 @@ def described(levels: list[Level]) -> str:
     parts = []
     for level in levels:
         noun = level.noun or ("step" if level is levels[-1] else "run")
-        if level.length != 1 or len(levels) == 1:
-            count = f"{round(level.length, 2):,.10g}" if level.length else "?"
-            parts.append(f"{count} {noun}{'s' * (level.length != 1)}")
+        if not level.length:
+            parts.append(f"? {noun}s")
+        elif level.length != 1 or len(levels) == 1:
+            parts.append(units.counted(round(level.length, 2), noun))
     return " x ".join(parts)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from ecosched.formats import units
 from ecosched.tracker.progress.counters import Count, Line, MediaClock, parse_line, pattern_parser
 
 _MOST_MARKS = 2000
@@ -53,8 +54,9 @@ class Progress:
     def describe(self) -> str:
         done, total, unit = self.counted()
         bound = "at least " if self.doubt else "at most " if self.at_most else ""
-        of_total = f" of {bound}{total:,.10g}" if total else ""
-        return f"{done:,.10g}{of_total} {unit}{'s' * ((total or done) != 1)}"
+        if total:
+            return f"{done:,.10g} of {bound}{units.counted(total, unit)}"
+        return units.counted(done, unit)
 
 
 def interpolate(points: Sequence[tuple[float, float]], x: float) -> float:
@@ -221,7 +223,7 @@ class ProgressReader:
         is_repeated = series and series.label in ("fold", "trial", "seed") and one.unit == "epoch"
         if series and series.series and series.series.total and is_repeated:
             count = series.series.total
-            loops = f"{count:.0f} {series.label}s x {one.total:,.10g} epochs"
+            loops = f"{units.counted(count, series.label)} x {units.counted(one.total, 'epoch')}"
             return replace(one, marks=marks, total=count * one.total, loops=loops)
         doubt = "its epochs start again, and nothing says how often" if before else ""
         if series and not doubt:

@@ -67,8 +67,8 @@ class Steps:
         allocated, metered = int(os.environ.get("SLURM_JOB_NUM_NODES", 1)), len(self._by_node())
         if metered < allocated:
             self._notes.append(
-                f"Only {metered} of its {allocated} nodes were metered. Only what srun starts "
-                "on the others can be."
+                f"Its energy covers only {metered} of its {allocated} nodes. On the others, only "
+                "what srun starts can be metered."
             )
 
     def _by_node(self) -> dict[str, float]:

@@ -391,7 +391,7 @@ class Merger:
                 f"The job's version is {self._kept}{path}"
                 for path in aside[:_MOST_NAMED]
             ),
-            *[f"{len(aside) - _MOST_NAMED} more of the job's files are under {self._kept}"]
+            *[f"See {self._kept} for {len(aside) - _MOST_NAMED} more of the job's files."]
             * bool(aside[_MOST_NAMED:]),
             *[f"Some of the job's files could not be put in place, and stay under {self._root}"]
             * (not self.is_complete),

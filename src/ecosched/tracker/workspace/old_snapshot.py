@@ -83,7 +83,7 @@ def bring_back(root: str) -> list[str]:
         f"{copy[len(root) :]} changed after the snapshot or cannot be written, so it was left "
         f"alone. The job's version is {copy}"
         for copy in kept[:10]
-    ] + ([f"{len(kept) - 10} more of the job's files stay under {root}"] if kept[10:] else [])
+    ] + ([f"See {root} for {len(kept) - 10} more of the job's files."] if kept[10:] else [])
 
 
 def _place(copy: str, original: str) -> bool:
