@@ -152,13 +152,16 @@ def open_files(pid: int) -> dict[str, str]:
     return paths
 
 
-def cuda_setting(pid: int) -> list[str]:
-    """CUDA_VISIBLE_DEVICES as a process was started with it, if it was and the system tells."""
-    name = b"CUDA_VISIBLE_DEVICES="
-    with suppress(OSError):
-        entries = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-        return [os.fsdecode(entry[len(name) :]) for entry in entries if entry.startswith(name)]
-    return []
+def environment(pid: int) -> dict[str, str]:
+    """As a process was started with it, where the system tells."""
+    with suppress(Exception):
+        if not HAS_PROC:
+            import psutil
+
+            return psutil.Process(pid).environ()
+        entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+        return dict(entry.partition("=")[::2] for entry in entries)
+    return {}
 
 
 def kernel_lists_children() -> bool:

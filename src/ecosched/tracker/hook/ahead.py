@@ -35,7 +35,7 @@ _CHEAP_CALL = re.compile(
     r"str|int|float|len|round|sum|min|max|abs|sorted|zip|enumerate|range|list|dict|tuple|set|"
     r"items?|keys|values|get|tolist|cpu|numpy|detach|numel|mean|std|open|close|flush|remove|"
     r"unlink|rmtree|plot|set_\w+|strip|split|\w*parameters|state_dict|isinstance|\w+with|"
-    r"repr|replace|array|asarray|clone|copy|argmax|join|result|terminate|add_\w+|"
+    r"repr|replace|array|asarray|clone|copy|argmax|result|terminate|add_\w+|"
 )
 _HARMLESS_CALL = re.compile(
     r"plot|show|save|export|write|dump|report|score|^to_|finish|upload|destroy|clean|stop|shut"

@@ -12,6 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from . import libraries, sources
+from .passes import GENERATOR
 from .sources import called_name, words_of
 from .values import Scope
 
@@ -23,7 +24,6 @@ _PLUMBING = re.compile(
     r"wrapt|decorator|multiprocess|debugpy|_pydev\w+|coverage"
 )
 _STARTS_WORKER = ("_bootstrap", "_bootstrap_inner")
-_GENERATOR = 0x20
 
 
 class Call:
@@ -63,7 +63,7 @@ class Call:
         callee = self.callee
         if not callee:
             return False
-        is_generator = callee.frame.f_code.co_flags & _GENERATOR
+        is_generator = callee.frame.f_code.co_flags & GENERATOR
         is_inline = callee.name == "<genexpr>" and not isinstance(self.trail[-1], sources.FORS)
         fetches = is_generator or callee.name in ("__next__", "next", "fetch_batch")
         return bool(fetches and not is_inline)
@@ -111,7 +111,7 @@ def _may_loop(code: CodeType) -> bool:
 @lru_cache(maxsize=4096)
 def _loops_at(filename: str, line: int) -> tuple[list[Any], list[Any]]:
     """The loops that hold a line and will come round again: statements, and comprehensions."""
-    trail, leaves, found = sources.trail(filename, line), False, []
+    trail, found = sources.trail(filename, line), []
     if not trail[1:]:
         return [], []
     if isinstance(trail[-1], sources.LOOPS):

@@ -73,9 +73,8 @@ class Facts:
         own = sources.stored_in(self.target) if self.target else frozenset()
         nested_fors = (each for each in body if isinstance(each, ast.For))
         sized = (each for each in nested_fors if own.intersection(words_of(each.iter).split()))
-        self.dependent: Any = next(
-            sized, None
-        )  # a loop inside whose length may go by this one's item
+        # A loop inside whose length may go by this one's item.
+        self.dependent: Any = next(sized, None)
         inside = list(sources.statements(body))
         inner_loops = [each.body for each in inside if isinstance(each, sources.LOOPS)]
         nested = {each for block in inner_loops for each in sources.statements(block)}

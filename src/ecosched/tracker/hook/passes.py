@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, Iterator
 
 LENGTH = "_ecosched_length"
-_GENERATOR = 0x20
+GENERATOR = 0x20
 _MOST_LINES = 1000
 _MERE_WRAPPERS = ("<genexpr>", "_counted")
 
@@ -34,7 +34,7 @@ by_line: dict[tuple[str, int], Pass] = {}
 def _begin(length: int | None) -> Pass:
     current, frame = Pass(length), sys._getframe(2)
     while frame.f_back and (
-        frame.f_code.co_flags & _GENERATOR or frame.f_code.co_name == "__iter__"
+        frame.f_code.co_flags & GENERATOR or frame.f_code.co_name == "__iter__"
     ):
         code = frame.f_code
         current.direct &= "-packages" in code.co_filename or code.co_name in _MERE_WRAPPERS

@@ -46,7 +46,7 @@ class Reporter:
     def _attend(self, locate: Callable[[], Any] | None) -> None:
         self.due_at = time.monotonic() + _ATTEND_S
         if self._stepped_pid != os.getpid():
-            self._stepped_pid, self.ranks = os.getpid(), distributed()[1]
+            self._stepped_pid, self.ranks = os.getpid(), _world_size()
             self.announce('has taken "steps"\n')
         if locate:
             with suppress(Exception):
@@ -76,25 +76,24 @@ class Reporter:
 
     def _must_hold(self) -> bool:
         hold_at = self._hold_at()
-        return hold_at > 0 and (self.steps >= hold_at or distributed()[1] == 1)
+        return hold_at > 0 and (self.steps >= hold_at or _world_size() == 1)
 
     def _steps_file(self) -> str:
         return os.path.join(self.folder, f"{os.getpid()}.steps")
 
     def _answer(self, held: bool) -> None:
-        ranks = distributed()[1]
+        ranks = _world_size()
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if ranks > 1 else 0
         with open(self._steps_file() + ".new", "w", opener=private) as file:
             json.dump({"steps": self.steps, "held": held, "ranks_here": ranks_here}, file)
         os.replace(self._steps_file() + ".new", self._steps_file())
 
 
-def distributed() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
+def _world_size() -> int:
     module = sys.modules.get("torch.distributed")
     if module and module.is_available() and module.is_initialized():
-        return module.get_rank(), module.get_world_size()
-    return 0, 1
+        return int(module.get_world_size())
+    return 1
 
 
 reporter = Reporter()

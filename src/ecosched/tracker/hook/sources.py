@@ -36,34 +36,32 @@ def is_users(filename: str) -> bool:
     return not (is_installed(filename) or is_standard(filename))
 
 
-def parse(text: str, filename: str = "") -> Any:
-    """Each node learns its file. None if the text is no Python."""
+def parse(text: str) -> Any:
+    """None if the text is not Python."""
     filters: Any = warnings.filters
     filters[:0] = [] if _QUIET in filters else [_QUIET]
     collects = gc.isenabled()
     gc.disable()  # a collection would run the job's finalizers in our thread
     try:
-        tree = ast.parse(text, _OUR_COPY)
+        return ast.parse(text, _OUR_COPY)
     except (SyntaxError, ValueError):
         return None
     finally:
         if collects:
             gc.enable()
-    vars(tree)["filename"] = filename
-    return tree
 
 
 @lru_cache(maxsize=None)
 def tree_of(filename: str) -> Any:
     """As it was when first asked for: the user may edit the file while the job runs."""
     if filename in linecache.cache:  # a notebook's cell
-        return parse("".join(linecache.getlines(filename)), filename)
+        return parse("".join(linecache.getlines(filename)))
     if filename == "<string>":
         words = getattr(sys, "orig_argv", [])
         return parse(words[-len(sys.argv)]) if words and sys.argv[:1] == ["-c"] else None
     try:
         with _open(filename, encoding="utf-8-sig", errors="replace") as file:
-            return parse(file.read(), filename)
+            return parse(file.read())
     except OSError:
         return None
 

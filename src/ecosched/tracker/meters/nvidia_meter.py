@@ -201,7 +201,9 @@ class GpuMeter:
             uses.append(users.read(job_pids, span_s, users.given or not is_on_its_own))
             is_on_its_own |= users.given and users.seen
             has_strayed |= users.seen and not users.given
-            self.settings.update(*map(readings.cuda_setting, users.pids - self._looked_at))
+            for variables in map(readings.environment, users.pids - self._looked_at):
+                if (setting := variables.get("CUDA_VISIBLE_DEVICES")) is not None:
+                    self.settings.add(setting)
             self._looked_at |= users.pids
         charges = []
         for users, energy, use in zip(self._users, self._energies, uses, strict=True):

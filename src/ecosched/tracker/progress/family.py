@@ -11,7 +11,6 @@ from ecosched.tracker.hook.levels import Level, Look, share_done
 from ecosched.tracker.progress import nest, shell
 from ecosched.tracker.progress.hook_folder import VARIABLE
 
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _RUNS_MANY = ("xargs", "parallel", "make", "find", "just", "snakemake", "nextflow", "dvc")
 _UNREAD = (*_RUNS_MANY, "perl", "ruby", "node", "julia", "R", "java")
 _SILENT_RANK_S = 60.0
@@ -45,22 +44,12 @@ def _with_psutil(pid: int) -> Any:
     return psutil.Process(pid)
 
 
-def _environment(pid: int) -> dict[str, str]:
-    with suppress(Exception):
-        if not readings.HAS_PROC:
-            return dict(_with_psutil(pid).environ())
-        entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-        return dict(entry.partition("=")[::2] for entry in entries)
-    return {}
-
-
 def _script_of(pid: int, argv: list[str]) -> shell.Script:
     """One that cannot be read has no commands, so nothing in it can be placed."""
     words = re.sub(r"\0[-+]\w*o\0\w+", "", "\0".join(argv)).split("\0")[1:]
     options = [word for word in words if word.startswith("-")]
-    first, *rest = [word for n, word in enumerate(words) if words[: n + 1] != options[: n + 1]] or [
-        ""
-    ]
+    operands = [word for n, word in enumerate(words) if words[: n + 1] != options[: n + 1]]
+    first, *rest = operands or [""]
     if any(re.fullmatch(r"-\w*c\w*", word) for word in words[: -len(rest) - 1]):
         name, text, rest = "the command", first, rest[1:]
     else:
@@ -72,7 +61,7 @@ def _script_of(pid: int, argv: list[str]) -> shell.Script:
             with open(next(filter(os.path.isfile, paths)), errors="replace") as file:
                 text = file.read(_SCRIPT_BYTES)
     given = {str(number): word for number, word in enumerate(rest, 1)}
-    return shell.Script(name, text, _environment(pid) | given)
+    return shell.Script(name, text, readings.environment(pid) | given)
 
 
 def look_from(record: dict[str, Any]) -> Look:
@@ -124,7 +113,7 @@ class Family:
 
     def _innermost(self) -> int | None:
         pid = next((pid for pid in self._processes if not self._ancestors(pid)), None)
-        while pid and self._processes[pid].name in (*_SHELLS, *_RUNS_MANY, "timeout", "time"):
+        while pid and self._processes[pid].name in (*shell.SHELLS, *_RUNS_MANY, "timeout", "time"):
             children = self._children(pid)
             heavy = [
                 child
@@ -144,9 +133,9 @@ class Family:
         for parent in self._ancestors(pid):
             process = self._processes[parent]
             grandparent = self._processes.get(process.parent)
-            if process.name in _SHELLS and grandparent and grandparent.argv == process.argv:
+            if process.name in shell.SHELLS and grandparent and grandparent.argv == process.argv:
                 continue  # a subshell
-            if process.name in _SHELLS and self._processes[child].argv != process.argv:
+            if process.name in shell.SHELLS and self._processes[child].argv != process.argv:
                 if parent not in self._scripts:
                     self._scripts[parent] = _script_of(parent, process.argv)
                 script = self._scripts[parent]
@@ -222,7 +211,7 @@ class Family:
                 continue
             if flag := next((w for w in process.argv[1:3] if re.fullmatch(r"-\w*[IES]\w*", w)), 0):
                 return f"python {flag} leaves the hook out, so its loops could not be read"
-            variables = _environment(pid)
+            variables = readings.environment(pid)
             if VARIABLE in variables and "hook/site" not in variables.get("PYTHONPATH", ""):
                 return (
                     "it sets PYTHONPATH afresh, which lost the hook that reads its loops; "

@@ -78,9 +78,8 @@ class StopRule:
             return limit_s
         last_s, done = progress.marks[-1]
         job_s = last_s + unit_s * ((total or done) - done) + progress.later_s
-        if progress.has_ended or (
-            total and done >= total
-        ):  # it is about to exit, or to start its real work
+        if progress.has_ended or (total and done >= total):
+            # It is about to exit, or to start its real work.
             return min(limit_s, last_s + QUIET_LIMIT_S)
         affordable_s = max(
             job_s * _AFFORDABLE_SHARE, min(job_s * _SHORT_JOB_SHARE, _SHORT_JOB_AFFORDS_S)

@@ -23,6 +23,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)(?:\[[@*]\]|:?[-=]([^}]*))?\}|\$(\w+)")
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.S)
 _ENDS_COMMAND = (";", "\n", "&&", "||", "|", "|&", "&", "(", ")")
 _OPENING_WORDS = ("do", "then", "{", "!", "time", "exec", "export", "local", "readonly", "declare")
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 # Commands that take no time to speak of.
 LIGHT = re.compile(
     r":|\[\[?|awk|basename|break|cat|cd|chmod|conda|continue|cp|cut|date|deactivate|df|dirname|"

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 
 from ecosched.system import atomic
 from ecosched.tracker.processes import ProcessTree
+from ecosched.tracker.progress.shell import SHELLS
 from ecosched.tracker.records import RunResult, StopRequest
 from ecosched.tracker.run.folder import RunDir, parts_of
 
@@ -29,7 +30,6 @@ SAVED_STATUS = os.EX_TEMPFAIL  # by which a job says that it has saved, and is n
 _PATIENCE_S = 30.0  # with a job that is about to end, or may be meant to die of the signal
 _DRAIN_S = 2.0  # for a `tee` to write the last lines
 _USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 # They serve their workers while those save, and run nothing afterwards.
 _LAUNCHERS = re.compile(
     r"(^|[/ ])(torchrun|torch\.distributed\.\w+|accelerate|deepspeed[\w.]*|"
@@ -49,7 +49,7 @@ def _handles(process: "Process", number: int) -> bool:
 
 
 def _is_shell(process: "Process") -> bool:
-    return os.path.basename(process.exe()) in _SHELLS
+    return os.path.basename(process.exe()) in SHELLS
 
 
 def _traps(shell: "Process", number: int) -> bool:

@@ -11,7 +11,6 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ecosched.system import atomic
 from ecosched.tracker.meters import nvidia
@@ -20,10 +19,6 @@ from ecosched.tracker.meters.combined import Meters
 from ecosched.tracker.processes import ProcessTree
 from ecosched.tracker.records import MeterState, RunResult, RunSpec, Sample
 from ecosched.tracker.run.folder import RunDir
-
-if TYPE_CHECKING:
-    pass
-
 
 _TASKS = "tasks"
 _SAMPLE_S, _BRIEF_SAMPLE_S, _BRIEF_FOR_S = 1.0, 0.2, 60.0

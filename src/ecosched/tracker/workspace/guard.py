@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from ecosched.system.atomic import remove_tree
-from ecosched.tracker.workspace import caches, mirror, paths, writes
+from ecosched.tracker.workspace import caches, kinds, mirror, paths, writes
 from ecosched.tracker.workspace.room import Room
 from ecosched.tracker.workspace.writes import Write
 
@@ -92,7 +92,8 @@ class Guard:
         return not (is_cache or paths.is_kernel_path(target))
 
     def _make_own(self, link: str, emptied: bool) -> None:
-        original, aside = os.path.realpath(link), os.path.join(os.path.dirname(link), ".ecosched-")
+        original = os.path.realpath(link)
+        aside = os.path.join(os.path.dirname(link), kinds.COPY_PREFIX)
         if os.path.isdir(original):
             if len(inside := paths.children(original)) > mirror.MOST_ENTRIES:
                 return

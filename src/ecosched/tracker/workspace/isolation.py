@@ -18,7 +18,6 @@ from ecosched.tracker.launch import Launch
 from ecosched.tracker.records import PilotSpec
 from ecosched.tracker.workspace import caches, landlock, mirror, overlay, paths
 from ecosched.tracker.workspace.guard import Guard
-from ecosched.tracker.workspace.paths import protected_paths
 from ecosched.tracker.workspace.room import Room
 from ecosched.tracker.workspace.writes import Listener
 
@@ -55,7 +54,7 @@ def _overlay_works(launch: Launch, spec: PilotSpec) -> bool:
     except OSError:
         return False
     try:
-        view = overlay.View(protected_paths(launch), [], spec.scratch, spec.state_folder, 0)
+        view = overlay.View(paths.protected_paths(launch), [], spec.scratch, spec.state_folder, 0)
         probe = ["/bin/sh", "-c", ":"]
         subprocess.run(probe, preexec_fn=view.enter, timeout=_PROBE_TIMEOUT_S, check=True)
     except (OSError, subprocess.SubprocessError):
@@ -100,7 +99,7 @@ class Isolation:
         self._spec = replace(spec, scratch=os.path.realpath(spec.scratch))
         self._in_copy = spec.isolation == "copy"
         self._confined = self._in_copy and spec.confined
-        self._protected = protected_paths(launch)
+        self._protected = paths.protected_paths(launch)
         self._caches: list[str] = []
         self._made: set[str] = set()
         self._unfinished: set[str] = set()
