@@ -166,6 +166,7 @@ DOUBTED = {
     "a loop of unknown length": FIT + "for fold in (x for x in 'ab' if x): fit(30)",
     "a loop of unknown length at job.py:5": FIT + "while time.time(): fit(30)",
     "follows (job.py:3)": LONG + "for epoch in range(9): model.update(data)",
+    "more work follows (job.py:3)": "for epoch in range(50): step()\nwhile busy(): time.sleep(1)",
     "follows (job.py:4)": LONG + "x = 1\nmodel.fit(x)",
     "follows (job.py:5)": FIT + "fit(30); os.system('more')",
     "follows (job.py:6)": FIT + "fit(30)\nfit(unknown())",
