@@ -63,7 +63,7 @@ def test_a_retry_offers_the_jobs_that_were_cancelled_with_it(client, user):
     third = client.submit(["true"], after=second, **LATER)
     client.submit(["true"], after=first, **LATER).cancel()
     first.cancel()
-    assert "`ecosched retry 2-3` revives" in " ".join(user("retry", 1).stderr.split())
+    assert "`ecosched retry 2-3` queues" in " ".join(user("retry", 1).stderr.split())
     first.cancel()
     user("retry", 1, "--with-dependents")
     assert [job.state for job in client.jobs()] == ["waiting"] * 3 + ["done"]
@@ -94,3 +94,14 @@ def test_a_higher_priority_goes_first_but_breaks_no_deadline(client, user):
     top = client.submit(["true"], priority=9, **LATER)
     assert sorted([usual, urgent, tight, top], key=start) == [tight, top, urgent, usual]
     assert not tight.warnings
+
+
+def test_cancelling_again_is_no_error_and_no_news(client, user):
+    for n in range(3):
+        client.submit(["echo", n], **LATER)
+    client.job(2).cancel()
+    said = user("cancel", "1-3")
+    assert said.stdout == "Job 1 has ended: cancelled.\nJob 3 has ended: cancelled.\n"
+    assert said.stderr == "Note: Left as they were: 2. Job 2 was already cancelled.\n"
+    again = user.json("cancel", 1, 2)
+    assert (again["jobs"], [each["id"] for each in again["refused"]]) == ([], [1, 2])

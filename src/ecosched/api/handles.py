@@ -307,7 +307,10 @@ class Jobs(list[Job]):
         if not self:
             return {}
         session, ids = self[0]._session(), sorted({job._stored()[1] for job in self})
+        ended = set(ids) - {job.id for job in session.store.live()} if verb == "cancel" else ()
         refusals = control.each(session.queue, verb, ids, *given)
+        for job_id in ended:  # cancelling twice is no error, but it changes nothing
+            refusals.setdefault(job_id, InputError(f"Job {job_id} was already cancelled."))
         session.advance()
         asked_at, latest = time.monotonic(), {job.key: job for job in session.store.live()}
         for job in (job for job in self if job.id not in refusals):

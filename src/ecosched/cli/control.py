@@ -14,7 +14,7 @@ from ecosched.reports.render import documents, listings
 from ecosched.reports.render.terminal import paragraph
 from ecosched.reports.sections.labels import id_ranges
 from ecosched.scheduler.jobs import dependencies
-from ecosched.scheduler.jobs.job import Kind, State
+from ecosched.scheduler.jobs.job import Kind, Outcome, State
 from ecosched.scheduler.jobs.spec import JobSpec
 
 Ids = tuple[str, ...]
@@ -27,7 +27,7 @@ def _print_standing(job: Job, as_json: bool) -> None:
 
 
 def _control(verb: str, ids: Ids, as_json: bool, given: dict[str, Any]) -> Jobs:
-    """A range or a filter passes over the jobs that the verb does not fit; a single id does not."""
+    """A range or a filter skips the jobs that the verb does not fit; a single id does not."""
     if verb not in ("cancel", "hold"):  # a round could start the very job that is to be stopped
         console.session()
     is_one = len(ids) == 1 and ids[0].isdecimal()
@@ -37,11 +37,13 @@ def _control(verb: str, ids: Ids, as_json: bool, given: dict[str, Any]) -> Jobs:
     if is_one:
         _print_standing(getattr(jobs[0], verb)(**given), as_json)
         return jobs
+    as_asked = {j.id for j in jobs if verb == "cancel" and j.record.outcome == Outcome.CANCELLED}
     refusals = jobs.control(verb, **given)
-    if not (changed := Jobs(job for job in jobs if job.id not in refusals)):
+    if not (changed := Jobs(job for job in jobs if job.id not in refusals)) and not as_asked:
         first = next(iter(refusals.values()))
         raise InputError(f"No job was changed. {first.cause}", first.remedy)
-    named = {n: refusals[n] for n in map(int, filter(str.isdecimal, ids)) if n in refusals}
+    typed = map(int, filter(str.isdecimal, ids))
+    named = {n: refusals[n] for n in typed if n in refusals and n not in as_asked}
     if as_json:
         refused = [{"id": n, "cause": e.cause, "remedy": e.remedy} for n, e in refusals.items()]
         console.print_jobs(changed, refused=refused)
@@ -179,7 +181,7 @@ def retry(job_ids: Ids, as_json: bool, **given: Any) -> None:
     if any(job.record.spec.snapshot for job in jobs):
         console.warn([], ["It runs the files as they were frozen. For your edits, submit again."])
     if others := id_ranges(_cancelled_with(jobs)):
-        offer = f"These were cancelled with it: {others}. `ecosched retry {others}` revives them."
+        offer = f"These were cancelled with it: {others}. `ecosched retry {others}` queues them."
         console.warn([], [offer])
 
 
