@@ -7,16 +7,19 @@ from dataclasses import replace
 
 import pytest
 from rich.cells import cell_len
-from support.report_lab import FILE, GRID, HOSTILE, HOUR, SUBMITTED, hourly
+from support.report_lab import ESTIMATE, FILE, GRID, HOSTILE, HOUR, SUBMITTED, hourly
 from support.user import moment
 
 from ecosched.data.series import Series
 from ecosched.data.sources import Settlement, Source
 from ecosched.formats import units
+from ecosched.reports.render import grids
+from ecosched.reports.sections import sweeps
 from ecosched.scheduler.accounting import pricing
 from ecosched.scheduler.accounting.samples import thinned
 from ecosched.scheduler.jobs.job import Outcome
 from ecosched.scheduler.jobs.records import Offer, Siting, Transfer
+from ecosched.scheduler.jobs.spec import JobSpec
 from ecosched.tracker.run.folder import RunDir
 
 OBSERVED = Settlement(SUBMITTED + 5 * HOUR, {"observed": 1.0}, True)
@@ -289,3 +292,27 @@ def test_a_thinned_record_keeps_its_ends_and_its_pauses(tmp_path):
     assert pricing.co2_g(some, hourly(GRID), 1) == pytest.approx(
         pricing.co2_g(every, hourly(GRID), 1), 1e-3
     )
+
+
+def test_a_saving_that_waiting_for_another_job_brought_is_called_chance(lab):
+    lab.job()
+    lab.job(spec=JobSpec(("train",), name="now", after=(1,), now=True))
+    lab.job(spec=JobSpec(("train",), name="later", after=(1,)))
+    assert "chance" not in lab.words("report", 1)
+    assert "net of the pilot; this is chance, since --after" in lab.words("report", 2)
+    assert "net of the pilot; part of this is chance" in lab.words("report", 3)
+    assert "2 jobs had to wait for others, so part of this is chance" in lab.words("report")
+
+
+def test_a_lower_bound_is_never_shown_as_a_prediction(lab):
+    lab.job()
+    bounded = lab.job(estimate=replace(ESTIMATE, energy_range_kwh=(1, 2), at_least=True))
+    text = lab.words("compare", "--pilots", 1, 2)
+    assert "The figures of B are only a lower bound" in text
+    assert "do not overlap" not in text
+    assert "bound" not in lab.words("compare", 1, 2)
+    assert sweeps.plan([bounded], 1)[0].table.rows[0][3:] == [
+        "at least 1 h 48 min",
+        "at least 1.00 kg",
+    ]
+    assert "One job of at least 1 h 48 min" in grids.estimates_text([[bounded]])

@@ -10,6 +10,7 @@ from ecosched.formats import units
 from ecosched.formats.times import clock
 from ecosched.reports.render.terminal import chart, field, paragraph, remarks, table
 from ecosched.reports.sections import sources
+from ecosched.reports.sections.wording import bound
 from ecosched.scheduler.jobs.job import Job
 
 Span = tuple[float, float]
@@ -59,8 +60,9 @@ def ranked_by_basis(estimates: Sequence[Job]) -> list[list[Job]]:
 
 def estimates_text(groups: Sequence[Sequence[Job]]) -> str:
     every = [job for jobs in groups for job in jobs]
-    duration_s = every[0].estimate.duration_s if every[0].estimate else 0
-    lines = [f"One job of {units.duration(duration_s)}, cleanest region first"]
+    estimate = every[0].estimate
+    length = bound(estimate) + units.duration(estimate.duration_s if estimate else 0)
+    lines = [f"One job of {length}, cleanest region first"]
     for jobs in groups:
         header = ["Region", "PUE", "kWh", "Start", "CO2", "If started now"]
         basis = sources.basis_words(jobs[0].source.basis)

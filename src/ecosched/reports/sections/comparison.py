@@ -126,11 +126,18 @@ def remarks(a: Variant, b: Variant) -> list[str]:
         found.append(f"Their intensities count different things: {bases[0]}, and {bases[1]}.")
     if a.job["pue"] != b.job["pue"]:
         found.append(f"Their energy includes different PUEs: {a.job['pue']} and {b.job['pue']}.")
+    bounds = [
+        f"The figures of {letter} are only {words}, so the real change may be very different."
+        for letter, variant in (("A", a), ("B", b))
+        for key, words in (("at_least", "a lower bound"), ("at_most", "an upper bound"))
+        if variant.predicted and variant.job["predicted"].get(key)
+    ]
+    found += bounds
     if a.predicted and b.predicted:
         (low_a, high_a), (low_b, high_b) = (v.job["predicted"]["energy_range_kwh"] for v in (a, b))
         if max(low_a, low_b) < min(high_a, high_b):
             found.append("Their ranges for energy overlap, so the runs may rank otherwise.")
-        else:
+        elif not bounds:
             found.append("Their ranges for energy do not overlap.")
     elif a.predicted or b.predicted:
         found.append("One is a prediction and the other a run. --pilots compares two predictions.")

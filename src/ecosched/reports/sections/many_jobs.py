@@ -13,7 +13,7 @@ from ecosched.reports.figures.summary import LABELS, Summary
 from ecosched.reports.figures.view import JobView, known_sum, moment_of, without_rounding
 from ecosched.reports.sections import sites, sources, sweeps
 from ecosched.reports.sections.labels import id_ranges, labels
-from ecosched.reports.sections.one_job import WALL_NOTE
+from ecosched.reports.sections.one_job import WALL_NOTE, saving_caveat
 from ecosched.reports.sections.wording import Section, Table, percent, shown
 from ecosched.scheduler.jobs.job import Kind, State
 
@@ -76,6 +76,7 @@ def saving_line(book: Summary) -> str | None:
         f"({units.mass(run_now_g)}), net of pilots, pauses and transfers"
         + sites.saving_split(book.ran)
         + only
+        + saving_caveat([view for view in book.ran if view.saved_co2_g is not None])
     )
 
 

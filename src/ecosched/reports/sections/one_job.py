@@ -1,6 +1,6 @@
 """What the report on one job says."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ecosched.formats import units
 from ecosched.formats.times import clock
@@ -131,6 +131,18 @@ def _signed_mass(grams: float, noise_g: float) -> str:
     return signed(0.0 if abs(grams) <= noise_g else grams, units.mass)
 
 
+def saving_caveat(views: Sequence[JobView]) -> str:
+    """To follow a saving. Starting at submission was no option for a job with --after."""
+    specs = [view.job.spec for view in views if view.job.spec.after]
+    if not specs:
+        return ""
+    if views[1:]:
+        which = units.counted(len(specs), "job")
+        return f"; {which} had to wait for others, so part of this is chance"
+    share = "this is chance" if specs[0].now else "part of this is chance"
+    return f"; {share}, since --after sets its earliest start"
+
+
 def saving_line(view: JobView) -> str | None:
     saved_g, run_now_g = view.saved_co2_g, view.run_now_co2_g
     if saved_g is None or run_now_g is None or view.job.kind in (Kind.FOREGROUND, Kind.TRACKED):
@@ -149,7 +161,8 @@ def saving_line(view: JobView) -> str | None:
     when = "at its tick" if view.job.kind == Kind.SCHEDULE else when
     when += sites.baseline(view.job)
     text = f"{units.mass(saved_g)}{share} against starting {when} ({units.mass(run_now_g)})"
-    return (f"{text}, net of {net}" if net else text) + sites.saving_split([view])
+    text += f", net of {net}" * bool(net) + sites.saving_split([view])
+    return text + saving_caveat([view])
 
 
 def _saving(account: Account, brief: bool) -> Section:

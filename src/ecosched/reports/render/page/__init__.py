@@ -44,7 +44,8 @@ def _saving(label: str, views: Sequence[JobView], cover: str = "") -> list[Headl
     if cover:
         remark = f"{share} of the {units.mass(run_now_g)} that {cover} would have emitted at once"
     tone = ("good" if saved_g > 0 else "bad") if compared[0].actual else ""
-    return [Headline(label, value, remark + sites.saving_split(compared), tone)]
+    remark += sites.saving_split(compared) + one_job.saving_caveat(compared)
+    return [Headline(label, value, remark, tone)]
 
 
 def _page(
