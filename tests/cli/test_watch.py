@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from ecosched.reports.figures.view import JobView
-from ecosched.reports.render import live
+from ecosched.reports.render import listings, live
 from ecosched.scheduler.jobs.job import State
 
 SCRIPT = """
@@ -69,3 +69,12 @@ def test_on_a_terminal_it_redraws_and_ctrl_c_ends_it(user):
     assert b"\x1b[2K" in seen
     os.close(ours)
     os.close(theirs)
+
+
+def test_what_is_held_is_not_said_to_be_about_to_start(lab):
+    now = time.time()
+    job = replace(lab.job(), state=State.WAITING, outcome=None, next_tick=now + 3600)
+    held = replace(job, id=7, held=True, next_tick=None)
+    frame = live.frame([JobView(each, None, []) for each in (held, job)], now, 24)
+    assert frame.splitlines()[-1].split()[:4] == ["7", "unet", "on", "release"]
+    assert listings.schedules([replace(job, held=True)]).splitlines()[1].split()[3] == "held"

@@ -21,7 +21,7 @@ def schedules(jobs: Sequence[Job]) -> str:
             job.name,
             job.spec.cron or "",
             job.spec.cron_deadline or "-",
-            clock(job.next_tick, "%a %d %b %H:%M") if job.next_tick else job.state,
+            _day_and_time(job.next_tick) if job.next_tick and not job.held else status_of(job),
             f"~{units.duration(job.estimate.duration_s)}" if job.estimate else "-",
         ]
         for job in jobs

@@ -88,7 +88,11 @@ def _coming(views: Sequence[JobView], now: float, most: int) -> list[str]:
     for view in views[:most]:
         job, start, window = view.job, _start(view, now), _next_window(view, now)
         when = f"{clock(start, '%a %H:%M')}, in {units.duration(round(start - now))}"
-        if start < now + 1:
+        if job.held:
+            when = "on release"
+        elif start < now + 1 and job.awaits_others:
+            when = "after others"
+        elif start < now + 1:
             when = f"after job {job.spec.after[-1]}" if job.spec.after else "next free slot"
         rows.append(
             [
@@ -119,7 +123,7 @@ def frame(views: Sequence[JobView], now: float, height: int) -> str:
     coming = [
         v for v in views if v.job.state == State.WAITING or (v.prospect and _next_window(v, now))
     ]
-    coming.sort(key=lambda view: _start(view, now))
+    coming.sort(key=lambda view: (view.job.held, _start(view, now)))
     ended = [view for view in views if view.job.state == State.DONE][-3:]
     waiting = sum(view.job.state == State.WAITING for view in views)
     parts = [f"{len(active):,} active", f"{waiting:,} waiting"]
