@@ -125,3 +125,12 @@ def test_no_export_holds_the_environment_a_key_or_an_argument(user):
         assert re.findall(r"SECRET-\w+", text) == ["SECRET-argument"] * (form == "json")
         assert (os.fspath(user.root) in text) == (form == "json")
     assert rows(texts["csv"])[0]["project"] == "p"
+
+
+def test_output_to_a_stream_keeps_what_its_file_holds(lab):
+    lab.job()
+    log = lab.root / "log"
+    log.write_text("mine\n")
+    with log.open("a") as stream:
+        lab("report", "--csv", "-o", f"/dev/fd/{stream.fileno()}")
+    assert log.read_text() == "mine\n" + lab("report", "--csv")

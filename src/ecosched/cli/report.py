@@ -1,6 +1,7 @@
 """`report`, `compare` and `clean`."""
 
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,15 @@ from ecosched.reports.render.terminal import as_text, paragraph
 from ecosched.reports.sections import comparison
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_STREAM = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
 
 
 def _write(path: Path, text: str) -> None:
     """In one step, so that a collector never reads half; and readable by it, as umask allows."""
-    if path.exists() and not path.is_file():  # /dev/stdout, or a pipe
-        path.write_text(text, encoding="utf-8")
+    # /dev/stdout may lead to a log of the user's, which must not be replaced.
+    if _STREAM.fullmatch(str(path)) or (path.exists() and not path.is_file()):
+        with path.open("a", encoding="utf-8") as stream:
+            stream.write(text)
         return
     target = path.resolve()
     aside = target.with_name(f".{target.name}.{os.getpid()}")
