@@ -118,3 +118,11 @@ def test_a_run_is_on_record_though_its_program_left_at_once(user):
     subprocess.run([sys.executable, "-c", program], env=user.env, cwd=user.project, check=True)
     eventually((user.project / "out").exists)
     assert user.finish({"id": 1})["outcome"] == "succeeded"
+
+
+def test_a_pilots_log_has_all_its_parts(client):
+    job = client.submit(["true"], intensity=1, duration=1, not_before="1h")
+    for name in ("pilot-1", "pilot-1.2"):  # as after Slurm has requeued it
+        (run := client.session().store.folder(job.record).run(name)).path.mkdir()
+        run.output.write_text(f"{name}\n")
+    assert job.logs(pilot=True) == "pilot-1\npilot-1.2\n"

@@ -208,7 +208,7 @@ class Job:
             job = self.record = next(j for j in session.watch(job) if j.state != State.PILOTING)
         folder = session.store.folder(job)
         if pilot or (job.captured.pilot and not job.estimate):
-            attempts = (int(path.name.partition("-")[2]) for path in folder.path.glob("pilot-*"))
+            attempts = (int(path.stem.partition("-")[2]) for path in folder.path.glob("pilot-*"))
             return Tail(folder.run(f"pilot-{max(attempts, default=0)}").output, sink).copy()
         attempt, tails = job.attempt - 1, list[Tail]()
         for record in session.watch(job) if follow else [job]:
