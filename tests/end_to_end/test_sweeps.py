@@ -143,3 +143,11 @@ def test_a_pytorch_sweep_goes_from_one_command_to_one_report(user):
     assert 1 < len(list(user.state.glob("jobs/*/pilot-*"))) <= 3
     jobs = user.json("report", "--sweep", 1)["jobs"]
     assert jobs[5]["actual"]["energy_kwh"] > jobs[0]["actual"]["energy_kwh"]
+
+
+def test_a_sweep_that_a_snapshot_submits_names_the_project_and_not_its_copy(user):
+    sweep = "ecosched submit --duration=1s --intensity=1 --not-before=1h --sweep n=1,2"
+    user.write("job.sh", f'{sweep} echo "$PWD/{{n}}"')
+    user("submit", *QUICK, "--snapshot", "--now", "--wait", "job.sh")
+    commands = [job["command"] for job in user.all_jobs()[1:]]
+    assert commands == [["echo", f"{user.project}/{n}"] for n in (1, 2)]

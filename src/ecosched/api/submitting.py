@@ -31,9 +31,8 @@ _ERROR_LINES = 20
 _VIEW_ERRORS = ("cross-device link", "Value too large", "Read-only file", "could not isolate")
 
 
-def _outside_any_snapshot(
-    session: Session, around: Surroundings, command: Command
-) -> tuple[Surroundings, Command]:
+def _outside_any_snapshot(session: Session, around: Surroundings) -> tuple[Surroundings, str]:
+    """And the root of the working copy, which must be taken out of the job's paths."""
     from ecosched.tracker.workspace.working_copy import step_outside
 
     root, warnings = step_outside(session.home.state, around.directory)
@@ -43,7 +42,7 @@ def _outside_any_snapshot(
     outside = replace(
         around, directory=around.directory.removeprefix(root), environment=environment
     )
-    return outside, [word.replace(root, "") for word in words_of(command, around)]
+    return outside, root
 
 
 class Submission:
@@ -63,14 +62,16 @@ class Submission:
         if not all(name.isidentifier() and name.isascii() for name in variables):
             raise InputError("--env: that is not a variable's name.", "Give NAME or NAME=VALUE.")
         around = Surroundings.capture(cwd, variables)
+        words, self._copy_root = words_of(command, around), ""
         if verb == "submit" and "/files/" in around.directory:
-            around, command = _outside_any_snapshot(session, around, command)
+            around, self._copy_root = _outside_any_snapshot(session, around)
+            words = list(map(self._outside, words))
         if variables and verb != "run":
             given = {**given, "env": list(variables)}
         if cwd and os.path.isfile(file := around.path(as_argument(given.get("intensity") or ""))):
             given = {**given, "intensity": file}
         self._admission = Admission(session.store, session.backends, session.settings())
-        spec = self._admission.spec(verb, words_of(command, around), given)
+        spec = self._admission.spec(verb, words, given)
         if not (spec.command or (verb == "estimate" and (spec.duration_s or spec.flops))):
             figures = ", or give --duration and --power, or --flops, --tflops and --power"
             remedy = f"Name a script{figures * (verb == 'estimate')}."
@@ -80,6 +81,9 @@ class Submission:
         self.draft = self._admission.draft(
             Kind.SCHEDULE if spec.cron else _KINDS[verb], spec, around
         )
+
+    def _outside(self, text: str) -> str:
+        return text.replace(self._copy_root, "")
 
     def run(self) -> Job:
         return self._admission.start_at_once(self._admission.prepare(self.draft))

@@ -54,7 +54,9 @@ class SweepSubmission(Submission):
 
     def _variant(self, point: Point) -> sweeps.Variant:
         (words, variables), around = self._filled(point), self._around
+        words = list(map(self._outside, words))
         if variables:
+            variables = {name: self._outside(text) for name, text in variables.items()}
             around = replace(around, environment=around.environment | variables)
         runs_here = LOCAL in (self.draft.job.spec.sites or [LOCAL])
         first, known = self.draft.job.spec.command, self.draft.launch
