@@ -109,7 +109,7 @@ class Tally:
             (after.elapsed_s - before.elapsed_s, after.energy_j - before.energy_j)
             for before, after in pairwise(self._first_ends)
         ]
-        basis = f"Estimated from {len(epochs)} of {total:,} epochs."
+        basis = f"Estimated from {len(epochs)} of {units.counted(total, 'epoch')}."
         estimate = Estimate.of(estimate_run(epochs, total), self.job.pue, basis)
         start, prediction = self._first_ends[0].time, None
         with suppress(EcoschedError):

@@ -13,8 +13,7 @@ def what_will_happen(job: Job) -> Iterator[str]:
     if size_bytes := max((offer.send_bytes for offer in job.siting.offers), default=0):
         yield f"The files to send come to {units.size(size_bytes)}."
     if job.spec.snapshot:
-        copy = "it runs in a copy of this folder, and what it writes is brought here."
-        yield f"Snapshot: {copy}"
+        yield "Snapshot: it runs in a copy of this folder, and what it writes is brought here."
     if not (pilot := job.captured.pilot):
         return
     if job.site != LOCAL:
@@ -44,9 +43,7 @@ def likely_slips(store: Store, jobs: Sequence[Job]) -> Iterator[str]:
     alike = (job for job in store.jobs(False) if job.spec.command in commands)
     if ids := [j.id for j in alike if j.captured.directory == here and not j.started_at]:
         which = f"job{'s' * (len(ids) > 1)} {id_ranges(ids)}"
-        text = f"The same command is already waiting, as {which}. This is queued as well."
-        yield f"Note: {text}"
+        yield f"Note: The same command is already waiting, as {which}. This is queued as well."
     after = jobs[0].spec.after
     if len(after) == 1 and (points := store.get(after[0]).sweep_ids)[1:]:
-        text = f"It waits for one point. For that whole sweep, give --after {id_ranges(points)}."
-        yield f"Note: {text}"
+        yield f"Note: It waits for one point. For the sweep, give --after {id_ranges(points)}."

@@ -50,7 +50,7 @@ def _settings(session: Session) -> Config:
     try:
         return session.settings()
     except InputError as error:  # a slip in the settings must not withhold a report
-        session.warn(f"the settings were passed over. {error.cause}")
+        session.warn(f"The settings were ignored. {error.cause}")
         return Config(offline=True)
 
 

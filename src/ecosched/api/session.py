@@ -166,5 +166,5 @@ class Session:
             access = access_for(self.settings(), offline)
             return settle(self.store, jobs, lambda job: access, time.time(), Patience())
         except EcoschedError as error:
-            self.warn(f"not settled. {error.cause}")
+            self.warn(f"The grid's observed figures were not fetched. {error.cause}")
             return jobs

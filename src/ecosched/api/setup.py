@@ -90,7 +90,7 @@ def add_site(session: Session, name: str, given: Mapping[str, object]) -> Site:
         offers.grid_of(site, session.settings(), home, offline=True)
     sites.put(name, site)
     if site.ssh and not (site.region or site.intensity):
-        session.warn("without --region it is priced as this machine is.")
+        session.warn("Without --region, its jobs are priced with this machine's grid.")
     return site
 
 

@@ -21,6 +21,7 @@ from typing import Any, Self, TypeVar, overload
 
 from ecosched.api.figures import Actual, Figures, Predicted
 from ecosched.errors import EcoschedError, InputError, OverBudget, check_system
+from ecosched.formats.units import counted
 from ecosched.system import workers
 from ecosched.tracker.hook import mlflow_runs
 
@@ -161,7 +162,8 @@ class TrackedRun:
             predicted[3:] = (ends and tuple(ends) for ends in predicted[3:])  # JSON made lists
             self.predicted = Predicted(*predicted)
             if reply["settled"]:
-                self._say(f"predicted {self.predicted} for {self._settings['epochs']} epochs.")
+                total = counted(self._settings["epochs"], "epoch")
+                self._say(f"predicted {self.predicted} for {total}.")
         if reply["over_budget"]:
             raise OverBudget(reply["over_budget"], "Raise the budget, or shorten the training.")
         return self.per_epoch[-1]

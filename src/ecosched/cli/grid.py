@@ -1,4 +1,4 @@
-"""`grid`, `regions` and `backtest`."""
+"""`grid`, `regions`, `weather` and `backtest`."""
 
 import os
 from typing import Any

@@ -22,6 +22,10 @@ from ecosched.system.home import Home
 _LONGEST_HISTORY_S = 31 * DAY_S
 _NEARLY_ALL = 0.9
 _HOW_TO_SET = "Set yours with `ecosched config set region CODE`; `ecosched regions` lists them."
+BY_IP = "by-ip"
+_DEFAULT_URL = "https://ipinfo.io"
+_BUDGET_S = 3.0
+_REMEDY = "Give the region yourself; `ecosched regions` lists them."
 
 
 def access_for(config: Config, offline: bool = False) -> Access:
@@ -150,18 +154,12 @@ def pick_grids(spec: GridSpec, config: Config, home: Home) -> list[Grid]:
     one_basis = len({grid.source.basis for grid in grids}) == 1
     if spec.service or not any(offers) or (one_basis and (common or access.offline)):
         return grids
-    note = "Live figures were not to be had on one basis for every region, so none are used."
+    note = "The regions have no live figures on a common basis, so none are used."
     notes = [[*filter(None, [g.source.fallback]), note] for g in grids]
     return [
         Grid(replace(grid.source, notes=grid.source.notes + more))
         for grid, more in zip(averages, notes, strict=True)
     ]
-
-
-BY_IP = "by-ip"
-_DEFAULT_URL = "https://ipinfo.io"
-_BUDGET_S = 3.0
-_REMEDY = "Give the region yourself; `ecosched regions` lists them."
 
 
 def locate(access: Access, folder: Path) -> regions.Region:

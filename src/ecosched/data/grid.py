@@ -6,7 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from ecosched.data import cache, regions
-from ecosched.data.forecast.outlook import Outlook, Typical
+from ecosched.data.forecast.outlook import Outlook
+from ecosched.data.regions.averages import Typical
 from ecosched.data.series import Series
 from ecosched.data.sources import MARGINAL, Source, SourceKind
 from ecosched.errors import InputError

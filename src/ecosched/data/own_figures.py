@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from ecosched.data import slots
 from ecosched.data.cache import WeatherRecord
 from ecosched.data.files import IntensityFile, read_intensity_file
-from ecosched.data.forecast.outlook import HORIZON_S, Outlook, Typical
+from ecosched.data.forecast.outlook import HORIZON_S, Outlook
 from ecosched.data.grid import Grid, typical_for
 from ecosched.data.regions import Region, averages
 from ecosched.data.slots import Origin
@@ -65,7 +65,7 @@ def own_figures(
     return Grid(source, history.series(now - HOUR_S, now + HORIZON_S), history)
 
 
-def _averages(file: IntensityFile, region: Region | None) -> Typical | None:
+def _averages(file: IntensityFile, region: Region | None) -> averages.Typical | None:
     """The file's own, if it holds every season; otherwise the region's."""
     series = file.series
     if series.end - series.start < averages.YEAR_S:

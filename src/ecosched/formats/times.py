@@ -12,6 +12,7 @@ from ecosched.formats.options import refuse
 from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
 
 LONGEST_S = 3650 * DAY_S
+_HOURS_IN_A_DAY = 24
 
 _UNIT_S = {
     "ms": 1e-3,
@@ -171,7 +172,6 @@ def clock(moment: float, pattern: str = "%a %d %b %H:%M:%S %Z") -> str:
 
 
 _CRON_EXAMPLE = "Give minute, hour, day, month and weekday in quotes, such as --cron '0 1 * * *'."
-_HOURS_IN_A_DAY = 24
 
 
 def check_cron(text: str, now: float, zone: tzinfo) -> str:

@@ -1,6 +1,5 @@
 """One job in the live view: what it runs, where it stands, and the end of its output."""
 
-import re
 import shlex
 from dataclasses import dataclass
 
@@ -10,12 +9,12 @@ from ecosched.reports.figures.view import JobView
 from ecosched.reports.sections import one_job, sites
 from ecosched.reports.sections.sources import grid_line
 from ecosched.reports.sections.wording import Section
+from ecosched.tracker.progress.counters import without_escapes
 from ecosched.tracker.run.folder import last_lines, parts_of
 
 _LINES = 200
 _EVENTS = 20
 _SAMPLES = 2000
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def _log(view: JobView) -> list[str]:
     lines = [
         line for p in parts for log in (p.output, p.errors) for line in last_lines(log, _LINES)
     ]
-    return [_COLOURS.sub("", line).expandtabs() for line in lines[-_LINES:]]
+    return [without_escapes(line).expandtabs() for line in lines[-_LINES:]]
 
 
 def of(client: Client, job_id: int) -> Details:

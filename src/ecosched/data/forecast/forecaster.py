@@ -4,21 +4,17 @@ This module imports numpy, so import it late.
 """
 
 import math
-from collections.abc import Callable
 from datetime import UTC
 from functools import partial
 
 import numpy as np
 
-from ecosched.data.forecast import model as model
+from ecosched.data.forecast import model
 from ecosched.data.forecast.model import HISTORY_H, Floats
 from ecosched.data.forecast.weather import Weather, effect
-from ecosched.data.regions.averages import YEAR_S, profile_of, typical_series
+from ecosched.data.regions.averages import YEAR_S, Typical, profile_of, typical_series
 from ecosched.data.series import Series
 from ecosched.formats.units import HOUR_S
-
-Typical = Callable[[float, float], Series]
-"""Time-of-day averages for any span."""
 
 HISTORY_S = HISTORY_H * HOUR_S
 """How much recent history a forecast can use."""

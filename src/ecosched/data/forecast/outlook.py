@@ -1,12 +1,13 @@
 """One signal for any span: its known slots, and our own forecast wherever there are none."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ecosched.data import slots
 from ecosched.data.cache import WeatherRecord
+from ecosched.data.regions.averages import Typical
 from ecosched.data.series import Series
 from ecosched.data.slots import Origin, Slot
 from ecosched.formats.units import DAY_S, HOUR_S
@@ -14,7 +15,6 @@ from ecosched.formats.units import DAY_S, HOUR_S
 if TYPE_CHECKING:
     from ecosched.data.forecast.weather import Weather
 
-Typical = Callable[[float, float], Series]
 HORIZON_S = 14 * DAY_S
 _LONGEST_HELD_S = HOUR_S
 

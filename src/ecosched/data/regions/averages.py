@@ -4,7 +4,7 @@ import gzip
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime, tzinfo
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,8 @@ from ecosched.formats.units import DAY_S, HOUR_S
 
 Profile = dict[tuple[int, bool], list[float]]
 """(month, is weekend) to 24 hourly intensities."""
+Typical = Callable[[float, float], Series]
+"""Time-of-day averages for any span."""
 
 YEAR_S = 365 * DAY_S
 

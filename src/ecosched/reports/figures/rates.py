@@ -114,8 +114,8 @@ class Rates:
         config = self.config
         whole = units.mass(numbers.parse_grams(config.embodied_co2 or "", "embodied_co2"))
         return (
-            f"{whole} over {config.lifetime_years:g} years, with {100 * config.resource_share:g}% "
-            "of the hardware reserved"
+            f"{whole} over {units.counted(config.lifetime_years, 'year')}, with "
+            f"{100 * config.resource_share:g}% of the hardware reserved"
         )
 
     def sci_text(self, sci: Sci) -> str:

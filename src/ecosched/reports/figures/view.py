@@ -170,15 +170,9 @@ class JobView:
 
     def error_pct(self) -> dict[str, float | None] | None:
         """How far each prediction was above what a whole run used."""
-        estimate, prediction, actual = self.job.estimate, self.job.prediction, self.whole
-        if self.partial or not (estimate and prediction and actual):
+        if self.partial or not (self.job.estimate and self.job.prediction and self.job.actual):
             return None
-        pairs = {
-            "duration": (estimate.duration_s, actual.duration_s),
-            "energy": (estimate.energy_kwh, actual.energy_kwh),
-            "co2": (prediction.co2_g, actual.co2_g),
-        }
-        return {name: 100 * (p / a - 1) if a else None for name, (p, a) in pairs.items()}
+        return {figure.key: figure.error_pct for figure in figures(self)}
 
 
 def known_sum(values: Iterable[float | None]) -> float | None:

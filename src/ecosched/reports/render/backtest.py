@@ -47,7 +47,7 @@ def _percent(share_pct: float | None) -> str:
 def _rules(rules: Rules) -> str:
     gpus = "no limit on GPUs"
     if rules.gpus is not None:
-        gpus = f"{rules.gpus} GPU{'s' * (rules.gpus != 1)}"
+        gpus = units.counted(rules.gpus, "GPU")
     pauses = "no pauses"
     if rules.pausable:
         pauses = f"a paused job frees its GPUs and draws {100 * rules.paused_share:g}% of its power"
@@ -96,7 +96,7 @@ def text(result: Comparison, history: str, basis: str | None, notes: list[str]) 
     ]
     days = " to ".join(dict.fromkeys(iso(moment)[:10] for moment in (first, last)))
     lines = [
-        f"Back-test of {len(jobs):,} job{'s' * (len(jobs) != 1)}, submitted {days}",
+        f"Back-test of {units.counted(len(jobs), 'job')}, submitted {days}",
         terminal.field(
             "History", history + (f", {BASIS_WORDS.get(basis, basis)}" if basis else "")
         ),

@@ -7,7 +7,7 @@ from ecosched.formats.times import clock
 from ecosched.reports.figures.view import JobView, known_sum, status_of
 from ecosched.reports.render.terminal import paragraph, table
 from ecosched.reports.sections import sites, sweeps
-from ecosched.reports.sections.labels import id_ranges, labels
+from ecosched.reports.sections.labels import id_ranges, labels, noun
 from ecosched.reports.sections.wording import UNKNOWN, Table, roughly, shown
 from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import LOCAL
@@ -87,10 +87,6 @@ def awaiting_pilot(job: Job) -> str:
     else:
         how = "is queued; no slot is free, so its pilot waits"
     return paragraph(f"Job {job.id} {how}. `ecosched show {job.id}` will have its plan.")
-
-
-def noun(job: Job) -> str:
-    return "Schedule" if job.kind == Kind.SCHEDULE else "Job"
 
 
 def job_row(view: JobView, label: str, now: float) -> list[str]:

@@ -12,8 +12,7 @@ from ecosched.formats import units
 from ecosched.formats.times import clock
 from ecosched.reports.figures.account import Account
 from ecosched.reports.figures.rates import Rates
-from ecosched.reports.figures.view import JobView, status_of
-from ecosched.reports.render.listings import noun
+from ecosched.reports.figures.view import JobView
 from ecosched.reports.render.terminal import (
     as_text,
     chart,
@@ -28,7 +27,7 @@ from ecosched.reports.sections.labels import id_ranges, params_text
 from ecosched.reports.sections.one_job import prospect_facts, ranged, saving_line, usage_line
 from ecosched.reports.sections.sites import facts, start_and_co2
 from ecosched.reports.sections.sources import grid_line
-from ecosched.scheduler.jobs.job import Event, Job, Kind, State
+from ecosched.scheduler.jobs.job import Event, Job, State
 from ecosched.scheduler.jobs.records import Offer
 
 _MOST_SEGMENTS = 8
@@ -56,12 +55,6 @@ def _timetable(job: Job) -> list[str]:
         more = [f"and {len(shown) - _MOST_SEGMENTS} more"] if shown[_MOST_SEGMENTS:] else []
         lines.append(field("Runs", "\n".join(shown[:_MOST_SEGMENTS] + more)))
     return lines
-
-
-def _title(job: Job) -> str:
-    if job.kind == Kind.ESTIMATE:
-        return f"Estimate for {harmless(job.name)}" if job.spec.command else "Estimate"
-    return f"{noun(job)} {job.id}, {harmless(job.name)}: {status_of(job)}"
 
 
 def _saving(view: JobView) -> list[str]:
@@ -94,7 +87,7 @@ def plan(view: JobView, grid: Grid, now: float) -> str:
     """What `submit` and `estimate` print. Warnings are left to the caller, for stderr."""
     job = view.job
     assert job.estimate
-    lines = [paragraph(_title(job)), *_prediction(view), *_provenance(job), ""]
+    lines = [paragraph(one_job.title(view)), *_prediction(view), *_provenance(job), ""]
     if not (job.planned_start and job.deadline and job.plan):
         return "\n".join([*lines, field("Why", job.reason), *remarks([], view.notes)])
     start, end = job.planned_start, job.plan.segments[-1][1]
@@ -129,7 +122,7 @@ def details(view: JobView, events: Sequence[Event]) -> str:
     }
     memory = f", {units.size(job.memory_gb * 1e9)}" if job.memory_gb else ""
     lines = [
-        paragraph(_title(job)),
+        paragraph(one_job.title(view)),
         field("Command", harmless(shlex.join(job.spec.command))),
         field("Directory", harmless(job.captured.directory)),
         field("Needs", f"{job.cpus} CPU, {job.gpus} GPU{memory}"),
@@ -157,7 +150,9 @@ def details(view: JobView, events: Sequence[Event]) -> str:
 
 def report(view: JobView) -> str:
     """The short form, for the end of a run."""
-    return as_text(_title(view.job), one_job.sections(Account(view, Rates(Config())), brief=True))
+    return as_text(
+        one_job.title(view), one_job.sections(Account(view, Rates(Config())), brief=True)
+    )
 
 
 def _site_row(job: Job, offer: Offer) -> list[str]:

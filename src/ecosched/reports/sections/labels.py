@@ -5,7 +5,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from ecosched.scheduler.jobs.job import Job
+from ecosched.scheduler.jobs.job import Job, Kind
 
 _SECRET = r"(?:key|token|secret|password|passwd|credentials?|auth)"
 _BEFORE_A_SECRET = (
@@ -31,6 +31,10 @@ def id_ranges(ids: Iterable[int]) -> str:
         else:
             runs.append([job_id])
     return " ".join("-".join(map(str, run)) for run in runs)
+
+
+def noun(job: Job) -> str:
+    return "Schedule" if job.kind == Kind.SCHEDULE else "Job"
 
 
 def params_text(job: Job) -> str:

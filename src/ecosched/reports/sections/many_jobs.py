@@ -105,7 +105,7 @@ def _totals(book: Summary) -> Section:
     if not summary.adds_up(book.views):
         remarks.append("CO2 has no total: marginal and average figures do not add up.")
     if partial := partial_runs(book):
-        remarks.append(f"The totals hold the partial figures of {partial}.")
+        remarks.append(f"The totals include the partial figures of {partial}.")
     if unpriced := sum(bool(view.actual and view.actual.co2_g is None) for view in book.ran):
         remarks.append(f"The CO2 of {counted(unpriced, 'run')} is unknown, and left out.")
     return Section("totals", "Totals", facts=facts, remarks=remarks)

@@ -8,6 +8,7 @@ from ecosched.reports.figures import rates
 from ecosched.reports.figures.account import Account
 from ecosched.reports.figures.view import JobView, figures, without_rounding
 from ecosched.reports.sections import sites
+from ecosched.reports.sections.labels import noun
 from ecosched.reports.sections.sources import caveats, grid_line
 from ecosched.reports.sections.wording import Section, Table, bound, percent, shown, signed
 from ecosched.scheduler.accounting.samples import Epochs
@@ -238,8 +239,9 @@ def _sources(view: JobView, brief: bool) -> Section:
 
 def title(view: JobView) -> str:
     job = view.job
-    noun = "Schedule" if job.kind == Kind.SCHEDULE else "Job"
-    return f"{noun} {job.id}, {units.spelled_out(job.name)}: {view.status}"
+    if job.kind == Kind.ESTIMATE:
+        return f"Estimate for {units.spelled_out(job.name)}" if job.spec.command else "Estimate"
+    return f"{noun(job)} {job.id}, {units.spelled_out(job.name)}: {view.status}"
 
 
 def sections(account: Account, brief: bool = False) -> list[Section]:

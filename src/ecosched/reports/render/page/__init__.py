@@ -19,6 +19,7 @@ from ecosched.reports.sections import many_jobs, one_job, sites, sources, sweeps
 from ecosched.reports.sections.labels import params_text
 from ecosched.reports.sections.wording import Section, bound, shown
 from ecosched.scheduler.jobs.job import Kind, State
+from ecosched.scheduler.jobs.records import LOCAL
 
 _LISTED = 50
 _JOB_ORDER = "grid figures error saving run components epochs sources warnings"
@@ -94,7 +95,7 @@ def of_job(account: Account) -> str:
     if account.saving:
         headlines += _saving("CO2 saved" if view.actual else "Predicted saving", [view])
     day = clock(moment_of(job), "%d %b %Y").lstrip("0")
-    site = job.site != "local" and job.site
+    site = job.site != LOCAL and job.site
     point = job.sweep_id and f"sweep {job.sweep_id}: {params_text(job)}"
     place = job.source.region_name
     about = (f"Job {job.id}", view.status, point, job.spec.project, site, place, day)
