@@ -300,8 +300,8 @@ def test_a_saving_that_waiting_for_another_job_brought_is_called_chance(lab):
     lab.job(spec=JobSpec(("train",), name="later", after=(1,)))
     assert "chance" not in lab.words("report", 1)
     assert "net of the pilot; this is chance, since --after" in lab.words("report", 2)
-    assert "net of the pilot; part of this is chance" in lab.words("report", 3)
-    assert "2 jobs had to wait for others, so part of this is chance" in lab.words("report")
+    assert "net of the pilot; part of this may be chance" in lab.words("report", 3)
+    assert "2 jobs used --after, so part of this may be chance" in lab.words("report")
 
 
 def test_a_lower_bound_is_never_shown_as_a_prediction(lab):

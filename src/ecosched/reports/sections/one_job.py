@@ -139,8 +139,8 @@ def saving_caveat(views: Sequence[JobView]) -> str:
         return ""
     if views[1:]:
         which = units.counted(len(specs), "job")
-        return f"; {which} had to wait for others, so part of this is chance"
-    share = "this is chance" if specs[0].now else "part of this is chance"
+        return f"; {which} used --after, so part of this may be chance"
+    share = "this is chance" if specs[0].now else "part of this may be chance"
     return f"; {share}, since --after sets its earliest start"
 
 
