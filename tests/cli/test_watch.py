@@ -14,11 +14,9 @@ from ecosched.scheduler.jobs.job import State
 
 SCRIPT = """
     import os, time
-    for epoch in range(4):
-        print(f"Epoch {epoch + 1}/10", flush=True)
-        time.sleep(0.3)
-    while not os.path.exists("done"):
-        time.sleep(0.05)
+    for epoch in range(200):
+        print(f"Epoch {epoch + 1}/200", flush=True)
+        time.sleep(0 if os.path.exists("done") else 0.3)
 """
 
 

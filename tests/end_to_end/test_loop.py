@@ -119,7 +119,9 @@ def test_a_crashing_pilot_shows_its_error_at_once(user):
 
 @pytest.mark.slow
 def test_without_a_total_it_shows_the_measurement_and_epochs_supplies_one(user):
-    user.write("train.py", "import time\nfor n in range(999): time.sleep(.05); print('epoch', n)")
+    user.write(
+        "train.py", "import time\nn = 0\nwhile True: time.sleep(.05); print('epoch', n := n + 1)"
+    )
     message = user.error("submit", "train.py")
     for words in ("per epoch", "Wh", "--epochs", "--duration", "Nothing was queued"):
         assert words in message

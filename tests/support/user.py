@@ -166,13 +166,14 @@ def rewritten(store, job, **values):
 
 SYSTEMCTL = """#!/bin/sh
 echo "$@" >> "$HOME/calls"
+stop() { pid=$(cat "$HOME/pid"); kill "$pid"
+  while grep -qs "^State:.[RSD]" "/proc/$pid/status"; do sleep 0.1; done; }
 case $2 in
 restart) unit="$HOME/.config/systemd/user/$3"
-  [ -e "$HOME/pid" ] && kill "$(cat "$HOME/pid")"
+  [ -e "$HOME/pid" ] && stop
   eval "exec $(sed -n s/^ExecStart=//p "$unit")" > /dev/null 2>&1 &
   echo $! > "$HOME/pid";;
-disable) pid=$(cat "$HOME/pid"); kill "$pid"
-  while grep -qs "^State:.[RSD]" "/proc/$pid/status"; do sleep 0.1; done;;
+disable) stop;;
 esac
 """
 

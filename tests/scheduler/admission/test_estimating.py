@@ -101,7 +101,7 @@ def test_a_pattern_covers_any_language(user):
     loop = 'i=0; while [ $i -lt 900 ]; do i=$((i+1)); echo "Feld $i von 900"; sleep 0.02; done'
     job = user.json("estimate", r"--progress=Feld (\d+) von (\d+)", "sh", "-c", loop)
     assert "of 900 steps, by your pattern" in job["predicted"]["basis"]
-    assert "no regular expression" in user.error("estimate", "--progress=(", "true")
+    assert "not a regular expression" in user.error("estimate", "--progress=(", "true")
 
 
 def test_a_pattern_that_backtracks_for_ever_cannot_hang_the_supervisor(user):

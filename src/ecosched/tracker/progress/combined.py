@@ -15,11 +15,17 @@ from ecosched.tracker.records import ProgressSpec, Sample
 
 PARSED_BYTES = 8192  # of each reading, so that parsing never slows a very chatty job
 _PATTERN_LIMIT_S = 1.0
+_BRIEF_EPOCH_S = 3.0
 _LONE_COUNTER = "only one counter was seen, which may be a preamble or one epoch"
 
 
 def _too_slow(*_: object) -> None:
     raise TimeoutError
+
+
+def _is_too_quick_for_looks(marks: list[Mark]) -> bool:
+    (first_s, first), (last_s, last) = marks[0], marks[-1]
+    return last_s - first_s <= _BRIEF_EPOCH_S * (last - first)
 
 
 class JobProgress:
@@ -99,10 +105,13 @@ class JobProgress:
             return printed
         # Lines are timed more closely than looks.
         self.exact_marks = self._nest.exact_marks
-        if printed and looped and not (printed.within_epoch or self._output.is_unsure_of_ends):
+        if printed and looped and not printed.within_epoch:
             printed = self._in_context(printed)
             if (printed.unit, printed.total) == (looped.unit, looped.total):
-                self.exact_marks = printed.marks
+                if not self._output.is_unsure_of_ends:
+                    self.exact_marks = printed.marks
+                elif succeeded is None and _is_too_quick_for_looks(printed.marks):
+                    self.exact_marks = []  # the job's end will tell what each line meant
         return looped
 
     def _is_better(self, printed: Progress, looped: Progress) -> bool:

@@ -127,7 +127,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
         compiled = re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise InputError(
-            f"--progress: {pattern} is no regular expression: {error}.", remedy
+            f"--progress: {pattern} is not a regular expression: {error}.", remedy
         ) from None
     if "done" not in compiled.groupindex and (compiled.groupindex or compiled.groups not in (1, 2)):
         raise InputError(
