@@ -202,8 +202,11 @@ def test_a_page_leaves_out_what_looks_like_a_password(lab):
     ]
     for some in secrets:
         lab.job(spec=JobSpec(("train", *some, "--max-tokens", "512"), name="unet"))
+    captured = replace(lab.job().captured, params={"api_key": "hunter2"}, sweep_size=1)
+    lab.job(sweep_id=6, captured=captured)
     lab("report", "--html=page.html")
     page = (lab.root / "page.html").read_text()
+    assert "api_key=***" in page
     assert "hunter2" not in page
     assert "--hf-token *** --max-tokens 512" in page
 

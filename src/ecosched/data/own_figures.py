@@ -18,7 +18,7 @@ from ecosched.errors import InputError
 from ecosched.formats import times, units
 from ecosched.formats.numbers import HIGHEST_G_PER_KWH
 from ecosched.formats.tables.hints import FileHints
-from ecosched.formats.units import DAY_S, HOUR_S
+from ecosched.formats.units import DAY_S, HOUR_S, YEAR_S
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)\s*(?:g|g/kwh)?", re.I)
 _STALE_S = 2 * DAY_S
@@ -68,7 +68,7 @@ def own_figures(
 def _averages(file: IntensityFile, region: Region | None) -> averages.Typical | None:
     """The file's own, if it holds every season; otherwise the region's."""
     series = file.series
-    if series.end - series.start < averages.YEAR_S:
+    if series.end - series.start < YEAR_S:
         return typical_for(region, file.basis)
     zone: tzinfo = ZoneInfo(region.time_zone) if region and region.time_zone else UTC
     return partial(averages.typical_series, averages.profile_of(series, zone), zone)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
+Span = tuple[float, float]
+"""From one moment to another."""
+
 
 @dataclass(frozen=True)
 class Series:

@@ -7,6 +7,7 @@ JOULES_PER_KWH = 3.6e6
 MINUTE_S = 60
 HOUR_S = 3600
 DAY_S = 86400
+YEAR_S = 365 * DAY_S
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 

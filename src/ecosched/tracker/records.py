@@ -104,6 +104,10 @@ class RunResult:
     notes: list[str] = field(default_factory=list)
     gpu_use: GpuUse | None = None
 
+    @property
+    def succeeded(self) -> bool:
+        return (self.ending, self.exit_code) == ("exited", 0)
+
 
 class Sample(NamedTuple):
     time: float

@@ -205,7 +205,8 @@ def test_a_result_that_has_left_the_site_is_never_lost_here(tmp_path, still_ther
     (staging / "out/model.pt").write_text("weights")
     copies, copy = Copies(tmp_path), Copy("a1", str(project), time.time())
     copies.place(copy, staging, backups, is_whole=True)
-    copies.remove_vanished(copy, still_there, backups)
+    warnings = copies.remove_vanished(copy, still_there, backups)
+    assert ["out/model.pt" in warning for warning in warnings] == [True] * len(still_there)
     # With nothing at all there, it is the site's copy that has gone.
     [kept] = tmp_path.rglob("model.pt")
     assert kept == (backups if still_there else project) / "out/model.pt"

@@ -12,9 +12,9 @@ import numpy as np
 from ecosched.data.forecast import model
 from ecosched.data.forecast.model import HISTORY_H, Floats
 from ecosched.data.forecast.weather import Weather, effect
-from ecosched.data.regions.averages import YEAR_S, Typical, profile_of, typical_series
+from ecosched.data.regions.averages import Typical, profile_of, typical_series
 from ecosched.data.series import Series
-from ecosched.formats.units import HOUR_S
+from ecosched.formats.units import HOUR_S, YEAR_S
 
 HISTORY_S = HISTORY_H * HOUR_S
 """How much recent history a forecast can use."""

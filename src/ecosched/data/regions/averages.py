@@ -10,14 +10,13 @@ from functools import cache
 from pathlib import Path
 
 from ecosched.data.series import Series
-from ecosched.formats.units import DAY_S, HOUR_S
+from ecosched.formats.units import HOUR_S, YEAR_S
 
 Profile = dict[tuple[int, bool], list[float]]
 """(month, is weekend) to 24 hourly intensities."""
 Typical = Callable[[float, float], Series]
 """Time-of-day averages for any span."""
 
-YEAR_S = 365 * DAY_S
 
 _NEIGHBOUR_MONTH_WEIGHT = 0.5
 _WEIGHT_PER_YEAR_OF_AGE = 0.5  # grids get cleaner, so old years say less

@@ -16,14 +16,13 @@ from pathlib import Path
 from ecosched.config import SECRETS
 from ecosched.data import cache
 from ecosched.data.cache import Failure, Record
+from ecosched.data.series import Span
 from ecosched.data.services import errands
 from ecosched.data.services.client import Busy, Client, RequestLog, ServiceError
 from ecosched.data.services.service import Access, Harvest, Service
 from ecosched.data.slots import Origin, Slot
 from ecosched.formats.units import DAY_S, HOUR_S, MINUTE_S
 from ecosched.system import atomic, locks
-
-Span = tuple[float, float]
 
 _KEPT_S = 30 * DAY_S
 _REST_S = 2 * MINUTE_S

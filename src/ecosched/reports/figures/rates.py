@@ -14,7 +14,6 @@ from ecosched.scheduler.accounting.samples import Trace
 # Both from Green Algorithms; the car is Europe's average.
 _CAR_G_PER_KM = 175.0
 _TREE_G_PER_MONTH = 917.0
-_YEAR_S = 365 * units.DAY_S
 _COSTED_SAMPLES = 2000
 
 
@@ -103,7 +102,7 @@ class Rates:
         config, usage = self.config, view.actual
         if not (config.embodied_co2 and usage and usage.co2_g is not None):
             return None
-        time_share = (usage.duration_s + usage.paused_s) / (config.lifetime_years * _YEAR_S)
+        time_share = (usage.duration_s + usage.paused_s) / (config.lifetime_years * units.YEAR_S)
         whole_g = numbers.parse_grams(config.embodied_co2, "embodied_co2")
         return Sci(usage.co2_g, whole_g * time_share * config.resource_share)
 

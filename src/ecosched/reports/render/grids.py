@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ecosched.data.regions import Region, hourly_zones_in
-from ecosched.data.series import Series
+from ecosched.data.series import Series, Span
 from ecosched.data.sources import Source
 from ecosched.formats import units
 from ecosched.formats.times import clock
@@ -13,7 +13,6 @@ from ecosched.reports.sections import sources
 from ecosched.reports.sections.wording import bound
 from ecosched.scheduler.jobs.job import Job
 
-Span = tuple[float, float]
 _KEYS = ("code", "name", "g_per_kwh", "hourly", "kind", "zone", "basis", "publisher", "year", "pue")
 
 

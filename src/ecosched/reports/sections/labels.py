@@ -38,7 +38,8 @@ def noun(job: Job) -> str:
 
 
 def params_text(job: Job) -> str:
-    return " ".join(f"{name}={shlex.quote(value)}" for name, value in job.captured.params.items())
+    pairs = (f"{name}={shlex.quote(value)}" for name, value in job.captured.params.items())
+    return " ".join(map(_masked, pairs))
 
 
 def arguments_text(job: Job) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from ecosched.data.series import Series
+from ecosched.data.series import Series, Span
 from ecosched.formats.units import JOULES_PER_KWH
 from ecosched.tracker.records import Sample
 from ecosched.tracker.run.folder import RunDir, parts_of
@@ -69,9 +69,6 @@ def thinned(run: RunDir, most: int | None) -> Iterator[Sample]:
         for before, after in pairwise(found):
             yield from _within(record, before, after)
             yield after[1]
-
-
-Span = tuple[float, float]
 
 
 class Interval(NamedTuple):

@@ -1,6 +1,7 @@
 """When a run was at work. Its samples say so, and a small file does once they are removed."""
 
-from ecosched.scheduler.accounting.samples import Span, Trace
+from ecosched.data.series import Span
+from ecosched.scheduler.accounting.samples import Trace
 from ecosched.scheduler.jobs.folder import JobFolder
 from ecosched.scheduler.jobs.job import Job
 from ecosched.scheduler.jobs.records import Usage

@@ -19,7 +19,6 @@ from ecosched.tracker.run.folder import RunDir
 
 _MODELLED_RANGE = (0.3, 1.3)  # the model assumes full load, which few jobs hold
 _ASSUMED_GB_PER_CPU = 1.0
-_YEAR_S = 365 * units.DAY_S
 _SPARE_LOAD = 0.25  # helper threads add a little to a single-threaded job
 
 
@@ -89,7 +88,7 @@ def at_mean_intensity(job: Job, grid: Grid) -> Job:
     """For a job too long to plan."""
     assert job.estimate
     now, estimate = job.submitted_at, job.estimate
-    end = now + min(estimate.duration_s, _YEAR_S)
+    end = now + min(estimate.duration_s, units.YEAR_S)
     g_per_kwh = grid.series(now, end).mean(now, end)
     reason = (
         "It runs too long for its start to matter, so it is priced at the mean intensity, "

@@ -24,7 +24,7 @@ from ecosched.system import atomic
 from ecosched.system.home import user_name
 from ecosched.tracker import gpu_view
 from ecosched.tracker.launch import Launch, Surroundings
-from ecosched.tracker.meters import nvidia
+from ecosched.tracker.meters.charges import UNKNOWN_GPU_W
 from ecosched.tracker.records import PilotSpec
 
 _PILOTED = (Kind.QUEUED, Kind.ESTIMATE, Kind.SCHEDULE)
@@ -133,13 +133,13 @@ class Admission:
     def _capture(self, spec: JobSpec, around: Surroundings, runs_here: bool) -> Captured:
         local = self._backends.local
         visible = gpu_view.visible(local.gpus, around.environment) if runs_here else []
-        limits_w = [gpu.limit_w or nvidia.UNKNOWN_GPU_W for gpu in visible]
+        limits_w = [gpu.limit_w or UNKNOWN_GPU_W for gpu in visible]
         script = batch.script_of(spec, around)
         return Captured(
             around.directory,
             times.local_zone_name(),
             tuple(gpu.uuid for gpu in visible),
-            sum(limits_w) / len(limits_w) if visible else nvidia.UNKNOWN_GPU_W,
+            sum(limits_w) / len(limits_w) if visible else UNKNOWN_GPU_W,
             user=user_name(os.getuid()),
             directives=tuple(directives.lines_of(script or "")),
             script=script,

@@ -175,7 +175,7 @@ def _verdict(site: Site, news: News, came_back: bool) -> Finding:
         why = news.trouble or news.slurm_reason or "it is busy"
         detail = f"one was accepted, but did not run within {_TRIAL_S:g} s ({why})"
         return Finding("Job", True, detail, "So the nodes and --setup are untried. Check later.")
-    if (result.ending, result.exit_code) == ("exited", 0) and came_back:
+    if result.succeeded and came_back:
         setup, files = " after --setup" * bool(site.setup), ", and its file came back"
         return Finding("Job", True, f"one ran{setup}{files * (not site.shared)}")
     remedy = "Every node must see --dir and the Python. Remove the site, and add it again."

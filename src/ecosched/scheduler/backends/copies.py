@@ -104,17 +104,25 @@ class Copies:
             )
         return warnings
 
-    def remove_vanished(self, copy: Copy, written: Collection[str], backups: Path) -> None:
+    def remove_vanished(self, copy: Copy, written: Collection[str], backups: Path) -> list[str]:
         """What came home from it earlier, and a job has since deleted.
 
         They are only set aside, since a site that purges old files looks the same from here.
         """
         if not written:  # the whole copy may be gone
-            return
+            return []
+        gone = []
         for name in [n for n in copy.placed if n not in written and n not in copy.sent]:
             path = Path(copy.directory, name)
             with suppress(OSError):
                 if signature(path) == copy.placed.pop(name):
                     (backups / name).parent.mkdir(0o700, parents=True, exist_ok=True)
                     shutil.move(path, backups / name)
+                    gone.append(name)
             copy.fetched.pop(name, None)
+        if not gone:
+            return []
+        return [
+            f"No longer on the site, so taken out of your folder too: {listed(gone)}. "
+            f"Copies are in {backups} until `clean`."
+        ]

@@ -284,11 +284,10 @@ class RemoteBackend(Backend):
             arrival = transfer.fetch(self.site, work, had, staging) if had else arrival
         except transfer.Incomplete as error:
             arrival = arrival._replace(failures=[error.cause])
-        succeeded = news.result and (news.result.ending, news.result.exit_code) == ("exited", 0)
-        succeeded, backups = succeeded and not news.slurm_ending, folder.path / f"replaced{part}"
-        if not done:
-            self.copies.remove_vanished(copy, set(news.written), backups)
-        warnings = self.copies.place(copy, staging, backups, bool(succeeded and is_alone))
+        succeeded = news.result and news.result.succeeded and not news.slurm_ending
+        backups = folder.path / f"replaced{part}"
+        warnings = [] if done else self.copies.remove_vanished(copy, set(news.written), backups)
+        warnings += self.copies.place(copy, staging, backups, bool(succeeded and is_alone))
         if backups.exists() and not succeeded:
             warnings.append(f"The files that it replaced are in {backups} until `clean`.")
         if arrival.failures:

@@ -13,6 +13,7 @@ from ecosched.data.grid import typical_for
 from ecosched.data.regions import Region, averages
 from ecosched.data.series import Series
 from ecosched.formats import units
+from ecosched.formats.units import YEAR_S
 from ecosched.scheduler.backtest.weather_runs import WeatherRuns
 
 Mode = Literal["perfect", "typical", "adaptive"]
@@ -94,16 +95,16 @@ def foresee(
     end = history.end
     zone = ZoneInfo(region.time_zone) if region and region.time_zone else UTC
     notes, has_averages = [], True
-    if region and (bundled := typical_for(region, basis)) and earlier_s < averages.YEAR_S:
+    if region and (bundled := typical_for(region, basis)) and earlier_s < YEAR_S:
         series = bundled(start, end)
         known = f"the bundled averages of {region.code}"
         notes.append(f"{short}, so this leans on {known}.")
         if datetime.fromtimestamp(first_submit, UTC).year <= region.year:
             notes[0] += f" They include rows up to {region.year}, which may flatter the saving."
-    elif earlier and (mode == "typical" or earlier_s >= averages.YEAR_S):
+    elif earlier and (mode == "typical" or earlier_s >= YEAR_S):
         series = averages.typical_series(averages.profile_of(earlier, zone), zone, start, end)
         known = f"averages, in {zone} time, of the rows before the first job"
-        if earlier_s < averages.YEAR_S:
+        if earlier_s < YEAR_S:
             notes.append(f"{short}; a year's, or --region, would give better averages.")
     else:
         series, known, has_averages = Series([start, end], [1.0]), "no averages", False

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from ecosched.data.forecast.model import Floats
 from ecosched.data.regions import Region
-from ecosched.data.series import Series
+from ecosched.data.series import Series, Span
 from ecosched.errors import InputError
 from ecosched.formats.units import HOUR_S, JOULES_PER_KWH, counted
 from ecosched.scheduler.backtest.foresight import Foresight, Mode, foresee, perfect
@@ -24,7 +24,6 @@ from ecosched.scheduler.planning.model import (
     Needs,
     Pausing,
     Placement,
-    Span,
     Stage,
     usual_restart_s,
 )

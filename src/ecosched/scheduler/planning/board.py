@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from ecosched.data.series import Span
 from ecosched.formats.hours import Hours
 from ecosched.formats.numbers import ROUNDING
 from ecosched.formats.units import DAY_S
 from ecosched.scheduler.planning.curve import latest_start
-from ecosched.scheduler.planning.model import Ask, Needs, Placement, Span, ahead
+from ecosched.scheduler.planning.model import Ask, Needs, Placement, ahead
 from ecosched.scheduler.planning.pausing import CRUMB_S
 from ecosched.scheduler.planning.task import Spot, Task
 from ecosched.scheduler.planning.timeline import Packing, Timeline

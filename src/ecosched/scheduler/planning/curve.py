@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul, sub
 
-from ecosched.data.series import Series
+from ecosched.data.series import Series, Span
 from ecosched.formats.numbers import ROUNDING
-from ecosched.scheduler.planning.model import Span
 
 
 def latest_start(end: float, duration_s: float) -> float:

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ecosched.data.series import Span
 from ecosched.data.slots import Origin
 from ecosched.formats.units import DAY_S, HOUR_S
 from ecosched.scheduler.planning.board import Board
-from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Pausing, Span
+from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Pausing
 
 _USUAL_SPANS_S = (DAY_S, 2 * DAY_S, 4 * DAY_S)
 _CLEARLY_MORE_PCT = 3.0

@@ -8,9 +8,9 @@ import random
 from collections.abc import Sequence
 from functools import partial
 
+from ecosched.data.series import Span
 from ecosched.formats.numbers import ROUNDING
 from ecosched.scheduler.planning.board import CLEAR_GAIN, Board, in_order
-from ecosched.scheduler.planning.model import Span
 from ecosched.scheduler.planning.task import Spot, Task
 
 _MOST_MOVES = 600

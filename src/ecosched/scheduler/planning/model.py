@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ecosched.data.series import Series
+from ecosched.data.series import Series, Span
 from ecosched.formats.hours import Hours
 from ecosched.formats.units import DAY_S
 from ecosched.scheduler.jobs.records import Hurry as Hurry
 
-Span = tuple[float, float]
 DEFAULT_SLACK_S = DAY_S
 _RESTART_S, _MOST_RESTART_SHARE = 120.0, 0.05
 

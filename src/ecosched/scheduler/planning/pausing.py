@@ -8,9 +8,9 @@ from itertools import accumulate, starmap
 from operator import itemgetter
 from typing import NamedTuple
 
+from ecosched.data.series import Span
 from ecosched.formats.numbers import ROUNDING
 from ecosched.scheduler.planning.curve import Curve
-from ecosched.scheduler.planning.model import Span
 
 CRUMB_S = 1e-5  # less is rounding, not work
 _MOST_SLOTS_WALKED, _FEWEST_FIRST_SLOTS = 10_000, 6

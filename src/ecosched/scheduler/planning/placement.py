@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from ecosched.data.series import Series
+from ecosched.data.series import Series, Span
 from ecosched.errors import EcoschedError
 from ecosched.scheduler.jobs import dependencies
 from ecosched.scheduler.jobs.folder import JobFolder
@@ -11,7 +11,7 @@ from ecosched.scheduler.jobs.job import Job, Kind, State
 from ecosched.scheduler.jobs.records import Estimate, Hurry, Plan, Prediction
 from ecosched.scheduler.planning import asks, others
 from ecosched.scheduler.planning.horizon import LONG_QUEUE
-from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Placement, Span, ahead
+from ecosched.scheduler.planning.model import Ask, Capacity, Needs, Placement, ahead
 from ecosched.scheduler.planning.planner import plan_queue
 from ecosched.system.home import Home
 

@@ -4,12 +4,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
+from ecosched.data.series import Span
 from ecosched.formats.hours import Hours
 from ecosched.formats.numbers import ROUNDING
 from ecosched.formats.units import HOUR_S, JOULES_PER_KWH
 from ecosched.scheduler.planning import pausing
 from ecosched.scheduler.planning.curve import Curve, Windows, latest_start
-from ecosched.scheduler.planning.model import Ask, Hurry, Placement, Span, Stage
+from ecosched.scheduler.planning.model import Ask, Hurry, Placement, Stage
 from ecosched.scheduler.planning.timeline import CLOSED, Claim, Packing, Timeline
 
 _NEAR_EQUAL = 0.005

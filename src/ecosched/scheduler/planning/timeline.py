@@ -11,8 +11,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ecosched.data.series import Span
 from ecosched.formats.hours import Hours
-from ecosched.scheduler.planning.model import Ask, Needs, Span, Stage
+from ecosched.scheduler.planning.model import Ask, Needs, Stage
 
 CLOSED = 1  # the lowest bit: outside the available hours
 _BITS = 62

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ecosched.tracker.meters import hardware
-from ecosched.tracker.meters.charges import UNKNOWN_GPU_W as UNKNOWN_GPU_W
+from ecosched.tracker.meters.charges import UNKNOWN_GPU_W
 
 SLICE_PREFIX = "MIG-"
 OLD_BINDING = (

@@ -4,7 +4,14 @@ import time
 from pathlib import Path
 
 from ecosched.tracker.meters import amd, apple, hardware, nvidia
-from ecosched.tracker.meters.charges import APPORTIONED, MEASURED, MODELLED, ChipSensor, Sensing
+from ecosched.tracker.meters.charges import (
+    APPORTIONED,
+    MEASURED,
+    MODELLED,
+    UNKNOWN_GPU_W,
+    ChipSensor,
+    Sensing,
+)
 from ecosched.tracker.meters.combined import RAM_MODEL, SYSTEM
 from ecosched.tracker.meters.nvidia_meter import sensor_of
 from ecosched.tracker.meters.rapl import Rapl
@@ -66,7 +73,7 @@ def _nvidia_offers() -> list[Sensing]:
     offers = []
     for gpu in nvidia.list_gpus():
         device, sensor = f"{gpu.name} ({gpu.uuid})" if gpu.name else gpu.uuid, sensor_of(gpu)
-        model = f"no sensor; load x {gpu.limit_w or nvidia.UNKNOWN_GPU_W:g} W"
+        model = f"no sensor; load x {gpu.limit_w or UNKNOWN_GPU_W:g} W"
         offers.append(Sensing("gpu", device, MEASURED if sensor else MODELLED, sensor or model))
     return offers
 

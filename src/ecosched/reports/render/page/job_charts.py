@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from ecosched.data.series import Series
+from ecosched.data.series import Series, Span
 from ecosched.formats import units
 from ecosched.reports.figures.account import Account
 from ecosched.reports.figures.view import JobView, figures
 from ecosched.reports.render.page.axes import MOST_POINTS, Chart, Clock, short
 from ecosched.reports.sections import one_job, sites, sources
 from ecosched.reports.sections.wording import bound, percent
-from ecosched.scheduler.accounting.samples import Span
 from ecosched.scheduler.accounting.spans import whole, worked
 from ecosched.scheduler.jobs.job import Kind, State
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from ecosched.data.series import Span
 from ecosched.errors import EcoschedError
 from ecosched.formats import units
 from ecosched.formats.units import counted
@@ -11,7 +12,6 @@ from ecosched.reports.figures.view import JobView
 from ecosched.reports.render.page.axes import Chart, Clock, Point
 from ecosched.reports.sections import sources, sweeps
 from ecosched.scheduler.accounting import spans
-from ecosched.scheduler.accounting.samples import Span
 from ecosched.scheduler.jobs.job import Kind, State
 from ecosched.scheduler.planning.model import Reservation
 

@@ -67,7 +67,7 @@ class SiteRun(RunDir):
 
     def has_succeeded(self) -> bool:
         result = self.latest().result()
-        return bool(result and (result.ending, result.exit_code) == ("exited", 0))
+        return bool(result and result.succeeded)
 
     def began(self) -> dict[str, Any]:
         return atomic.read_json(self.began_file) or {}
