@@ -48,6 +48,27 @@ def test_what_the_plan_shows(user, name, text, said):
     assert "at least" not in shown.stdout
 
 
+START = "subprocess.Popen([sys.executable, 'train.py', '900'])"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launcher", "runs"),
+    [
+        (f"p = {START}\nwhile p.poll() is None: time.sleep(1)", 1),
+        (f"for n in range(3):\n p = {START}\n while p.poll() is None: time.sleep(1)", 3),
+        (f"p = {START}\nwhile True:\n time.sleep(1)\n if p.poll() == 0: p = {START}", None),
+    ],
+    ids=["once", "three times", "for ever"],
+)
+def test_a_launcher_that_polls_is_counted_with_what_it_starts(user, launcher, runs):
+    user.write("train.py", SLEEPS)
+    user.write("launch.py", f"import subprocess, sys, time\n{launcher}")
+    predicted = user.json("estimate", "--pilot-time=5s", "launch.py")["predicted"]
+    assert predicted["at_least"] is (runs is None)
+    assert f"{900 * (runs or 1):,} epochs" in predicted["basis"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--no-hook"]], ids=["hook", "output"])
 def test_every_epoch_of_a_finished_job_is_counted_at_its_length(user, options):

@@ -160,11 +160,13 @@ def test_files_travel_both_ways_and_odd_text_stays_text(me, user, lab, slurm):
         "submit",
         *("--site", ODD, "--name", ODD, "--env", "NAMED", "--env", f"GIVEN={ODD}", *QUICK),
         *("--not-before", "1h", "job.py", ODD, "", "a\nb"),
-        env={"NAMED": "yes", "TOKEN": "hunter2"},
+        env={"NAMED": "yes", "TOKEN": "stays-home"},
     )
     assert job["transfer"]["bytes"] > 300_000
     far = [path for path in (*me.folder(ODD).rglob("*"), *lab.root.rglob("*")) if path.is_file()]
-    assert not [path for path in far if not path.is_symlink() and b"hunter2" in path.read_bytes()]
+    assert not [
+        path for path in far if not path.is_symlink() and b"stays-home" in path.read_bytes()
+    ]
     user.write("edited.txt", "newer")
     user("start", job["id"])
     job = user.finish(job)

@@ -80,3 +80,18 @@ def test_no_hook_leaves_the_environment_alone(user):
         ).stdout
     )
     assert not {"PYTHONPATH", "ECOSCHED_HOOK"} & set(seen)
+
+
+@pytest.mark.parametrize(
+    ("code", "has_chosen"),
+    [
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'", True),
+        ("os.environ.update(CUDA_VISIBLE_DEVICES='0')", True),
+        ("os.environ['cuda_visible_devices'.upper()] = '1'", True),
+        ("os.putenv('CUDA_VISIBLE_DEVICES', '1')", True),
+        ("was = dict(os.environ); os.environ.clear(); os.environ.update(was)", False),
+    ],
+)
+def test_setting_every_variable_again_is_no_choice_of_gpus(tmp_path, code, has_chosen):
+    hooked_python(tmp_path, f"import os; {code}", CUDA_VISIBLE_DEVICES="0")
+    assert (tmp_path / "hook/chose-gpus").exists() is has_chosen

@@ -24,6 +24,7 @@ _PLUMBING = re.compile(
     r"wrapt|decorator|multiprocess|debugpy|_pydev\w+|coverage"
 )
 _STARTS_WORKER = ("_bootstrap", "_bootstrap_inner")
+_STARTS_WORK = re.compile(r"start|launch|run|spawn|submit|exec|call|train|pop|next|^get", re.I)
 
 
 class Call:
@@ -71,7 +72,15 @@ class Call:
     def is_in_header(self, loop: Any) -> bool:
         return isinstance(loop, sources.FORS) and self.line <= (loop.iter.end_lineno or 0)
 
+    @property
+    def is_polling(self) -> bool:
+        return any(map(_polls, self._loops()))
+
     def loops(self) -> list[Any]:
+        """A loop that only polls other processes is a wait, and repeats no work."""
+        return [node for node in self._loops() if not _polls(node) or _starts_more(node)]
+
+    def _loops(self) -> list[Any]:
         if self.name == "<lambda>" or not self.is_read:
             return []
         if not (self.is_users or _may_loop(self.frame.f_code)):
@@ -87,6 +96,20 @@ class Call:
         if isinstance(last, sources.FORS) and self.callee and not self.is_fetching:
             return [node for node in statements if node is not last]  # it has not begun
         return statements
+
+
+@lru_cache(maxsize=4096)
+def _called_in(loop: Any) -> set[str]:
+    return {called_name(part) for part in ast.walk(loop)} if isinstance(loop, ast.While) else set()
+
+
+def _polls(loop: Any) -> bool:
+    called = _called_in(loop)
+    return "sleep" in called and bool(called & {"poll", "is_alive"})
+
+
+def _starts_more(loop: Any) -> bool:
+    return any(map(_STARTS_WORK.search, _called_in(loop)))
 
 
 @lru_cache(maxsize=None)

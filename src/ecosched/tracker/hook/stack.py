@@ -161,6 +161,8 @@ class StackReader:
 
 
 def _is_waiting(last: Call) -> bool:
+    if last.is_polling:
+        return True
     if not last.is_users:
         return bool(_WAITS_IN.search(last.filename))
     words = words_of(*sources.header_of(last.trail[-1])) if last.trail[1:] else ""

@@ -141,13 +141,25 @@ class _Watcher:
         return spec
 
 
+def _is_named_by_caller(variable: str) -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+        frame = frame.f_back
+    constants = [c if isinstance(c, tuple) else (c,) for c in frame.f_code.co_consts]
+    return any(variable in each for each in constants)
+
+
 def _watch_gpu_choice(folder: str) -> None:
     """A job that sets its own GPUs cannot be given others, and nothing outside it can tell."""
-    putenv = os.putenv
+    variable = "CUDA_VISIBLE_DEVICES"
+    putenv, inherited = os.putenv, os.environ.get(variable)
 
     def watched(name: "Any", value: "Any") -> None:
         putenv(name, value)
-        if name == b"CUDA_VISIBLE_DEVICES" and value:
+        if os.fsdecode(name) != variable or not value:
+            return
+        # A launcher such as accelerate sets every variable again, to what it was.
+        if os.fsdecode(value) != inherited or _is_named_by_caller(variable):
             try:
                 os.close(os.open(os.path.join(folder, "chose-gpus"), os.O_CREAT, 0o600))
             except OSError:
