@@ -2,10 +2,10 @@
 
     python benchmarks/live.py ENVIRONMENT [--repeats N] [NAME...]
 
-ENVIRONMENT is a virtual environment with tests/frameworks.txt and pykeen. Each training is
-submitted unmodified, with no hint of its length, and run bare before each submission.
+ENVIRONMENT is a virtual environment with tests/frameworks.txt and programs/requirements.txt. Each
+training is submitted unmodified, with no hint of its length, and run bare before each submission.
 Carbontracker's rule is the first epoch's energy times the epochs. It is given the pilot's own
-first epoch, and the start-up as the pilot measured it. About 20 minutes on two quiet cores.
+first epoch, and the start-up as the pilot measured it. About 15 minutes on two quiet cores.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from ecosched.tracker.run.folder import RunDir
 
 HERE = Path(__file__).resolve().parent
 TWO_RANKS = "torchrun --standalone --nproc-per-node=2 --local-addr=127.0.0.1"
-# Each command's {} is its epochs, chosen for a run of under half a minute.
+# Each command's {} is its epochs, chosen for a run of about half a minute.
 TRAININGS = {
     "plain": ("Plain PyTorch", f"python {HERE}/trainings/plain.py {{}}", 10),
     "lightning": ("Lightning", f"python {HERE}/trainings/with_lightning.py {{}}", 8),
