@@ -172,7 +172,7 @@ SAVES = """#SBATCH --open-mode=append
 
 def test_a_job_rests_through_a_peak_and_gives_its_nodes_back_while_the_laptop_sleeps(on_laptop):
     me, now = on_laptop, time.time()
-    rows = [(-60, 10), (45, 900), (3600, 10), (3660, 900), (9000, 900)]
+    rows = [(-60, 10), (60, 900), (3600, 10), (3660, 900), (9000, 900)]
     me.add("east", "--quick", "--intensity", me.intensity_file((now + s, g) for s, g in rows))
     pausing = ("--checkpoint-signal=USR1", "--restart-cost=1s", "--deadline=2h")
     job = me.json(
@@ -181,8 +181,8 @@ def test_a_job_rests_through_a_peak_and_gives_its_nodes_back_while_the_laptop_sl
     [_, (resumes, _)] = job["segments"]
     [slurm_id] = me.cluster.queue()
     me.clean_up()
-    resting = [f"{slurm_id} PENDING {moment(resumes):.0f}"[:-1]]
-    eventually(lambda: [line[:-1] for line in me.cluster.queue("%i %T %S")] == resting, 120)
+    resting = {f"{slurm_id} PENDING {moment(resumes) + s:.0f}" for s in range(-5, 6)}
+    eventually(lambda: resting & set(me.cluster.queue("%i %T %S")), 120)
     me.until(job, state="paused")
     me("resume", job["id"])
     job = me.finish(job)

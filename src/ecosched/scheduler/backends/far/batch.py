@@ -166,6 +166,8 @@ class Batch:
         has_saved = result.ending == "cancelled" and stop and stop.handlers_only
         if has_saved and self.run.order.requeues:
             start_at = rest[1] if (rest := self._rest()) else 0.0
+            # A requeue makes Slurm send TERM to all of the job, which would stop the next command.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             self._tell_slurm("scontrol", "requeue", self.id)  # the script may have done so
             self._tell_slurm("scontrol", "update", f"JobId={self.id}", slurm.start_time(start_at))
         elif result.ending in ("cancelled", "over_budget") and not has_saved:
