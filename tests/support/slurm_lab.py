@@ -102,8 +102,14 @@ def _reaching(paths, stash):
     return [shlex.join(map(str, step)) for step in steps]
 
 
+def paths_under(folder):
+    """Unlike rglob, it goes on when a running job removes a folder."""
+    walk = os.walk(folder)
+    return [Path(parent, name) for parent, folders, files in walk for name in (*folders, *files)]
+
+
 def _give_away(folder):
-    for path in (folder, *folder.rglob("*")):
+    for path in (folder, *paths_under(folder)):
         with suppress(FileNotFoundError):
             if path.lstat().st_uid != UID:
                 os.lchown(path, UID, UID)

@@ -6,6 +6,7 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from support.slurm_lab import paths_under
 from support.user import ROOT, epochs_script, eventually, moment, skip_outside_ci
 
 pytestmark = pytest.mark.slurm
@@ -163,7 +164,9 @@ def test_files_travel_both_ways_and_odd_text_stays_text(me, user, lab, slurm):
         env={"NAMED": "yes", "TOKEN": "stays-home"},
     )
     assert job["transfer"]["bytes"] > 300_000
-    far = [path for path in (*me.folder(ODD).rglob("*"), *lab.root.rglob("*")) if path.is_file()]
+    far = [
+        path for path in (*paths_under(me.folder(ODD)), *paths_under(lab.root)) if path.is_file()
+    ]
     assert not [
         path for path in far if not path.is_symlink() and b"stays-home" in path.read_bytes()
     ]
@@ -178,7 +181,7 @@ def test_files_travel_both_ways_and_odd_text_stays_text(me, user, lab, slurm):
     assert (user.project / "replaced.txt").read_text() != "mine"
     assert "edited.txt" in job["warnings"][0]
     assert next(user.state.glob("jobs/*/results1/edited.txt")).read_text() != "newer"
-    assert not [*user.root.rglob("pwned"), *lab.root.rglob("pwned")]
+    assert "pwned" not in {path.name for path in (*paths_under(user.root), *paths_under(lab.root))}
     moved = job["transfer"]
     assert moved["co2_g"] == pytest.approx(moved["bytes"] / 1e9 * 0.06 * 400)
     gross_g = job["run_now_co2_g"] - job["actual"]["co2_g"]
