@@ -7,6 +7,7 @@ from ecosched.formats import units
 from ecosched.formats.times import iso
 from ecosched.reports.render import terminal
 from ecosched.reports.render.terminal import remarks
+from ecosched.reports.sections.wording import UNKNOWN
 from ecosched.scheduler.backtest.replay import Comparison, Rules, Score
 
 
@@ -41,7 +42,7 @@ def document(result: Comparison, basis: str | None, notes: list[str]) -> dict[st
 
 
 def _percent(share_pct: float | None) -> str:
-    return "-" if share_pct is None else f"{round(share_pct, 1) + 0:.1f}%"
+    return UNKNOWN if share_pct is None else f"{round(share_pct, 1) + 0:.1f}%"
 
 
 def _rules(rules: Rules) -> str:

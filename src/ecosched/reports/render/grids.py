@@ -10,7 +10,7 @@ from ecosched.formats import units
 from ecosched.formats.times import clock
 from ecosched.reports.render.terminal import chart, field, paragraph, remarks, table
 from ecosched.reports.sections import sources
-from ecosched.reports.sections.wording import bound
+from ecosched.reports.sections.wording import UNKNOWN, bound
 from ecosched.scheduler.jobs.job import Job
 
 _KEYS = ("code", "name", "g_per_kwh", "hourly", "kind", "zone", "basis", "publisher", "year", "pue")
@@ -80,7 +80,7 @@ def _row(job: Job) -> list[str]:
         f"{job.source.region} ({job.source.region_name})",
         f"{job.pue:g}",
         units.number(job.estimate.energy_kwh),
-        clock(job.planned_start, "%a %H:%M") if job.planned_start else "-",
+        clock(job.planned_start, "%a %H:%M") if job.planned_start else UNKNOWN,
         units.mass(job.prediction.co2_g),
         units.mass(job.prediction.run_now_co2_g),
     ]

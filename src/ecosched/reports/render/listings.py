@@ -20,9 +20,9 @@ def schedules(jobs: Sequence[Job]) -> str:
             str(job.id),
             job.name,
             job.spec.cron or "",
-            job.spec.cron_deadline or "-",
+            job.spec.cron_deadline or UNKNOWN,
             _day_and_time(job.next_tick) if job.next_tick and not job.held else status_of(job),
-            f"~{units.duration(job.estimate.duration_s)}" if job.estimate else "-",
+            f"~{units.duration(job.estimate.duration_s)}" if job.estimate else UNKNOWN,
         ]
         for job in jobs
     ]
@@ -89,6 +89,20 @@ def awaiting_pilot(job: Job) -> str:
     return paragraph(f"Job {job.id} {how}. `ecosched show {job.id}` will have its plan.")
 
 
+def awaited(view: JobView, start: float, now: float) -> str | None:
+    """What decides a job's next start, where the clock does not."""
+    job = view.job
+    if job.held:
+        return "on release"
+    if job.awaits_sweep:
+        return "after the pilots"
+    if start > now or job.has_processes:
+        return None
+    if view.waits_for:
+        return f"after job {view.waits_for[-1]}"
+    return "after others" if job.awaits_others else "next free slot"
+
+
 def job_row(view: JobView, label: str, now: float) -> list[str]:
     job, start = view.job, view.job.started_at or view.job.planned_start
     when, state = shown(start, _day_and_time), status_of(job)
@@ -100,14 +114,8 @@ def job_row(view: JobView, label: str, now: float) -> list[str]:
     else:
         if view.waits_for and not job.held:
             state = f"waiting for {id_ranges(view.waits_for)}"
-        if job.held and not job.started_at:
-            when = "on release"
-        elif view.waits_for and not (job.has_processes or job.planned_start):
-            when = f"after job {view.waits_for[-1]}"
-        elif job.awaits_sweep:
-            when = "after the pilots"
-        elif not (job.has_processes or job.started_at) and (job.planned_start or 0) <= now:
-            when = "after others" if job.awaits_others else "next free slot"
+        if not job.started_at:
+            when = awaited(view, job.planned_start or 0, now) or when
         duration = roughly(job.estimate, job.estimate.duration_s if job.estimate else None)
         co2 = roughly(job.estimate, job.expected.co2_g if job.expected else None, units.mass)
     if ahead := view.prospect:

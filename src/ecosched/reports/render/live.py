@@ -9,6 +9,7 @@ from ecosched.formats import units
 from ecosched.formats.times import clock
 from ecosched.reports.figures.view import JobView, known_sum
 from ecosched.reports.render import terminal
+from ecosched.reports.render.listings import awaited
 from ecosched.reports.render.terminal import chart
 from ecosched.reports.sections import sites
 from ecosched.reports.sections.wording import roughly, shown
@@ -88,17 +89,11 @@ def _coming(views: Sequence[JobView], now: float, most: int) -> list[str]:
     for view in views[:most]:
         job, start, window = view.job, _start(view, now), _next_window(view, now)
         when = f"{clock(start, '%a %H:%M')}, in {units.duration(round(start - now))}"
-        if job.held:
-            when = "on release"
-        elif start < now + 1 and job.awaits_others:
-            when = "after others"
-        elif start < now + 1:
-            when = f"after job {job.spec.after[-1]}" if job.spec.after else "next free slot"
         rows.append(
             [
                 str(job.id),
                 job.name,
-                when,
+                awaited(view, start, now) or when,
                 roughly(job.estimate, window[1] - window[0] if window else None),
                 roughly(job.estimate, job.expected.co2_g if job.expected else None, units.mass),
             ]

@@ -27,6 +27,7 @@ from ecosched.reports.sections.labels import id_ranges, params_text
 from ecosched.reports.sections.one_job import prospect_facts, ranged, saving_line, usage_line
 from ecosched.reports.sections.sites import facts, start_and_co2
 from ecosched.reports.sections.sources import grid_line
+from ecosched.reports.sections.wording import UNKNOWN
 from ecosched.scheduler.jobs.job import Event, Job, State
 from ecosched.scheduler.jobs.records import Offer
 
@@ -160,11 +161,11 @@ def _site_row(job: Job, offer: Offer) -> list[str]:
     flags = {"chosen": offer.site == job.site, "unreachable": offer.unreachable}
     return [
         f"  {offer.site}",
-        offer.source.region or "-",
-        clock(start, "%a %H:%M") if start else "-",
-        units.duration(estimate.duration_s) if estimate else "-",
-        units.energy(estimate.energy_kwh) if estimate else "-",
-        "-" if co2_g is None else units.mass(co2_g + offer.send_co2_g),
+        offer.source.region or UNKNOWN,
+        clock(start, "%a %H:%M") if start else UNKNOWN,
+        units.duration(estimate.duration_s) if estimate else UNKNOWN,
+        units.energy(estimate.energy_kwh) if estimate else UNKNOWN,
+        UNKNOWN if co2_g is None else units.mass(co2_g + offer.send_co2_g),
         next((word for word, holds in (flags | {"late": offer.late}).items() if holds), ""),
     ]
 

@@ -14,7 +14,7 @@ from ecosched.reports.figures.view import JobView, known_sum, moment_of, without
 from ecosched.reports.sections import sites, sources, sweeps
 from ecosched.reports.sections.labels import id_ranges, labels
 from ecosched.reports.sections.one_job import WALL_NOTE, saving_caveat
-from ecosched.reports.sections.wording import Section, Table, percent, shown
+from ecosched.reports.sections.wording import UNKNOWN, Section, Table, percent, shown
 from ecosched.scheduler.jobs.job import Kind, State
 
 _MOST_GRIDS = 6
@@ -156,7 +156,7 @@ def _accuracy(book: Summary) -> Section:
             percent(each.bias_pct),
             f"{each.ranges_held:,} of {each.ranges:,} ({each.ranges_held / each.ranges:.0%})"
             if each.ranges
-            else "-",
+            else UNKNOWN,
         ]
         for key, each in book.accuracy.items()
     ]

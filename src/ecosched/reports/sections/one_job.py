@@ -10,7 +10,7 @@ from ecosched.reports.figures.view import JobView, figures, without_rounding
 from ecosched.reports.sections import sites
 from ecosched.reports.sections.labels import noun
 from ecosched.reports.sections.sources import caveats, grid_line
-from ecosched.reports.sections.wording import Section, Table, bound, percent, shown, signed
+from ecosched.reports.sections.wording import UNKNOWN, Section, Table, bound, percent, shown, signed
 from ecosched.scheduler.accounting.samples import Epochs
 from ecosched.scheduler.jobs.job import Kind, State
 from ecosched.scheduler.jobs.records import Estimate, Usage
@@ -36,7 +36,7 @@ def comparison_table(view: JobView) -> Table:
         ]
     if any(figure.bounds for figure in every) and not bound(view.job.estimate):
         columns["Range"] = [
-            " to ".join(map(f.as_text, f.bounds)) if f.bounds else "-" for f in every
+            " to ".join(map(f.as_text, f.bounds)) if f.bounds else UNKNOWN for f in every
         ]
     actual = "Actual (partial)" if view.actual and view.partial else "Actual"
     actual = "All attempts" if view.whole != view.actual else actual

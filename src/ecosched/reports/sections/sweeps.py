@@ -8,7 +8,7 @@ from ecosched.formats.times import clock
 from ecosched.formats.units import counted
 from ecosched.reports.figures.view import JobView, known_sum, status_of
 from ecosched.reports.sections.labels import id_ranges, labels, params_text
-from ecosched.reports.sections.wording import Section, Table, bound, shown
+from ecosched.reports.sections.wording import UNKNOWN, Section, Table, bound, shown
 from ecosched.scheduler.jobs.job import Job, Outcome
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -38,8 +38,10 @@ def plan(jobs: Sequence[Job], most_listed: int) -> list[Section]:
             str(job.id),
             params_text(job),
             clock(job.planned_start, "%a %H:%M") if job.planned_start else status_of(job),
-            bound(job.estimate) + units.duration(job.estimate.duration_s) if job.estimate else "-",
-            bound(job.estimate) + units.mass(job.expected.co2_g) if job.expected else "-",
+            bound(job.estimate) + units.duration(job.estimate.duration_s)
+            if job.estimate
+            else UNKNOWN,
+            bound(job.estimate) + units.mass(job.expected.co2_g) if job.expected else UNKNOWN,
         ]
         for job in jobs[:most_listed]
     ]

@@ -10,7 +10,7 @@ from ecosched.reports.figures.view import JobView, user_of
 from ecosched.reports.render.page.axes import short
 from ecosched.reports.sections import many_jobs
 from ecosched.reports.sections.labels import arguments_text, params_text
-from ecosched.reports.sections.wording import percent, shown
+from ecosched.reports.sections.wording import UNKNOWN, percent, shown
 from ecosched.scheduler.jobs.records import LOCAL
 
 _HEADER = ("ID", "Job", "State", "Started", "Time", "Energy", "CO2", "CO2 error", "Saved")
@@ -31,7 +31,7 @@ def _row(view: JobView, with_user: bool) -> list[Any]:
         str(job.id),
         units.spelled_out(job.name),
         view.status + " (partial)" * bool(used and view.partial),
-        clock(used.started_at, "%Y-%m-%d %H:%M") if used else "-",
+        clock(used.started_at, "%Y-%m-%d %H:%M") if used else UNKNOWN,
         *(shown(*amount) for amount in amounts),
     ]
     beneath = (
