@@ -59,6 +59,7 @@ COUNTED = {
     "87 steps": "for x in np.linspace(0, 1, 87): step()",
     "88 steps": "d = {str(n): [] for n in range(88)}\nfor name, x in d.items(): step()",
     "90 steps": "for a, b in itertools.product(range(9), range(10)): step()",
+    "89 steps": "for global_step in range(89): step()",
     "91 steps": "def size(n=90): return n + 1\nfor i in range(size()): step()",
     "92 steps": "it = zip(range(92), itertools.cycle('ab'))\nfor i, x in it: step()",
     "30 files": """
@@ -183,6 +184,9 @@ DOUBTED = {
     + LONG
     + "\n" * 3
     + "def learn():\n read()\n for k in range(50): merge(k)\nlearn()",
+    "a loop of unknown length at job.py:6": FIT
+    + "left = [1, 2, 3]\nwhile left:\n fit(30)\n left = left[: len(left) // 3]",
+    "follows (job.py:10)": LONG + "\n" * 7 + "os.execv('more', [])",
     "differ in size": "for part in ('train', 'test'):\n " + LONG,
     "differ in width": FIT + "for width in (8, 512): fit(30)",
     "differ in n_layers": FIT + "for c in [{'n_layers': 1}, {'n_layers': 9}]: fit(30)",
@@ -282,3 +286,99 @@ def test_looking_runs_none_of_the_jobs_code_and_keeps_nothing_alive(tmp_path):
 def test_the_hook_keeps_to_the_syntax_of_python_3_8():
     for path in Path(sys.modules[StackReader.__module__].__file__).parent.rglob("*.py"):
         assert ast.parse(path.read_text(), feature_version=(3, 8)).body
+
+
+TRAIN_ON = "def train(rows):\n for epoch in range(3):\n  for x in rows: step()\n"
+FILES = """
+names = [f"{here}/{n}.txt" for n in range(3)]
+for name, size in zip(names, %s): open(name, "w").write("x" * size)
+for name in names:
+ text = open(name).read()
+ for n in range(len(text)): step()
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def load(name): return list(range(9))\n"
+        "for name in ['iris', 'imagenet']:\n data = load(name)\n train(data)",
+        "data = list(range(900))\nfor f in [0.01, 1.0]: train(rows=data[: int(f * len(data))])",
+        "pool = list(range(9))\nfor turn in range(15):\n train(pool)\n pool.extend(range(50))",
+        "n = 9\nfor turn in range(5):\n train(range(n))\n n *= 3",
+        "class Step:\n def __init__(self, n): self.n = n\n def run(self): train(range(self.n))\n"
+        "for each in [Step(9), Step(900)]: each.run()",
+        "class All:\n def first(self): train(range(9))\n"
+        "for name in ['first', 'second']: getattr(All(), name)()",
+        FILES % "(30, 30, 900)",
+    ],
+    ids=["data sets", "shares", "a pool", "a budget", "objects", "methods", "files"],
+)
+def test_an_item_that_decides_the_work_inside_leaves_a_doubt(tmp_path, source):
+    assert "differ in input" in run(tmp_path, TRAIN_ON + source)[-1].doubt
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for name in ['sgd', 'adam']:\n chosen = name.upper()\n train(range(9))",
+        "for seed in ['a', 'b']:\n rows = [seed] * 9\n train(rows)",
+        "scores = []\nfor lr in [0.1, 0.2]:\n train(range(9))\n scores.append(lr)",
+        "class Fit:\n def __init__(self, lr): self.n = 9\n def go(self): train(range(self.n))\n"
+        "for lr in [0.1, 0.2]:\n fit = Fit(lr)\n fit.go()",
+        "class Set:\n def __init__(self, lr): self.lr, self.n = lr, 9\n"
+        "sets = [Set(0.1), Set(0.15)]\nfor each in sets: train(range(each.n))",
+        FILES % "(30, 31, 40)",
+    ],
+    ids=["a name", "a seed", "results", "a model", "settings", "files"],
+)
+def test_an_item_that_leaves_the_work_alone_does_not(tmp_path, source):
+    last = run(tmp_path, TRAIN_ON + source)[-1]
+    assert (last.doubt, last.total > 5) == ("", True)
+
+
+def test_a_few_turns_of_one_length_settle_that_doubt(tmp_path):
+    source = TRAIN_ON + "for name in ['a', 'b', 'c', 'd', 'e']: train([name] * 4)"
+    seen = run(tmp_path, source, looks=40)
+    assert (bool(seen[20].doubt), seen[-1].doubt) == (True, "")
+
+
+STEPS = "def update(): loss.backward()\nbuffer, start = [], 300\nfor n in range(900):\n step()\n "
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "if n > start: update()",
+        "if start <= n and n % 4 == 0: agent.learn()",
+        "buffer.append(n)\n if len(buffer) < start: continue\n update()",
+        "if n == start:\n  for p in model.parameters(): p.requires_grad = True",
+        "image_size = 64 if n < start else 256",
+    ],
+)
+def test_work_that_begins_at_a_later_turn_leaves_a_doubt_until_then(tmp_path, branch):
+    last = run(tmp_path, STEPS + branch)[-1]
+    assert "later turns do more work, from job.py:" in last.doubt
+    assert last.settles_at == pytest.approx(300, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "if n == start: lr /= 10",
+        "if n > start: scheduler.step()",
+        "if n > start:\n  for batch in val_loader: evaluate(batch)",
+        "if n > start:\n  for group in optimizer.param_groups: group['lr'] = 0.1",
+        "if (n + 1) % 400 == 0 or n == 899: update()",
+        "if n > 10**9: update()",
+        "if start > 500: update()",
+        "buffer.append(n)\n if len(buffer) > 9: update()\n if n % 4 == 3: buffer.clear()",
+    ],
+)
+def test_a_schedule_an_ending_or_a_setting_is_no_such_work(tmp_path, branch):
+    assert run(tmp_path, STEPS + branch)[-1].doubt == ""
+
+
+def test_the_pace_is_that_of_the_dearer_turns_once_they_have_begun(tmp_path):
+    last = run(tmp_path, "for n in range(900):\n step()\n if n >= 6: trainable = True")[-1]
+    assert (last.doubt, last.marks[0][1], last.total) == ("", 6, 900)

@@ -42,6 +42,24 @@ TRAIN = ["/env/bin/python", "train.py", "--seed", "2"]
         ("for ((i = 0; i < 200000; i++)); do python train.py; done", "? runs", ""),
         ("for f in *.csv; do python train.py $f; done", "? runs", ""),
         ("for s in 1 2; do python train.py --seed $s & done; wait", "", ""),
+        ("for s in 1 2 3; do python train.py & python train.py -v & wait; done", "3 runs", ""),
+        (
+            "for a in 1 2 3; do for g in 0 1; do python train.py | tee & sleep 5; done; wait; done",
+            "3 runs",
+            "",
+        ),
+        ("for g in 0 1; do (for s in {1..9}; do python train.py; done) & done; wait", "9 runs", ""),
+        ("for g in 0 1; do for s in {1..9}; do python train.py; done & done; wait", "9 runs", ""),
+        ("for g in 0 1; do { cd $g; python train.py; } & done; wait", "", ""),
+        ("go() { python train.py & }\nfor s in 1 2; do go; done; wait", "", ""),
+        ("for s in {1..9}; do python train.py &\n((s % 2)) && wait; done", "", "run.sh:2"),
+        (
+            "for s in {1..9}; do\nwhile busy; do sleep 1; done; python train.py & done",
+            "",
+            "run.sh:2",
+        ),
+        ("python other.py &\npython train.py &\nwait", "", "run.sh:1"),
+        ("python monitor.py &\npython train.py", "", ""),
         ("eval $FIRST\neval $SECOND", "", "perhaps, in run.sh"),
     ],
 )
@@ -68,3 +86,24 @@ def test_a_sweep_of_sizes_or_with_more_in_each_turn_is_noticed():
     text = "for w in 8 512; do\n python train.py --width $w\n python score.py\ndone"
     [level] = Script("run.sh", text, {}).look(7, ["python", "train.py", "--width", "8"]).levels
     assert (level.uneven, level.besides) == ("width", "run.sh:3")
+
+
+def test_programs_side_by_side_are_one_turn():
+    text = "for a in 1 2 3; do for g in 0 1; do python train.py & done; wait; done"
+    script = Script("", text, {})
+    turns = [script.look(pid, TRAIN).levels[0].turns for pid in (7, 8, 7, 8, 9, 10)]
+    assert turns == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("values", "is_uneven"),
+    [
+        ("train.py other.py", True),
+        ('"train.py --epochs 5" "train.py --epochs 50"', True),
+        ('"train.py model=small" "train.py model=large"', True),
+        ('"train.py --lr 0.1 --epochs 5" "train.py --lr 0.2 --epochs 5"', False),
+    ],
+)
+def test_a_loop_over_commands_is_uneven_if_they_differ_in_cost(values, is_uneven):
+    [level] = Script("", f"for x in {values}; do python $x; done", {}).look(7, TRAIN).levels
+    assert bool(level.uneven) is is_uneven

@@ -131,7 +131,8 @@ def _bounded(estimate: Estimate, progress: Progress, pilots: Usage) -> Estimate:
     slowing = "each turn of its loop took longer than the one before"
     if doubt := progress.doubt or slowing * pilot.is_slowing(progress):
         option = "--epochs N" if progress.unit == "epoch" else "--steps N"
-        total = f"its total with {option}, or " * (doubt != slowing and "differ in" not in doubt)
+        is_of_pace = doubt == slowing or "differ in" in doubt or "later turns" in doubt
+        total = f"its total with {option}, or " * (not is_of_pace)
         warning = (
             f"The estimate is a lower bound: {doubt}. So the job starts as soon as it can, and "
             f"its deadline cannot be promised. To settle it, give {total}its whole time with "

@@ -19,7 +19,7 @@ _HEAVY_CALL = re.compile(
     r"_?(fit|(pre|re)?train|learn|fine_?tune|optimi[sz]e|minimi[sz]e|solve|simulate|run|tune|"
     r"integrate|cross_val|grid_search)(?!_test_split|_loader|_dataloader|ing|_name)(_\w+)?|"
     r"system|call|check_call|check_output|Popen|spawn|Parallel|starmap|imap\w*|submit|odeint|"
-    r"differential_evolution|cv|main"
+    r"differential_evolution|cv|main|exec[lv]p?e?"
 )
 _TRAINING_CALL = re.compile(r"_?(fit|train|learn|optimi[sz]e)(?!ing|_loader|_dataloader)(_\w+)?")
 _TRAINS = re.compile(
@@ -167,7 +167,7 @@ class Reader:
         if name == "sleep" and node.args:
             return [Work(where, "sleep", scope.number(node.args[0]))]
         with suppress(Exception):
-            called = _users_function(node, scope)
+            called = users_function(node, scope)
             inside = Scope.of_call(called, node, scope)
             work = self.block(called.node.body, inside, f"{context} {words_of(node)}")
             return [each._replace(where=where) for each in work]
@@ -211,7 +211,7 @@ def _is_a_mode(call: Any, owner: Any, words: str) -> bool:
     return bool(is_model) and not call.keywords and all(type(a) is ast.Constant for a in call.args)
 
 
-def _users_function(call: Any, scope: Scope) -> Function:
+def users_function(call: Any, scope: Scope) -> Function:
     value = scope.get(call.func)
     if values.is_a(value, type):
         value = values.attribute(value, "__init__")

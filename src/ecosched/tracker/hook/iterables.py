@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from . import sources, values
-from .levels import is_uneven
+from .levels import LONGEST_SWEEP, is_uneven
 from .sources import called_name, last_name
 from .values import Scope, is_a, is_named, own_attributes
 
@@ -20,7 +20,6 @@ _OTHER_ORDER = ("sorted", "reversed", "as_completed", "permutation", "randperm",
 _MAPS = ("map", "imap", "imap_unordered", "starmap", "process_map", "thread_map")
 _ENDLESS = ("count", "cycle", "repeat")
 _MOST_SEARCHED = 2_000_000
-_LONGEST_SWEEP = 200
 
 
 class Reading(NamedTuple):
@@ -235,7 +234,7 @@ def _product(parts: list[Reading]) -> Reading:
 
 def _uneven(target: Any, items: Any) -> str:
     """The setting by which a sweep's runs differ in cost, if there is one."""
-    if type(items) not in (list, tuple, range, dict) or not 1 < len(items) <= _LONGEST_SWEEP:
+    if type(items) not in (list, tuple, range, dict) or not 1 < len(items) <= LONGEST_SWEEP:
         return ""
     name, kinds = last_name(target), {*map(type, items)}
     if type(items) is range and not _is_setting(name):

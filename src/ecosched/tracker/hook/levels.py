@@ -7,11 +7,15 @@ from typing import Any, NamedTuple, Sequence
 
 _SIZE = re.compile(
     r"size|width|hidden|depth|layers|dim|units|estimators|epochs|iter|steps|components|"
-    r"(?<!min_)samples|clusters|resolution|length|rounds|^(n|bs|e)$|^(n|num)_",
+    r"frac|subset|(?<!min_)samples|clusters|resolution|length|rounds|^(n|bs|e)$|^(n|num)_",
     re.I,
 )
 _KIND_OF_WORK = re.compile(r"model|arch|backbone|data_?set|stage|task|method|algo|conf|cfg", re.I)
-_UNEVEN_RATIO = 2
+_PROGRAM = re.compile(r"\S+\.(?:py|sh|ipynb)\b|-m \S+")
+_OPTION = re.compile(r"(--[\w.-]+|[\w.]+(?==))[ =]([^\s-]\S*)")
+UNEVEN_RATIO = 2
+LONGEST_SWEEP = 200
+INPUT = "input"  # makes turns uneven only for all that is known, so watching some can settle it
 
 
 class Level(NamedTuple):
@@ -28,6 +32,7 @@ class Level(NamedTuple):
     besides: str = ""  # where other work follows within the present turn
     occasional: bool = False  # it runs only in some turns of the loop around it
     gathers: bool = False  # it waits for workers, each of which does one turn at a time
+    grows: tuple[str, float] | None = None  # where later turns do more; the share of the way there
 
 
 class Look(NamedTuple):
@@ -68,14 +73,33 @@ def is_uneven(name: str, values: Sequence[Any]) -> bool:
     """Whether a sweep of this setting over these values is likely to change the cost of a run."""
     numbers = [value for value in values if type(value) in (int, float)]
     if numbers:
-        spread = len(numbers) < len(values) or max(numbers) >= _UNEVEN_RATIO * min(numbers)
+        spread = len(numbers) < len(values) or max(numbers) >= UNEVEN_RATIO * min(numbers)
         is_index = name in ("n", "e") and numbers == list(
             range(int(numbers[0]), int(numbers[-1]) + 1)[:999]
         )
         return bool(_SIZE.search(name) and spread and len(values) > 1 and not is_index)
     plain = [value for value in values if type(value) in (str, tuple, list)]
-    differ = len(plain) == len(values) and len({*map(_outline, plain)}) > 1
-    return differ and bool(_SIZE.search(name) or _KIND_OF_WORK.search(name))
+    if len(plain) < len(values):
+        return False
+    is_named = _SIZE.search(name) or _KIND_OF_WORK.search(name)
+    return bool(is_named and len({*map(_outline, plain)}) > 1) or _commands_differ(plain)
+
+
+def _commands_differ(commands: Sequence[Any]) -> bool:
+    """In their program, or in an option that changes their cost."""
+    parts = ([x] if type(x) is str else x for x in commands)
+    texts = [" ".join(str(x) for x in each if type(x) in (str, int, float)) for each in parts]
+    options = [dict(_OPTION.findall(text)) for text in texts]
+    for name in {name for given in options for name in given}:
+        words = [given.get(name, "") for given in options]
+        settings = [int(word) if word.isdecimal() else word for word in words]
+        if is_uneven(name.lstrip("-"), settings):
+            return True
+    return len({programs_in(text) for text in texts}) > 1
+
+
+def programs_in(command: str) -> tuple[str, ...]:
+    return tuple(_PROGRAM.findall(command))
 
 
 def _outline(value: Any) -> Any:

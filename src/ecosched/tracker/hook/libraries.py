@@ -42,6 +42,7 @@ _COUNTS = {
     ("futures/_base.py", "result_iterator"): Count("task", "-len(fs) - 1", "0"),
     ("futures/process.py", "shutdown"): Count("task", "-len(self._pending_work_items)", "0"),
     ("futures/thread.py", "shutdown"): Count("task", "-self._work_queue.qsize()", "0"),
+    ("/queue.py", "join"): Count("task", "-self.unfinished_tasks", "0"),
     ("loops/prediction_loop.py", "run"): _PREDICTED._replace(total="self.max_batches[0]"),
     ("loops/evaluation_loop.py", "run"): _PREDICTED,
     ("pandas/core/apply.py", "apply_series_generator"): Count("row", "i", "len(res_index)", False),
@@ -86,7 +87,9 @@ def level_of(
             uneven = uneven or ("estimator" if kinds else "")
     capped = count is _TIMESTEPS and _has_stopper(scope.get(_expression("callback")))
     where = sources.place_of(caller[0].filename, caller[1].lineno) if caller else ""
-    return Level(key, where, noun, done, total or None, 0, capped, uneven, gathers=count.gathers)
+    level = Level(key, where, noun, done, total or None, 0, capped, uneven, gathers=count.gathers)
+    learns_from = count is _TIMESTEPS and scope.number(_expression("self.learning_starts"))
+    return level._replace(grows=(where, done / learns_from)) if done < (learns_from or 0) else level
 
 
 def _has_stopper(callback: Any) -> bool:

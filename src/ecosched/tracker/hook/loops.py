@@ -23,12 +23,12 @@ _NOUNS = {
     "round": r"round\b|rounds|boost",
     "tree": r"tree|n_estimators",
     "generation": r"generation|^gen\b",
-    "file": r"file|path|glob|listdir",
+    "file": r"(?<!pro)file|path|glob\b|listdir",
     "iteration": r"max_?iter|n_iter|iterations",
     "step": "step|batch|iter|loader",
 }
 _COUNTS = re.compile(r"step|iter|update|epoch|episode|frame|time|count|\blen\b|\b(t|ep|it)\b", re.I)
-_MEASURES = re.compile(
+MEASURES = re.compile(
     r"reward|score|loss|acc(?!ept)|err|bad|patien|wait|fail|since|best|no_|stale|streak|tol|"
     r"retr|attempt|tries",
     re.I,
@@ -146,9 +146,9 @@ def _is_stop(caught: Any) -> bool:
     return bool(caught and re.search("Early|Prun", words_of(caught)))
 
 
-def _comparisons(test: Any, operators: tuple[type, ...]) -> list[Any]:
+def comparisons(test: Any, operators: tuple[type, ...]) -> list[Any]:
     if isinstance(test, ast.BoolOp):
-        return [found for part in test.values for found in _comparisons(part, operators)]
+        return [found for part in test.values for found in comparisons(part, operators)]
     is_one = isinstance(test, ast.Compare) and len(test.ops) == 1
     return [test] if is_one and isinstance(test.ops[0], operators) else []
 
@@ -158,7 +158,7 @@ class Loop:
 
     def __init__(self, node: Any, scope: Scope, line: int, memory: dict[str, Any]) -> None:
         self.node, self.facts, self.memory = node, facts_of(node), memory
-        self._scope, self._line = scope, line
+        self.scope, self._line = scope, line
         self.counters: list[Counter] = []
         self.phase, self.in_bytes, self.serial = "", False, None
 
@@ -172,7 +172,7 @@ class Loop:
         self.counters = [each for each in self._counters() if each.test not in claimed]
         explained = [*claimed, *(counter.test for counter in self.counters)]
         for counter in list(self.counters):
-            is_own = last_name(getattr(counter.test, "left", None)) in self._own_names()
+            is_own = last_name(getattr(counter.test, "left", None)) in self.own_names()
             if counter.per_turn and (is_own or not length):
                 self.counters.remove(counter)
                 length = min(length or counter.limit, counter.limit)
@@ -182,7 +182,7 @@ class Loop:
         skipped = self._skipped() if turns is not None else 0
         return Level(
             key,
-            sources.place_of(self._scope.filename, node.lineno if not is_for else node.iter.lineno),
+            sources.place_of(self.scope.filename, node.lineno if not is_for else node.iter.lineno),
             "byte" if reading.in_bytes else noun,
             None if turns is None else max(turns, 0),
             length,
@@ -191,11 +191,11 @@ class Loop:
             reading.uneven or facts.kinds_of_item,
         )
 
-    def _own_names(self) -> frozenset[str]:
+    def own_names(self) -> frozenset[str]:
         return sources.stored_in(self.facts.target) if self.facts.target else frozenset()
 
     def _of_iterable(self) -> Reading:
-        node, scope, memory = self.node, self._scope, self.memory
+        node, scope, memory = self.node, self.scope, self.memory
         reading = Iterables(scope, self.facts.spoilt).read(node.iter, node.target)
         lines = range(getattr(node, "lineno", node.iter.lineno - 2), node.iter.end_lineno + 1)
         begun = (passes.by_line.get((scope.filename, line)) for line in lines)
@@ -235,7 +235,7 @@ class Loop:
 
     def _tally(self, length: float | None) -> float | None:
         """A variable or a list that gains one each turn."""
-        scope = self._scope
+        scope = self.scope
         found = [scope.number(name) for name in self.facts.tallies]
         found += [len(items) for items in map(scope.get, self.facts.lists) if type(items) is list]
         for inner in getattr(self.node, "body", ()):  # or one each turn of a loop inside
@@ -247,19 +247,19 @@ class Loop:
         return count % length if count and length and count > length else count
 
     def _counters(self) -> Iterator[Counter]:
-        scope, facts = self._scope, self.facts
-        tests = _comparisons(getattr(self.node, "test", None), (ast.Lt, ast.LtE, ast.Gt))
+        scope, facts = self.scope, self.facts
+        tests = comparisons(getattr(self.node, "test", None), (ast.Lt, ast.LtE, ast.Gt))
         for test in tests:
             if not isinstance(test.ops[0], ast.Gt):
                 yield from self._counter(test, isinstance(test.ops[0], ast.LtE))
-            elif scope.number(test.comparators[0]) == 0 and not _MEASURES.search(words_of(test)):
+            elif scope.number(test.comparators[0]) == 0 and not MEASURES.search(words_of(test)):
                 yield from self._countdown(test)
         if not tests and facts.target is None:
             yield from self._emptying(self.node.test)
         for way_out in facts.exits:
             if False not in map(scope.truth, way_out.tests):
                 for part in way_out.tests:
-                    for test in _comparisons(part, (ast.Gt, ast.GtE, ast.Eq)):
+                    for test in comparisons(part, (ast.Gt, ast.GtE, ast.Eq)):
                         yield from self._counter(test, False)
         for name in facts.bars:
             bar = scope.get(name)
@@ -273,13 +273,13 @@ class Loop:
         facts, words = self.facts, words_of(test.left)
         is_shifted = isinstance(test.left, ast.BinOp) and _adds_one(ast.Expr(test.left))
         name = last_name(test.left.left if is_shifted else test.left)
-        is_own = name in self._own_names()
-        if _MEASURES.search(words_of(test)) or (name in facts.reset and not is_own):
+        is_own = name in self.own_names()
+        if MEASURES.search(words_of(test)) or (name in facts.reset and not is_own):
             return
         is_clock = not name and bool(_CLOCK.search(words))
         is_length = called_name(test.left) == "len"
         grows = name in facts.additions or is_own or (name and _COUNTS.search(name))
-        done, limit = self._scope.number(test.left), self._scope.number(test.comparators[0])
+        done, limit = self.scope.number(test.left), self.scope.number(test.comparators[0])
         if not (grows or is_clock or is_length) or done is None or not limit or limit < 0:
             return
         if is_clock:
@@ -295,7 +295,7 @@ class Loop:
             yield Counter(done - ahead, limit, test, bool(added), noun_in(words))
 
     def _countdown(self, test: Any) -> Iterator[Counter]:
-        left = self._scope.number(test.left)
+        left = self.scope.number(test.left)
         falls = any(
             isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Sub)
             for node in sources.statements(self.node.body)
@@ -307,15 +307,16 @@ class Loop:
 
     def _emptying(self, test: Any) -> Iterator[Counter]:
         """Of `while todo`, where the loop only takes from the list."""
-        items = self._scope.get(test)
+        items = self.scope.get(test)
         grows = re.search(r"\b(append\w*|extend|add|insert|heappush)\b", words_of(self.node))
-        if type(items).__name__ in ("list", "deque", "set") and not grows:
+        is_replaced = last_name(test) in self.facts.spoilt
+        if type(items).__name__ in ("list", "deque", "set") and not (grows or is_replaced):
             left = values.length_of(items)
             most = self.memory["most"] = max(self.memory.get("most", 1), left)
             yield Counter(most - left, most, test, False, "")
 
     def _may_stop_early(self, explained: list[Any]) -> bool:
-        scope, is_users = self._scope, sources.is_users(self._scope.filename)
+        scope, is_users = self.scope, sources.is_users(self.scope.filename)
         test = getattr(self.node, "test", None)
         further = test.values if isinstance(test, ast.BoolOp) else []
         ways = [(part,) for part in further if part not in explained]
@@ -344,10 +345,11 @@ class Loop:
 
     def sizes(self, turns: float) -> set[Any]:
         """The numbers in the present item that are far from their like in other items."""
-        items: Any = self._scope.get(self.node.iter) if self.facts.target else None
+        items: Any = self.scope.get(self.node.iter) if self.facts.target else None
         if type(items) not in (list, tuple) or not turns < len(items) <= _WEIGHED_TURNS:
             return set()
-        rows = [list(x.values()) if type(x) is dict else x for x in items]
+        settings = (values.own_attributes(x) or x for x in items)
+        rows = [list(x.values()) if type(x) is dict else x for x in settings]
         columns = zip(*(row if type(row) in (list, tuple) else [row] for row in rows))
         wide = (c for c in columns if all(map(values.number, c)) and max(c) >= 2 * min(c))
         return {column[int(turns)] for column in wide}
@@ -365,7 +367,7 @@ class Loop:
 
     def _weights(self) -> tuple[int, list[float]] | None:
         """The inner loop's lengths, at every so many turns."""
-        scope, source, target = self._scope.inner(), self.node.iter, self.node.target
+        scope, source, target = self.scope.inner(), self.node.iter, self.node.target
         while called_name(source) in ("tqdm", "list"):
             source = source.args[0]
         items = scope.get(source)
@@ -374,7 +376,7 @@ class Loop:
         if type(items) not in (range, list, tuple) or not isinstance(target, ast.Name):
             return None
         stride, lengths = len(items) // _WEIGHED_TURNS + 1, []
-        scope.bound.update(dict.fromkeys(self._own_names() | self.facts.spoilt, values.Unknown))
+        scope.bound.update(dict.fromkeys(self.own_names() | self.facts.spoilt, values.Unknown))
         for item in items[stride // 2 :: stride]:
             scope.bound[target.id] = item
             lengths.append(Iterables(scope).read(self.facts.dependent.iter).length)
@@ -383,8 +385,8 @@ class Loop:
 
     def item_ids(self) -> tuple[int, ...]:
         """They change when a new turn begins."""
-        names = sorted(self._own_names() - self.facts.spoilt)
-        return tuple(id(self._scope.get(ast.Name(name))) for name in names)
+        names = sorted(self.own_names() - self.facts.spoilt)
+        return tuple(id(self.scope.get(ast.Name(name))) for name in names)
 
 
 class _BarTest(NamedTuple):

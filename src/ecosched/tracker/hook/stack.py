@@ -7,10 +7,10 @@ import re
 from types import FrameType
 from typing import Any
 
-from . import libraries, sources
+from . import inputs, libraries, sources, thresholds
 from .calls import COMPREHENSION_FRAMES, Call, calls_of, is_occasional, mapped_over
 from .following import Following
-from .levels import Framework, Level, Look, share_done
+from .levels import INPUT, Framework, Level, Look, share_done
 from .loops import Loop, facts_of, only_waits
 from .sources import called_name, words_of
 
@@ -73,6 +73,7 @@ class StackReader:
         _count_by_watching(nest, steps)
         _apply_limits(nest)
         _weigh_turns(nest)
+        _doubt_later_turns(nest, calls)
         for depth, memory in nest.stand_ins:
             memory["stand-in"] = next(iter(nest.levels[depth:]), None)
         is_worker = any(not call.is_users and call.name in _TAKES_TASKS for call in calls)
@@ -254,3 +255,22 @@ def _weigh_turns(nest: _Nest) -> None:
             return nest.cut(depth + 1)
         if inner and not level.uneven and loop.sizes(level.turns) & {x.length for x in inner}:
             nest.levels[depth] = level._replace(uneven="length")
+
+
+def _doubt_later_turns(nest: _Nest, calls: list[Call]) -> None:
+    """Note where the turns to come may cost more than those that can be timed."""
+    loops = [(level, loop) for level, loop in zip(nest.levels, nest.loops) if loop]
+    for position, (level, loop) in enumerate(loops):
+        depth, inner = nest.loops.index(loop), [each for _, each in loops[position + 1 :]]
+        if nest.levels[depth + 1 :] and not (level.uneven or INPUT in loop.memory):
+            holder = next(
+                n for n, call in enumerate(calls) if call.is_read and call.scope is loop.scope
+            )
+            if inputs.decides_work(level, loop, calls[holder:], inner):
+                loop.memory[INPUT] = True
+        if INPUT in loop.memory:
+            level = level._replace(uneven=level.uneven or INPUT)
+        if not position:
+            grows = thresholds.nearest(calls, loops, loop.memory.setdefault("thresholds", {}))
+            level = level._replace(grows=grows)
+        nest.levels[depth] = level

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from ecosched.formats import units
-from ecosched.tracker.hook.levels import Level, Look
+from ecosched.tracker.hook.levels import INPUT, Level, Look
 from ecosched.tracker.progress.reader import Mark, Progress, Track, interpolate
 
 WORKERS = "workers"  # the key of a level that sums the shares of a pool's workers
@@ -20,6 +20,8 @@ _MOST_CHILDREN = 30
 _QUICK_TURN_S = 0.5  # what is inside a quicker turn is of no interest
 _UNEXPLAINED_SHARE = 0.4
 _REPRESENTATIVE_TRIALS = 10
+_ALIKE_TURNS = 3
+_LATE_SHARE = 0.9  # of a job: work that grows after that changes little
 _DISPLACES_SHARE = 0.1
 _LEFT_AFTER_S = 0.5
 _HOLDS_STEPS = ("epoch", "fold", "trial", "seed", "run")
@@ -37,6 +39,8 @@ class _Loop:
     restarts: bool = False  # within one turn of the loop around it, so a loop is hidden there
     varies: bool = False  # in length
     is_too_quick: bool = False  # to count
+    grew_s: float = 0.0  # when its turns became dearer, so that earlier ones give no pace
+    has_run_whole: bool = False
     children: dict[str, "_Loop"] = field(default_factory=dict)
 
     @property
@@ -103,6 +107,10 @@ class Nest:
             is_new_run = outer.turn_began_s > loop.seen_s
             loop.restarts |= bool(went_back) and not is_new_run and outer is not self._top
             level = level._replace(length=level.length or loop.level.length)
+            loop.has_run_whole |= is_new_run and bool(loop.seen_s)
+            level = level._replace(grows=None) if loop.has_run_whole else level
+            if loop.level.grows and loop.level.grows[0] != (level.grows or [None])[0]:
+                loop.grew_s = at_s
             loop.varies |= level.length != (loop.level.length or level.length)
             if level.turns is None:
                 loop.is_too_quick = not loop.track.marks[4:]
@@ -224,17 +232,23 @@ class Nest:
         if is_over and total:
             own_total = total - look.more / size * (not base and not given)
             exact += self._ending(exact, own_total, line, max(line[-1].turn_size / size, 1))
-        whole = _whole_turns(exact, turn) if timed < len(line) - 1 and not is_over else []
+        grew_s = 0.0 if is_over else max(loop.grew_s for loop in line)
+        paced = [mark for mark in exact if mark[0] >= grew_s] or exact[-1:]
+        has_turns = timed < len(line) - 1 and not is_over
+        whole = _whole_turns(paced, turn) if has_turns else []
         self.exact_marks = exact
         doubt, settles = ("", False) if given else self._doubt(line, timed)
         unturned = line[timed - 1].turn_size / size if timed else None
         settles_at = exact[0][1] + WHOLE_TURN * unturned if unturned else None
+        settles_at = total if settles else settles_at
+        if not (doubt or is_over) and (growth := _growth(line, exact[-1][1], total)):
+            doubt, settles_at = growth
         steps = line[epoch + 1].level if epoch is not None and line[epoch + 1 :] else None
         return Progress(
             unit,
-            whole or exact,
+            whole or paced,
             total,
-            within_epoch=bool(timed),
+            within_epoch=bool(timed or (grew_s and has_turns and not whole)),
             source=look.source,
             steps_per_epoch=steps.length if steps and steps.key != WORKERS else None,
             ranks=self._ranks,
@@ -243,7 +257,7 @@ class Nest:
             skipped=skipped,
             loops="" if given else _described(named, epoch, look.more + before * size),
             later_s=0.0 if given else look.later_s,
-            settles_at=total if settles else settles_at,
+            settles_at=settles_at,
             has_ended=is_over,
         )
 
@@ -283,16 +297,33 @@ class Nest:
                 return f"the loop{inner.at} starts again, and nothing says how often", False
             if _hides_work(loop, inner):
                 return f"the loop{loop.at} does much work outside the loop within it", False
-        for loop in line:
+        for depth, loop in enumerate(line):
             level = loop.level
             if not level.length:
                 return doubt_around(level), False
-            is_sampled = level.noun == "trial" and loop.times_turned >= _REPRESENTATIVE_TRIALS
-            if level.uneven and not is_sampled:
+            if level.uneven and not _is_sampled(line[depth:]):
                 return doubt_around(level._replace(length=1, besides="")), False
         if self._repeats:
             return f"the loop{line[0].at} starts again, and nothing says how often", False
         return doubt_after(self._root_look), bool(self._root_look.follows)
+
+
+def _is_sampled(line: list[_Loop]) -> bool:
+    """Enough turns of an uneven loop were timed to speak for the rest."""
+    loop = line[0]
+    is_drawn = loop.level.noun == "trial" or loop.level.uneven == INPUT
+    if loop.level.uneven == INPUT and not any(x.varies for x in _first_children(loop)):
+        return loop.times_turned >= _ALIKE_TURNS
+    return is_drawn and loop.times_turned >= _REPRESENTATIVE_TRIALS
+
+
+def _growth(line: list[_Loop], done: float, total: float | None) -> tuple[str, float | None] | None:
+    """The doubt that dearer turns to come leave, and the work done by when they begin."""
+    for where, share in filter(None, (loop.level.grows for loop in line)):
+        begins = done / share if share else None
+        if not (begins and total and begins >= _LATE_SHARE * total):
+            return f"later turns do more work, from {where}, and none of them was timed", begins
+    return None
 
 
 def doubt_around(level: Level) -> str:

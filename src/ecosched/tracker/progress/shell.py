@@ -3,13 +3,14 @@
 This is no full parser. What it cannot place, it reports as work that may follow.
 """
 
+import math
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ecosched.tracker.hook.levels import Level, Look, is_uneven
+from ecosched.tracker.hook.levels import Level, Look, is_uneven, programs_in
 
 _PIECE = (
     r"""'[^']*'|"(?:\\.|[^"\\])*"|\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\$\{[^}]*\}|`[^`]*`"""
@@ -22,6 +23,7 @@ _HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?(.*\n)(?:.*\n)*?\s*\1$", r
 _VARIABLE = re.compile(r"\$\{(\w+)(?:\[[@*]\]|:?[-=]([^}]*))?\}|\$(\w+)")
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.S)
 _ENDS_COMMAND = (";", "\n", "&&", "||", "|", "|&", "&", "(", ")")
+_JOINS = ("|", "|&", "&&", "||")
 _OPENING_WORDS = ("do", "then", "{", "!", "time", "exec", "export", "local", "readonly", "declare")
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 # Commands that take no time to speak of.
@@ -33,6 +35,7 @@ LIGHT = re.compile(
 )
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _MOST_VALUES = 100_000
+_MOST_CHILDREN = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +52,7 @@ class Command:
     loops: tuple[Loop, ...]
     branches: tuple[tuple[int, int], ...]  # each `if` around it, and which arm
     joined_by: str = ""  # to the command before
-    in_background: bool = False
+    forks_in: int | None = None  # with `&`: how many of its loops are around what that sets off
 
     @property
     def is_light(self) -> bool:
@@ -57,6 +60,21 @@ class Command:
             return "activate" in self.words[-1]
         is_listed = LIGHT.fullmatch(os.path.basename(self.words[0]))
         return bool(is_listed) and self.words[:2] != ["conda", "run"]
+
+    @property
+    def programs(self) -> tuple[str, ...]:
+        return programs_in(" ".join(self.words))
+
+    def called_by(self, call: "Command") -> "Command":
+        """Of a function's command."""
+        forks_in = None if self.forks_in is None else len(call.loops) + self.forks_in
+        loops, branches = call.loops + self.loops, call.branches + self.branches
+        return replace(self, loops=loops, branches=branches, forks_in=forks_in)
+
+    def is_sure_within(self, loop: Loop, other: "Command") -> bool:
+        """It runs once in each turn of the loop, whenever the other command does."""
+        is_conditional = self.joined_by in _JOINS or not {*self.branches} <= {*other.branches}
+        return self.loops[-1] is loop and not is_conditional
 
     @property
     def sleep_s(self) -> float:
@@ -73,6 +91,8 @@ class _Parser:
         self._branches: list[tuple[int, int]] = []
         self._functions: dict[str, list[Command]] = {}
         self._defining: tuple[str, int] | None = None
+        self._opened: list[int] = []  # where each open subshell or loop began, among the commands
+        self._latest = 0  # where the latest command, subshell or loop began
 
     def read(self, text: str) -> None:
         text = _HERE_DOCUMENT.sub(lambda m: m[2] + "\n" * (m[0].count("\n") - 1), text)
@@ -88,9 +108,27 @@ class _Parser:
             if token not in _ENDS_COMMAND:
                 words.append(token)
             elif words and text[match.start() - 1 : match.end()] != "\\\n":
-                self._statement(words, line, joined_by, token == "&")
+                self._latest = len(self.commands)
+                self._statement(words, line, joined_by)
                 words, joined_by = [], token
+            if token == "(":
+                self._opened.append(len(self.commands))
+            elif token == ")":
+                self._close()
+            elif token == "&":
+                self._fork()
             line += token.count("\n")
+
+    def _close(self) -> None:
+        self._latest = self._opened.pop() if self._opened else self._latest
+
+    def _fork(self) -> None:
+        first = self._latest
+        while 0 < first < len(self.commands) and self.commands[first].joined_by in _JOINS:
+            first -= 1
+        self.commands[first:] = [
+            replace(each, forks_in=len(self._loops)) for each in self.commands[first:]
+        ]
 
     def _expand(self, word: str) -> str:
         def value(match: re.Match[str]) -> str:
@@ -133,8 +171,12 @@ class _Parser:
             return Loop(line, words[1], self._values(words[3:]))
         return Loop(line)
 
-    def _statement(self, words: list[str], line: int, joined_by: str, in_background: bool) -> None:
+    def _statement(self, words: list[str], line: int, joined_by: str) -> None:
         first = words[0]
+        if first in ("for", "while", "until", "{"):
+            self._opened.append(len(self.commands))
+        elif first in ("done", "}"):
+            self._close()
         if first in ("for", "while", "until"):
             return self._loops.append(self._loop(words, line))
         if first == "function":
@@ -153,15 +195,12 @@ class _Parser:
             elif assigned := _ASSIGNMENT.fullmatch(first):
                 self._assign(assigned[1], assigned[2])
             if words[1:]:
-                self._statement(words[1:], line, joined_by, in_background)
+                self._statement(words[1:], line, joined_by)
         elif not first.startswith(("((", "case")):
             around = tuple(self._loops), tuple(self._branches)
             expanded = [part for word in words for part in self._expand(word).split()] or [":"]
-            own = Command(expanded, line, *around, joined_by, in_background)
-            self.commands += [
-                replace(each, loops=own.loops + each.loops, branches=own.branches + each.branches)
-                for each in self._functions.get(first, ())
-            ] or [own]
+            own = Command(expanded, line, *around, joined_by)
+            self.commands += [x.called_by(own) for x in self._functions.get(first, ())] or [own]
         return None
 
 
@@ -180,25 +219,27 @@ class Script:
         parser.read(text)
         self._name, self._commands = name, parser.commands
         self._place: int | None = None
-        self._child = 0
+        self._children: dict[int, tuple[int, int]] = {}  # their places, and the runs there before
         self._times_run: dict[int, int] = {}
 
     def stage(self) -> str:
         return f"{self._name}#{self._place}/"
 
     def look(self, child: int, argv: Sequence[str]) -> Look:
-        if child != self._child or self._place is None:
-            self._child, self._place = child, self._find(argv)
-            if self._place is not None:
-                self._times_run[self._place] = self._times_run.get(self._place, 0) + 1
-        if self._place is None:
-            heavy = sum(not command.is_light for command in self._commands)
-            return Look(follows=f"perhaps, in {self._name}" if heavy != 1 else "")
+        if child not in self._children:
+            if (place := self._find(argv)) is None:
+                self._place, heavy = None, sum(not each.is_light for each in self._commands)
+                return Look(follows=f"perhaps, in {self._name}" if heavy != 1 else "")
+            self._children = dict([*self._children.items()][-_MOST_CHILDREN:])
+            self._children[child] = place, self._times_run.get(place, 0)
+            self._times_run[place] = self._children[child][1] + 1
+        self._place, runs = self._children[child]
         running = self._commands[self._place]
-        loops = () if running.in_background else running.loops
-        levels = self._levels(loops, running, argv)
-        follows, later_s = "", 0.0
-        for command in self._later(running):
+        at_once, follows = self._side_by_side(running)
+        loops, later_s = [loop for loop in running.loops if loop not in at_once], 0.0
+        runs //= math.prod(len(loop.values or "?") for loop in at_once)
+        levels = self._levels(loops, running, argv, runs)
+        for command in self._others(running):
             shared = sum(loop in command.loops for loop in loops)
             where = f"{self._name}:{command.line}" * (not command.is_light)
             if shared:
@@ -221,6 +262,33 @@ class Script:
         later = (place for place in places if self._place is None or place > self._place)
         return next(later, next(iter(places), None))
 
+    def _side_by_side(self, running: Command) -> tuple[list[Loop], str]:
+        """The loops whose turns all run at once, and where one holds some back in a way unknown."""
+        at_once: list[Loop] = []
+        for loop in reversed(running.loops[: running.forks_in or 0]):
+            inside = [each for each in self._commands if loop in each.loops]
+            waits = [each for each in inside if each.words[0] in ("wait", "sleep")]
+            sure = [each for each in waits if each.is_sure_within(loop, running)]
+            if any(each.words[0] == "wait" for each in sure):
+                break
+            at_once.append(loop)
+            if unsure := [each for each in waits if each not in sure]:
+                return list(running.loops[: running.forks_in]), f"{self._name}:{unsure[0].line}"
+        return at_once, ""
+
+    def _others(self, running: Command) -> list[Command]:
+        """What may go on after it has ended. Beside it, the same program takes as long."""
+        if running.forks_in is None:
+            return self._later(running)
+        place = self._commands.index(running)
+        waits = [n for n, each in enumerate(self._commands) if each.words[0] == "wait"]
+        first = max((n for n in waits if n < place), default=0)
+        last = min((n for n in waits if n > place), default=len(self._commands))
+        beside = [each for each in self._commands[first:last] if each.forks_in is not None]
+        programs = [each for each in beside if each.programs]
+        twins = [each for each in programs if each.programs == running.programs]
+        return [each for each in (*programs, *self._later(running)) if each not in twins]
+
     def _later(self, running: Command) -> list[Command]:
         found, in_pipe = [], True
         for command in self._commands[self._commands.index(running) + 1 :]:
@@ -231,8 +299,10 @@ class Script:
             found.append(command)
         return found
 
-    def _levels(self, loops: Sequence[Loop], running: Command, argv: Sequence[str]) -> list[Level]:
-        levels, left = [], self._times_run[self._place or 0] - 1
+    def _levels(
+        self, loops: Sequence[Loop], running: Command, argv: Sequence[str], runs: int
+    ) -> list[Level]:
+        levels, left = [], runs
         for loop in reversed(loops):
             values, where = loop.values or (), f"{self._name}:{loop.line}"
             left, turns = divmod(left, len(values)) if values else (0, left)
