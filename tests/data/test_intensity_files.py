@@ -125,6 +125,9 @@ SAVED_AS = {
     "long dates": sheet('"%A, %B %d, %Y %I:%M %p"'),
     "year first": sheet("%Y/%m/%d %H:%M:%S UTC"),
     "date and time apart": sheet("%Y-%m-%d,%H:%M", header="date,time,intensity"),
+    "a zone after the time apart": sheet(
+        lambda at: f"{at + timedelta(hours=9):%F,%R} JST", header="date,time,intensity"
+    ),
     "date and hour": sheet(lambda at: f"{at:%Y-%m-%d},{at.hour}", header="date,hour,value"),
     "unix seconds": sheet(lambda at: int(at.timestamp())),
     "unix milliseconds": sheet(lambda at: int(at.timestamp() * 1000)),
@@ -237,6 +240,7 @@ def test_the_hour_that_comes_twice_in_local_time(read, order):
         (CLEAN + "2030-01-13T13:00Z,high", "line 5: 'high' is not an intensity"),
         (CLEAN + "2030-01-13T13:00Z,5,5", "more cells"),
         (TWO.format(1, ""), "only one row"),
+        (TWO.format(1, 2).replace("intensity", "gC/kWh"), "not one mass per energy"),
     ],
 )
 def test_a_file_that_cannot_be_used_says_why(read, text, words):

@@ -33,11 +33,11 @@ _START = "from|start|begin|von|d[ée]but"
 _END = r"(?<![a-z])(?:to|end|ending|until|he|bis|ende|de fin)(?![a-z])"
 _END += r"|end(?:time|date)|(?-i:[a-z](?:End|Ending|To)(?![a-z]))"
 _TIMES_END = r"time.{0,40}(?:end of (?:the |each )?(?:hour|interval|period)|(?:hour|val).ending)"
-_CLOCK = re.compile(r"\d\d?:\d\d(?::\d\d)?(?:\s*[ap]m|z| ?[+-] ?\d\d:?\d\d)?", re.I)
+_CLOCK = re.compile(r"\d\d?:\d\d(?::\d\d)?(?:\s*[ap]m)?(?: ?[a-z]{1,4})?(?: ?[+-] ?[\d:]+)?", re.I)
 _SPAN = re.compile(r"(?<![:\d])(\d\d?):(\d\d)-(\d\d?):(\d\d)$")
 _UNIT_LIKE = re.compile(r"[-%]?|[\[(].*|utc.*|\S*[kmg]wh?|y{4}.*|dd.*|(?-i:[A-Z]{2,3}T)", re.I)
 # In `unit_words`: a mass, an energy or a concentration that is no part of a rate that we know.
-_MASS = r"\b(?:[km]g|lbs?|[km]t|tons?|shortton|oz|ounces?|ppm)\b"
+_MASS = r"\b(?:[km]g|lbs?|[km]t|tons?|shortton|oz|ounces?|ppm|(?:k?g|t)c)\b"
 _MASS += r"|[(\[] ?[gt]\b|\bt\W*$|(?<=.)\bg\W*$|\b[gt] ?/"
 _ENERGY = r"\b(?:[mgt]wh|[kmg]j|(?:mm)?btu|therms?)\b|(?<!per )(?<!/)\bkwh\b"
 _AMOUNT = f"(?:{_MASS}|{_ENERGY})"
