@@ -187,6 +187,11 @@ DOUBTED = {
     "a loop of unknown length at job.py:6": FIT
     + "left = [1, 2, 3]\nwhile left:\n fit(30)\n left = left[: len(left) // 3]",
     "follows (job.py:10)": LONG + "\n" * 7 + "os.execv('more', [])",
+    "differ in L": FIT + "for L in (8, 16, 32): fit(30)",
+    "follows (job.py:11)": "import threading\nt = threading.Thread()\n"
+    + LONG
+    + "\n" * 6
+    + "t.join()",
     "differ in size": "for part in ('train', 'test'):\n " + LONG,
     "differ in width": FIT + "for width in (8, 512): fit(30)",
     "differ in n_layers": FIT + "for c in [{'n_layers': 1}, {'n_layers': 9}]: fit(30)",
@@ -207,6 +212,7 @@ def test_what_is_unexplained_is_owned_up_to(tmp_path, doubt):
         "bad_epochs = 0\nwhile bad_epochs < 30:\n step()\n bad_epochs += 1",
         "reward = 0\nfor n in itertools.count():\n step()\n reward += 1\n if reward > 99: break",
         "while True:\n for t in range(3): step()",
+        "todo = list(range(50))\nfor x in todo:\n step()\n todo.append(x + 50)",
     ],
 )
 def test_no_total_is_made_up(tmp_path, source):
@@ -311,8 +317,21 @@ for name in names:
         "class All:\n def first(self): train(range(9))\n"
         "for name in ['first', 'second']: getattr(All(), name)()",
         FILES % "(30, 30, 900)",
+        "def go(k):\n n = 9 * 2**k\n for i in range(n): step()\nfor m in range(1, 8): go(m)",
+        "def more():\n for i in range(900): step()\n"
+        "for m in 'ab':\n if m == 'a': train(range(9))\n else: more()",
     ],
-    ids=["data sets", "shares", "a pool", "a budget", "objects", "methods", "files"],
+    ids=[
+        "data sets",
+        "shares",
+        "a pool",
+        "a budget",
+        "objects",
+        "methods",
+        "files",
+        "a count",
+        "arms",
+    ],
 )
 def test_an_item_that_decides_the_work_inside_leaves_a_doubt(tmp_path, source):
     assert "differ in input" in run(tmp_path, TRAIN_ON + source)[-1].doubt
@@ -329,8 +348,10 @@ def test_an_item_that_decides_the_work_inside_leaves_a_doubt(tmp_path, source):
         "class Set:\n def __init__(self, lr): self.lr, self.n = lr, 9\n"
         "sets = [Set(0.1), Set(0.15)]\nfor each in sets: train(range(each.n))",
         FILES % "(30, 31, 40)",
+        "for k in range(5):\n rows = list(range(k, k + 9))\n train(rows)",
+        "for name in 'ab':\n if name == 'z': print('done already')\n else: train(range(9))",
     ],
-    ids=["a name", "a seed", "results", "a model", "settings", "files"],
+    ids=["a name", "a seed", "results", "a model", "settings", "files", "an index", "skipping"],
 )
 def test_an_item_that_leaves_the_work_alone_does_not(tmp_path, source):
     last = run(tmp_path, TRAIN_ON + source)[-1]
@@ -382,3 +403,13 @@ def test_a_schedule_an_ending_or_a_setting_is_no_such_work(tmp_path, branch):
 def test_the_pace_is_that_of_the_dearer_turns_once_they_have_begun(tmp_path):
     last = run(tmp_path, "for n in range(900):\n step()\n if n >= 6: trainable = True")[-1]
     assert (last.doubt, last.marks[0][1], last.total) == ("", 6, 900)
+
+
+def test_an_interlude_that_outweighs_the_training_leaves_a_doubt_until_it_is_timed(tmp_path):
+    source = (
+        "for n in range(900):\n step()\n if n % 5 == 4:\n  for k in range({}): abs(k).conjugate()"
+    )
+    (tmp_path / "b").mkdir()
+    heavy, slight = (run(tmp_path, source.format(500)), run(tmp_path / "b", source.format(5)))
+    assert ("differ in the work at job.py:4" in heavy[6].doubt, heavy[-1].doubt) == (True, "")
+    assert slight[6].doubt == ""

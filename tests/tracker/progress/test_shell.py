@@ -44,7 +44,7 @@ TRAIN = ["/env/bin/python", "train.py", "--seed", "2"]
         ("for s in 1 2; do python train.py --seed $s & done; wait", "", ""),
         ("for s in 1 2 3; do python train.py & python train.py -v & wait; done", "3 runs", ""),
         (
-            "for a in 1 2 3; do for g in 0 1; do python train.py | tee & sleep 5; done; wait; done",
+            "for a in 1 2 3; do for g in 0 1; do python train.py | wc & sleep 5; done; wait; done",
             "3 runs",
             "",
         ),
@@ -60,6 +60,7 @@ TRAIN = ["/env/bin/python", "train.py", "--seed", "2"]
         ),
         ("python other.py &\npython train.py &\nwait", "", "run.sh:1"),
         ("python monitor.py &\npython train.py", "", ""),
+        ("case $1 in\n a|b) python train.py;;\n *) python other.py ;;\nesac", "", ""),
         ("eval $FIRST\neval $SECOND", "", "perhaps, in run.sh"),
     ],
 )
@@ -107,3 +108,15 @@ def test_programs_side_by_side_are_one_turn():
 def test_a_loop_over_commands_is_uneven_if_they_differ_in_cost(values, is_uneven):
     [level] = Script("", f"for x in {values}; do python $x; done", {}).look(7, TRAIN).levels
     assert bool(level.uneven) is is_uneven
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "if [ $x = a ]; then python train.py; else python other.py; fi",
+        "case $x in b) python other.py;; a) python train.py;; esac",
+    ],
+)
+def test_a_loop_that_chooses_between_commands_has_no_known_length(choice):
+    [level] = Script("", f"for x in a b; do {choice}; done", {}).look(7, TRAIN).levels
+    assert (level.length, level.turns) == (None, 0)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Sequence
 
 from . import sources, values
 from .iterables import Iterables
+from .loops import WAITS
 from .sources import called_name, words_of
 from .values import Function, Scope
 
@@ -54,6 +55,8 @@ _QUICK = [
     "math",
     "statistics",
 ]
+_RUN_ALONGSIDE = ("Thread", "Process", "Popen", "Future", "Queue")
+LONG_SLEEP_S = 10
 _MANY_PLAIN_TURNS = 5_000_000
 _MOST_STATEMENTS = 3000
 
@@ -178,7 +181,8 @@ class Reader:
         hands_over = any(self._is_heavy_function(each, scope) for each in node.args)
         if _HEAVY_CALL.fullmatch(name) or is_pool or hands_over or name == self._current_call:
             return [Work(where, "call", is_side_work=bool(_SIDE_WORK.search(name)))]
-        if _CHEAP_CALL.fullmatch(name) or self._is_quick(node, scope):
+        waits = name in WAITS and type(scope.get(owner)).__name__ in _RUN_ALONGSIDE
+        if not waits and (_CHEAP_CALL.fullmatch(name) or self._is_quick(node, scope)):
             return []
         return [Work(where, "unknown", is_side_work=bool(_HARMLESS_CALL.search(name)))]
 
@@ -203,6 +207,13 @@ class Reader:
             return False
         call = ast.copy_location(ast.Call(node, [ast.Starred(node)], []), node)
         return any(work.kind != "unknown" for work in self.call(call, scope))
+
+
+def has_work(block: Sequence[Any], scope: Scope) -> bool:
+    """Beyond evaluating, saving and the like."""
+    work = Reader({}, "").block(block, scope.inner())
+    is_slow = sum(each.amount or 0 for each in work if each.kind == "sleep") > LONG_SLEEP_S
+    return is_slow or any(w.kind in ("loop", "call") and not w.is_side_work for w in work)
 
 
 def _is_a_mode(call: Any, owner: Any, words: str) -> bool:

@@ -151,14 +151,14 @@ def _loops_at(filename: str, line: int) -> tuple[list[Any], list[Any]]:
 
 
 @lru_cache(maxsize=4096)
-def is_occasional(filename: str, line: int, loop: Any) -> bool:
-    """The line is under a test such as `step % 100 == 0`, within the loop."""
+def is_occasional(filename: str, line: int, loop: Any, is_counter: bool) -> bool:
+    """The line is under a test such as `step % 100 == 0`, or of the loop's counter."""
     trail = sources.trail(filename, line)
     inside = trail[trail.index(loop) :] if loop in trail else trail
     tests = [node.test for node in inside if isinstance(node, ast.If)]
-    own = sources.stored_in(loop.target) if hasattr(loop, "target") else frozenset()
+    own = sources.stored_in(loop.target) if is_counter else frozenset()
     periodic = any(isinstance(part, ast.Mod) for test in tests for part in ast.walk(test))
-    return periodic or bool((own - {"phase"}).intersection(words_of(*tests).split()))
+    return periodic or bool(own.intersection(words_of(*tests).split()))
 
 
 @lru_cache(maxsize=4096)

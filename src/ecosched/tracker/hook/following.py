@@ -21,7 +21,6 @@ from .values import Unknown
 _TRAINING_NOUNS = ("epoch", "trial", "fit", "tree", "round", "timestep", "iteration")
 _TRAINING_FUNCTION = re.compile(r"_?(fit|train|learn)")
 _LEARNS = re.compile(r"\b(\w*loss|grads?|backward|train_step)\b")
-_LONG_SLEEP_S = 10
 _FEW_TURNS = 20
 _MOST_REMEMBERED = 500
 
@@ -89,7 +88,7 @@ def _matters(work: Work, steps: float, is_exact: bool, trains: bool) -> bool:
 
 def _is_long(work: Work, in_an_epoch: bool) -> bool:
     """An epoch that runs its loop twice is validating."""
-    sleeps = work.kind == "sleep" and (work.amount or 0) > _LONG_SLEEP_S
+    sleeps = work.kind == "sleep" and (work.amount or 0) > ahead.LONG_SLEEP_S
     return sleeps or (work.kind == "same" and not in_an_epoch)
 
 

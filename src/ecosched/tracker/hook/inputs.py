@@ -7,16 +7,33 @@ import os
 import re
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import sources, values
+from . import ahead, sources, values
 from .calls import Call
 from .levels import LONGEST_SWEEP, UNEVEN_RATIO, Level
 from .loops import Loop
 from .sources import called_name, last_name, words_of
 
 _ALIKE = ("epoch", "episode", "seed", "fold", "trial")
+_ARITHMETIC = ("range", "trange", "arange", "tqdm", "int", "round", "ceil", "min", "max", "pow")
 _GROWS = re.compile(r"append|extend|update|add")
+
+
+class _Names(NamedTuple):
+    """Those whose values come from the item."""
+
+    every: frozenset[str]
+    are_counts: bool = False  # which arithmetic passes on, but not a call: they may be seeds
+
+    def are_in(self, node: Any) -> bool:
+        if isinstance(node, ast.Name):
+            return node.id in self.every
+        if self.are_counts and isinstance(node, ast.Call):
+            given = [*map(self.are_in, node.args)]
+            is_window = called_name(node) == "range" and given[:2] == [True, True]
+            return called_name(node) in _ARITHMETIC and any(given) and not is_window
+        return any(map(self.are_in, ast.iter_child_nodes(node)))
 
 
 def decides_work(level: Level, loop: Loop, calls: list[Call], inner: list[Loop]) -> bool:
@@ -24,14 +41,21 @@ def decides_work(level: Level, loop: Loop, calls: list[Call], inner: list[Loop])
     if level.noun in _ALIKE or (level.length or 0) > LONGEST_SWEEP:
         return False
     if "inputs" not in loop.memory:
-        loop.memory["inputs"] = frozenset(_items_that_differ(loop, calls[0]) | _grown(loop.node))
-    names, holder = loop.memory["inputs"], loop.node
+        items = frozenset(_items_that_differ(loop, calls[0]) | _grown(loop.node))
+        loop.memory["inputs"] = _Names(items), _Names(loop.counts(), True)
+    return any(_reach_work(names, loop, calls, inner) for names in loop.memory["inputs"])
+
+
+def _reach_work(names: _Names, loop: Loop, calls: list[Call], inner: list[Loop]) -> bool:
+    holder = loop.node
     for call in calls:
-        if not (names and call.is_users and call.trail[1:]):
+        if not (names.every and call.is_users and call.trail[1:]):
             break
         names = _derived(holder, call.line, names)
         own = (each.node for each in inner if each.scope is call.scope)
-        if any(_mentions(getattr(node, "iter", None) or node.test, names) for node in own):
+        if any(names.are_in(getattr(node, "iter", None) or node.test) for node in own):
+            return True
+        if _picks_branch(call, holder, names, loop.memory):
             return True
         if not (call.callee and call.callee.is_users and call.callee.trail):
             break
@@ -42,8 +66,18 @@ def decides_work(level: Level, loop: Loop, calls: list[Call], inner: list[Loop])
     return False
 
 
+def _picks_branch(call: Call, holder: Any, names: _Names, memory: dict[Any, Any]) -> bool:
+    """The line is in one arm of a test of the item, and the other arm has work too."""
+    trail = call.trail[call.trail.index(holder) :] if holder in call.trail else []
+    for node, inside in zip(trail, trail[1:]):
+        if isinstance(node, ast.If) and names.are_in(node.test) and node not in memory:
+            other = node.orelse if inside in node.body else node.body
+            memory[node] = ahead.has_work(other, call.scope)
+    return any(map(memory.get, trail))
+
+
 def _items_that_differ(loop: Loop, call: Call) -> set[str]:
-    """Whole numbers and settings are judged by their names and values, and files by their size."""
+    """Settings are judged by their names and values instead, and files by their size."""
     items = call.scope.get(getattr(loop.node, "iter", None))
     with suppress(Exception):
         if values.is_uniform(items) and int not in map(type, items):
@@ -77,19 +111,15 @@ def _grown(loop: Any) -> frozenset[str]:
     return frozenset(names - made_afresh - {""})
 
 
-def _mentions(node: Any, names: frozenset[str]) -> bool:
-    return any(isinstance(part, ast.Name) and part.id in names for part in ast.walk(node))
-
-
 @lru_cache(maxsize=1024)
-def _derived(holder: Any, line: int, names: frozenset[str]) -> frozenset[str]:
+def _derived(holder: Any, line: int, names: _Names) -> _Names:
     """With the names that are made from them before the line."""
     body = getattr(holder, "body", None)
     for node in sources.statements(body if type(body) is list else []):
         header = sources.header_of(node)
         if node.lineno < line and isinstance(node, (ast.Assign, ast.With)):
-            is_made = any(_mentions(part, names) for part in header)
-            names |= sources.stored_in(*header) if is_made else frozenset()
+            made = sources.stored_in(*header) if any(map(names.are_in, header)) else frozenset()
+            names = names._replace(every=names.every | made)
     return names
 
 
@@ -98,18 +128,16 @@ def _calls_in(statement: Any) -> list[Any]:
 
 
 @lru_cache(maxsize=1024)
-def _picks_function(statement: Any, function: Any, names: frozenset[str]) -> bool:
+def _picks_function(statement: Any, function: Any, names: _Names) -> bool:
     """As `getattr(self, name)()` and `STAGES[name]()` do."""
     calls = _calls_in(statement)
     is_named = getattr(function, "name", "") in map(called_name, calls)
     picked = (c.func for c in calls if not isinstance(c.func, ast.Attribute))
-    return not is_named and any(_mentions(each, names) for each in picked)
+    return not is_named and any(map(names.are_in, picked))
 
 
 @lru_cache(maxsize=1024)
-def _passed_on(
-    statement: Any, function: Any, names: frozenset[str], items: frozenset[str]
-) -> frozenset[str]:
+def _passed_on(statement: Any, function: Any, names: _Names, items: frozenset[str]) -> _Names:
     """The parameters that they become. A model made from an item says nothing of its loops."""
     found: set[str] = set()
     for call in _calls_in(statement):
@@ -118,10 +146,10 @@ def _passed_on(
             owner = getattr(call.func, "value", None)
             if owner and takes and not isinstance(owner, ast.Constant) and _is_method(function):
                 self_name = takes.pop(0)
-                found |= {self_name} if last_name(owner) in names & items else set()
+                found |= {self_name} if last_name(owner) in names.every & items else set()
             given = [*zip(takes, call.args), *((each.arg, each.value) for each in call.keywords)]
-            found |= {name for name, value in given if name and _mentions(value, names)}
-    return frozenset(found)
+            found |= {name for name, value in given if name and names.are_in(value)}
+    return names._replace(every=frozenset(found))
 
 
 def _is_method(function: Any) -> bool:

@@ -247,7 +247,7 @@ def _uneven(target: Any, items: Any) -> str:
     is_code = all(kind.__name__ in ("function", "type", "ABCMeta") for kind in kinds)
     if is_code or (len(kinds) > 1 and not values.is_uniform(items)):  # such as estimators
         return name or "kind"
-    return name if is_uneven(name, list(items)) else ""
+    return (name or "size") if is_uneven(name, list(items)) else ""
 
 
 def uneven_settings(settings: Any) -> str:

@@ -77,12 +77,21 @@ def is_uneven(name: str, values: Sequence[Any]) -> bool:
         is_index = name in ("n", "e") and numbers == list(
             range(int(numbers[0]), int(numbers[-1]) + 1)[:999]
         )
-        return bool(_SIZE.search(name) and spread and len(values) > 1 and not is_index)
+        is_size = _SIZE.search(name) or ("seed" not in name.lower() and _look_like_sizes(values))
+        return bool(is_size and spread and len(values) > 1 and not is_index)
     plain = [value for value in values if type(value) in (str, tuple, list)]
     if len(plain) < len(values):
         return False
     is_named = _SIZE.search(name) or _KIND_OF_WORK.search(name)
     return bool(is_named and len({*map(_outline, plain)}) > 1) or _commands_differ(plain)
+
+
+def _look_like_sizes(values: Sequence[Any]) -> bool:
+    """As 8, 16, 32 and 100, 1000, 5000 do, whatever they are called."""
+    if not all(type(x) is int and x > 1 and not (x % 10 and x & (x - 1)) for x in values):
+        return False
+    ordered = sorted(set(values))
+    return len({later - earlier for earlier, later in zip(ordered, ordered[1:])}) > 1
 
 
 def _commands_differ(commands: Sequence[Any]) -> bool:

@@ -109,7 +109,7 @@ def _tasks_in(scope: Scope, statement: Any) -> Any:
     parts = sources.parts_of(statement)
     calls = [part for part in parts if isinstance(part, ast.Call) and part.args]
     given = [c.args[0] for c in calls if "parallel" in sources.words_of(c.func).lower()]
-    given += [c for c in calls if sources.called_name(c) in ("imap", "imap_unordered")]
+    given += [c for c in calls if sources.called_name(c) in ("map", "imap", "imap_unordered")]
     return iterables.read(given[0] if given else None)
 
 

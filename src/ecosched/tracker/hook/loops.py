@@ -37,7 +37,7 @@ _CLOCK = re.compile(r"\b(time|monotonic|perf_counter)\b")
 _ACCIDENT = re.compile(r"nan|finite|\bisinf|interrupt|signal|preempt|kill|shutdown|abort", re.I)
 _CONVERGES = re.compile(r"tol|converge|improve|patience|early|timeout", re.I)
 _WEIGHED_TURNS = 200
-_WAITS = ("join", "result", "get", "wait", "communicate")
+WAITS = ("join", "result", "get", "wait", "communicate")
 
 
 class Exit(NamedTuple):
@@ -97,6 +97,10 @@ class Facts:
         # A list that grows by one a turn counts the turns, like a variable that does.
         direct = [each.value for each in body if isinstance(each, ast.Expr)]
         self.lists = [c.func.value for c in methods if c.func.attr == "append" and c in direct]
+        grown = (c.func.value for c in methods if c.func.attr in ("append", "extend"))
+        self.feeds_itself = isinstance(header[-1], ast.Name) and header[-1].id in map(
+            last_name, grown
+        )
         self.tallies = [
             each.target
             for each in body
@@ -167,6 +171,7 @@ class Loop:
         facts, node = self.facts, self.node
         is_for = facts.target is not None
         reading = self._of_iterable() if is_for else Reading()
+        reading = reading._replace(length=None) if facts.feeds_itself else reading
         self.phase, self.in_bytes = reading.phase, reading.in_bytes
         turns, length, noun = reading.turns, reading.length, facts.noun
         self.counters = [each for each in self._counters() if each.test not in claimed]
@@ -193,6 +198,10 @@ class Loop:
 
     def own_names(self) -> frozenset[str]:
         return sources.stored_in(self.facts.target) if self.facts.target else frozenset()
+
+    def counts(self) -> frozenset[str]:
+        """Those of its own names that hold whole numbers."""
+        return frozenset(x for x in self.own_names() if type(self.scope.get(ast.Name(x))) is int)
 
     def _of_iterable(self) -> Reading:
         node, scope, memory = self.node, self.scope, self.memory
@@ -400,4 +409,4 @@ class _BarTest(NamedTuple):
 
 
 def only_waits(statement: Any) -> bool:
-    return any(called_name(part) in _WAITS for part in sources.parts_of(statement))
+    return any(called_name(part) in WAITS for part in sources.parts_of(statement))

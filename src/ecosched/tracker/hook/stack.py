@@ -137,7 +137,9 @@ class StackReader:
             gathers = call.is_users and only_waits(call.trail[-1])
             nest.add(level._replace(gathers=gathers or is_fetching), loop)
             nest.is_complete = nest.is_complete or is_fetching or loop.in_bytes
-            nest.occasional = is_occasional(call.filename, call.line, node)
+            # A test of a name or a seed only skips the runs that are done already.
+            is_counter = bool(loop.counts()) and level.noun not in ("seed", "fold", "trial")
+            nest.occasional = is_occasional(call.filename, call.line, node, is_counter)
         if not nest.route.endswith("="):
             nest.route += f"{call.site}>" if call.is_users and call.callee else ""
         if call.is_users and call.callee and call.callee.is_users and call.trail[1:]:
@@ -268,8 +270,8 @@ def _doubt_later_turns(nest: _Nest, calls: list[Call]) -> None:
             )
             if inputs.decides_work(level, loop, calls[holder:], inner):
                 loop.memory[INPUT] = True
-        if INPUT in loop.memory:
-            level = level._replace(uneven=level.uneven or INPUT)
+        uneven = INPUT if INPUT in loop.memory else thresholds.unseen_interlude(level, loop)
+        level = level._replace(uneven=level.uneven or uneven)
         if not position:
             grows = thresholds.nearest(calls, loops, loop.memory.setdefault("thresholds", {}))
             level = level._replace(grows=grows)

@@ -1,4 +1,4 @@
-"""Work that a loop takes up only from a later turn on, as after `learning_starts`."""
+"""Work that a loop's first turns lack: it begins at a later one, or comes now and then."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _SIZE = re.compile(r"(?<!step_)size|resolution|seq_?len|^res$", re.I)
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq)
 _LATE_SHARE = 0.9  # of a loop: what begins after that is its ending
 _CALLS_DEEP = 2
+_PERIODS_TO_SEE = 2
+_OUTWEIGHS = 2  # a step of evaluation costs about a third of one of training
 
 
 class _Threshold(NamedTuple):
@@ -95,10 +97,9 @@ def _choices(block: list[Any]) -> Iterator[tuple[Any, tuple[Any, ...], tuple[Any
 
 
 def _is_dearer(block: tuple[Any, ...], scope: Scope) -> bool:
-    work = ahead.Reader({}, "").block(block, scope.inner())
-    is_heavy = any(each.kind in ("loop", "call") and not each.is_side_work for each in work)
     assigned = (t for node in block for t in getattr(node, "targets", [vars(node).get("target")]))
-    return is_heavy or any(map(_SIZE.search, map(last_name, assigned))) or _learns(block, scope)
+    is_resized = any(map(_SIZE.search, map(last_name, assigned)))
+    return is_resized or ahead.has_work(block, scope) or _learns(block, scope)
 
 
 def _learns(block: Any, scope: Scope, depth: int = 0) -> bool:
@@ -111,3 +112,34 @@ def _learns(block: Any, scope: Scope, depth: int = 0) -> bool:
             if _learns(called.node.body, Scope.of_call(called, call, scope), depth + 1):
                 return True
     return False
+
+
+def unseen_interlude(level: Level, loop: Loop) -> str:
+    """Where work under `epoch % 25 == 0` outweighs the turns between, until it has been timed."""
+    if "interlude" not in loop.memory and level.turns is not None:
+        loop.memory["interlude"] = _interlude(loop, level.turns, level.length or float("inf"))
+    where, seen_by = loop.memory.get("interlude", ("", 0))
+    return str(where) if (level.turns or 0) < seen_by else ""
+
+
+def _interlude(loop: Loop, turns: float, length: float) -> tuple[str, float]:
+    body, scope = getattr(loop.node, "body", []), loop.scope
+    for node in body if sources.is_users(scope.filename) else ():
+        parts = ast.walk(node.test) if isinstance(node, ast.If) else ()
+        periods = (p.right for p in parts if isinstance(p, ast.BinOp) and type(p.op) is ast.Mod)
+        period = scope.number(next(periods, None))
+        if period and period <= length and scope.truth(node.test) is not False:
+            usual = _costs([each for each in body if each is not node], scope)
+            pairs = zip(_costs(node.body, scope), usual)
+            if any(extra > _OUTWEIGHS * period * cost for extra, cost in pairs if cost):
+                where = sources.place_of(scope.filename, node.lineno)
+                return f"the work at {where}", turns + _PERIODS_TO_SEE * period
+    return "", 0
+
+
+def _costs(block: list[Any], scope: Scope) -> tuple[float, float]:
+    """Its loops' steps, or 1 if it has none, and its seconds of sleep. 0 if either is unknown."""
+    work = ahead.Reader({}, "").block(block, scope.inner())
+    steps = [each.amount or 0 for each in work if each.kind in ("loop", "call")]
+    sleeps_s = [each.amount or 0 for each in work if each.kind == "sleep"]
+    return max(sum(steps), 1) * all(steps), sum(sleeps_s) * all(sleeps_s)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ecosched.tracker import readings
-from ecosched.tracker.hook.levels import Level, Look, share_done
+from ecosched.tracker.hook.levels import INPUT, UNEVEN_RATIO, Level, Look, share_done
 from ecosched.tracker.progress import nest, shell
 from ecosched.tracker.progress.hook_folder import VARIABLE
 
@@ -182,6 +182,10 @@ class Family:
         if parts and own.levels and own.levels[-1].gathers:
             besides = (x for look, _ in parts for x in (look.follows, look.levels[0].besides))
             shares = sum(share_done(look.levels) for look, _ in parts)
+            lengths = [look.levels[0].length for look, _ in parts if look.levels[0].length]
+            if lengths and max(lengths) >= UNEVEN_RATIO * min(lengths):
+                *around, last = own.levels
+                own = own._replace(levels=[*around, last._replace(uneven=last.uneven or INPUT)])
             pooled = Look([Level(nest.WORKERS, turns=shares, length=1)], follows=max(besides))
             own, pids = nest.within(own, pooled), [pid, *parts[0][1]]
         elif parts:

@@ -107,6 +107,7 @@ class Nest:
             is_new_run = outer.turn_began_s > loop.seen_s
             loop.restarts |= bool(went_back) and not is_new_run and outer is not self._top
             level = level._replace(length=level.length or loop.level.length)
+            level = level._replace(uneven=level.uneven or INPUT * (loop.level.uneven == INPUT))
             loop.has_run_whole |= is_new_run and bool(loop.seen_s)
             level = level._replace(grows=None) if loop.has_run_whole else level
             if loop.level.grows and loop.level.grows[0] != (level.grows or [None])[0]:

@@ -20,6 +20,8 @@ _TOKEN = re.compile(
     rf"(?:{_PIECE}|\\.|[^\s;|&()])+"
 )
 _HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?(.*\n)(?:.*\n)*?\s*\1$", re.M)
+_CASE = re.compile(r"\bcase\s+\S+\s+in\b(.*?)\besac\b", re.S)
+_CASE_PATTERN = re.compile(r"(^|;;)(\s*)\(?[^()\n]+\)")
 _VARIABLE = re.compile(r"\$\{(\w+)(?:\[[@*]\]|:?[-=]([^}]*))?\}|\$(\w+)")
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.S)
 _ENDS_COMMAND = (";", "\n", "&&", "||", "|", "|&", "&", "(", ")")
@@ -71,6 +73,11 @@ class Command:
         loops, branches = call.loops + self.loops, call.branches + self.branches
         return replace(self, loops=loops, branches=branches, forks_in=forks_in)
 
+    def excludes(self, other: "Command") -> bool:
+        """They are in different arms of an `if`."""
+        arms = dict(self.branches)
+        return any(arms.get(line, arm) != arm for line, arm in other.branches)
+
     def is_sure_within(self, loop: Loop, other: "Command") -> bool:
         """It runs once in each turn of the loop, whenever the other command does."""
         is_conditional = self.joined_by in _JOINS or not {*self.branches} <= {*other.branches}
@@ -99,6 +106,7 @@ class _Parser:
         text = re.sub(
             r"(?m)^\s*?(?:function +(\w+)(?: *\(\))?|(\w+) *\(\))", r"function \1\2;", text
         )
+        text = _CASE.sub(lambda m: "if :;" + _CASE_PATTERN.sub(r";\2else ", m[1]) + "fi", text)
         words: list[str] = []
         line, joined_by = 1, ""
         for match in _TOKEN.finditer(text + "\n"):
@@ -293,8 +301,7 @@ class Script:
         found, in_pipe = [], True
         for command in self._commands[self._commands.index(running) + 1 :]:
             in_pipe = in_pipe and command.joined_by in ("|", "|&", "||")
-            arms = dict(command.branches)
-            if in_pipe or any(arms.get(line, arm) != arm for line, arm in running.branches):
+            if in_pipe or command.excludes(running):
                 continue
             found.append(command)
         return found
@@ -308,8 +315,11 @@ class Script:
             left, turns = divmod(left, len(values)) if values else (0, left)
             option, value = _passed(loop.variable, running.words, argv)
             turns = values.index(value) if values.count(value) == 1 else turns
-            settings = [float(each) if each.isdigit() else each for each in values]
+            settings = [int(each) if each.isdecimal() else each for each in values]
             uneven = next((n for n in (loop.variable, option) if is_uneven(n, settings)), "")
+            others = (x for x in self._commands if loop in x.loops and x.excludes(running))
+            if any(not x.is_light for x in others):  # so not every turn runs this command
+                values, turns = (), runs
             noun = next((n for n in ("seed", "fold", "trial") if n in loop.variable.lower()), "run")
             levels.append(Level(where, where, noun, turns, len(values) or None, uneven=uneven))
         return levels[::-1]
