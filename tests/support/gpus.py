@@ -12,7 +12,7 @@ def use_gpu(place=0, megabytes=500):
     card = ([int(n) for n in setting.split(",")] if setting is not None else range(count))[place]
     with open(f"{folder}/pids-{card}", "a") as file:
         print(os.getpid(), megabytes, file=file)
-    print("sees", setting, "uses", card, flush=True)
+    os.write(1, f"sees {setting} uses {card}\\n".encode())  # in one piece, beside other ranks
 """
 
 

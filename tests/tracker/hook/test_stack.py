@@ -413,3 +413,9 @@ def test_an_interlude_that_outweighs_the_training_leaves_a_doubt_until_it_is_tim
     heavy, slight = (run(tmp_path, source.format(500)), run(tmp_path / "b", source.format(5)))
     assert ("differ in the work at job.py:4" in heavy[6].doubt, heavy[-1].doubt) == (True, "")
     assert slight[6].doubt == ""
+
+
+def test_a_generator_that_yielded_during_the_look_is_not_taken_for_the_whole_stack():
+    batches = (n for n in range(9))
+    next(batches)
+    assert StackReader().look(batches.gi_frame, None, 0) is None

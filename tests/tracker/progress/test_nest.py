@@ -1,10 +1,13 @@
 """Looks in, the whole job's duration out, on a simulated clock."""
 
+from itertools import accumulate
+
 import pytest
 
 from ecosched.tracker.hook.levels import Level, Look
 from ecosched.tracker.progress.nest import Nest
 from ecosched.tracker.progress.pilot import StopRule, extrapolate, is_slowing
+from ecosched.tracker.progress.reader import Progress
 
 
 def pilot(looks):
@@ -77,3 +80,9 @@ def test_the_steps_after_the_last_look_count_only_if_the_job_ended_well(succeede
         nest.add(Look(levels), at_s)
     nest.add(Look(), at_s + 0.3)
     assert nest.progress(succeeded=succeeded).done == pytest.approx(done)
+
+
+def test_a_neighbour_that_starts_is_not_taken_for_turns_that_grow_dearer():
+    times_s = accumulate([1.0, 1.0, 1.01, 1.02, 1.8, 1.81, 1.82])
+    marks = [(at_s, done) for done, at_s in enumerate(times_s, 1)]
+    assert not is_slowing(Progress("epoch", marks, 90))

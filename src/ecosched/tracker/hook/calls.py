@@ -23,6 +23,7 @@ _PLUMBING = re.compile(
     r"tornado|traitlets|zmq|papermill|nbclient|nbconvert|jupyter_\w+|_pytest|pluggy|joblib|loky|"
     r"wrapt|decorator|multiprocess|debugpy|_pydev\w+|coverage"
 )
+_RESUMABLE = GENERATOR | 0x80 | 0x200  # with the flags of coroutines and of their generators
 _STARTS_WORKER = ("_bootstrap", "_bootstrap_inner")
 _STARTS_WORK = re.compile(r"start|launch|run|spawn|submit|exec|call|train|pop|next|^get", re.I)
 
@@ -57,6 +58,11 @@ class Call:
             has_source = self.is_read and not libraries.count_for(self.filename, self.name)
             self._scope.function = next(iter(self.trail), None) if has_source else None
         return self._scope
+
+    @property
+    def has_yielded(self) -> bool:
+        """Of the outermost: the thread ran on meanwhile, and a resting generator has no caller."""
+        return bool(self.frame.f_code.co_flags & _RESUMABLE)
 
     @property
     def is_fetching(self) -> bool:

@@ -50,9 +50,9 @@ class StackReader:
         self._following = Following()
 
     def look(self, frame: FrameType, framework: Framework | None, steps: int) -> Look | None:
-        """None while a library loads, which happens once and is no part of any turn."""
+        """None while a library loads, which is no part of any turn, or if the stack is torn."""
         calls, nest, source = calls_of(frame), _Nest(), Look().source
-        if calls and calls[-1].filename.startswith("<frozen importlib"):
+        if calls and (calls[-1].filename.startswith("<frozen importlib") or calls[0].has_yielded):
             return None
         caller: Call | None = None
         for count, call in enumerate(calls):

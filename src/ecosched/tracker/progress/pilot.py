@@ -33,6 +33,7 @@ _SEE_THE_END_S = {False: 15.0, True: 120.0}  # by whether the job is known to ha
 _AFFORDABLE_SHARE, _SHORT_JOB_SHARE, _SHORT_JOB_AFFORDS_S = 0.04, 0.25, 60.0
 _UNSEEN_VALIDATION = 0.25
 _SLOWING = 1.5  # the last stretch over the first, where each was longer than the one before
+_SLOWING_EACH = 1.04  # or it is one step down in speed, as when a neighbour starts
 # A machine's speed wanders over tens of seconds, so a brief look can be steady and still be off.
 _BRIEF_S, _BRIEF_DRIFT = 60.0, 0.25
 
@@ -126,8 +127,8 @@ def _settled_at_s(progress: Progress, elapsed_s: float, job_s: float, affordable
 def is_slowing(progress: Progress) -> bool:
     """Each turn costs more than the one before, so the first ones say too little."""
     stretches_s = [b[0] - a[0] for a, b in pairwise(_steady_marks(progress.marks))]
-    grows = len(stretches_s) == _STRETCHES and stretches_s == sorted(stretches_s)
-    return grows and stretches_s[-1] > _SLOWING * stretches_s[0]
+    grows = all(later_s > _SLOWING_EACH * s for s, later_s in pairwise(stretches_s))
+    return len(stretches_s) == _STRETCHES and grows and stretches_s[-1] > _SLOWING * stretches_s[0]
 
 
 def extrapolate(progress: Progress, energy_j_at: list[tuple[float, float]]) -> RunEstimate | None:
