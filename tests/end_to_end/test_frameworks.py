@@ -307,3 +307,31 @@ def test_a_paused_training_ends_with_the_weights_of_an_unbroken_one(researcher, 
     assert run.last_sample().paused_s >= 10
     user("run", "--no-hook", *launcher, "train.py", "unbroken")
     assert (user.project / "paused").read_text() == (user.project / "unbroken").read_text()
+
+
+CURVE = """
+import numpy as np
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.model_selection import learning_curve, validation_curve
+given = RandomForestClassifier(), np.random.rand(60000, 30), np.random.rand(60000) > 0.5
+"""
+ODE = "import scipy.integrate as s\ns.solve_ivp(lambda t, y: y * 0, (0, 90000), [1], max_step=0.01)"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (CURVE + "learning_curve(*given, train_sizes=[0.02, 0.1, 1.0])", "differ in train_sizes"),
+        (
+            CURVE
+            + "validation_curve(*given, param_name='max_depth', param_range=np.arange(1, 40))",
+            "differ in max_depth",
+        ),
+        (ODE, "of 90,000 steps"),
+    ],
+    ids=["learning curve", "validation curve", "solve_ivp"],
+)
+def test_what_only_a_library_knows(researcher, source, words):
+    researcher.write("job.py", source)
+    predicted = researcher.json("estimate", "--pilot-time=15s", "job.py")["predicted"]
+    assert words in f"{predicted['basis']} {predicted['warning']}"

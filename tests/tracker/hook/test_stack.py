@@ -391,6 +391,7 @@ def test_work_that_begins_at_a_later_turn_leaves_a_doubt_until_then(tmp_path, br
         "if n > start:\n  for batch in val_loader: evaluate(batch)",
         "if n > start:\n  for group in optimizer.param_groups: group['lr'] = 0.1",
         "if (n + 1) % 400 == 0 or n == 899: update()",
+        "if n > start:\n  with torch.no_grad(): run(val_loader)",
         "if n > 10**9: update()",
         "if start > 500: update()",
         "buffer.append(n)\n if len(buffer) > 9: update()\n if n % 4 == 3: buffer.clear()",

@@ -83,6 +83,6 @@ def test_the_steps_after_the_last_look_count_only_if_the_job_ended_well(succeede
 
 
 def test_a_neighbour_that_starts_is_not_taken_for_turns_that_grow_dearer():
-    times_s = accumulate([1.0, 1.0, 1.01, 1.02, 1.8, 1.81, 1.82])
+    times_s = accumulate((1.8 if n > 45 else 1) + n / 1000 for n in range(80))
     marks = [(at_s, done) for done, at_s in enumerate(times_s, 1)]
     assert not is_slowing(Progress("epoch", marks, 90))

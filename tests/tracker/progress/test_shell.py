@@ -61,6 +61,7 @@ TRAIN = ["/env/bin/python", "train.py", "--seed", "2"]
         ("python other.py &\npython train.py &\nwait", "", "run.sh:1"),
         ("python monitor.py &\npython train.py", "", ""),
         ("case $1 in\n a|b) python train.py;;\n *) python other.py ;;\nesac", "", ""),
+        ("python train.py | python score.py", "", "run.sh:1"),
         ("eval $FIRST\neval $SECOND", "", "perhaps, in run.sh"),
     ],
 )

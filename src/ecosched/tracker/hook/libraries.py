@@ -46,6 +46,7 @@ _COUNTS = {
     ("loops/prediction_loop.py", "run"): _PREDICTED._replace(total="self.max_batches[0]"),
     ("loops/evaluation_loop.py", "run"): _PREDICTED,
     ("pandas/core/apply.py", "apply_series_generator"): Count("row", "i", "len(res_index)", False),
+    ("_ivp/ivp.py", "solve_ivp"): Count("step", "abs(solver.t - t0)", "abs(tf - t0)", False),
     ("/trainer.py", "predict"): _KERAS,
     ("/trainer.py", "evaluate"): _KERAS,
 }
@@ -84,12 +85,20 @@ def level_of(
             noun = "tree" if "_forest" in caller[0].filename else "fit"
             uneven = uneven_settings(caller[0].get(_expression("candidate_params")))
             kinds = caller[0].get(_expression("all_estimators"))
-            uneven = uneven or ("estimator" if kinds else "")
+            uneven = uneven or ("estimator" if kinds else "") or _swept_by_curve(caller[0])
     capped = count is _TIMESTEPS and _has_stopper(scope.get(_expression("callback")))
     where = sources.place_of(caller[0].filename, caller[1].lineno) if caller else ""
     level = Level(key, where, noun, done, total or None, 0, capped, uneven, gathers=count.gathers)
     learns_from = count is _TIMESTEPS and scope.number(_expression("self.learning_starts"))
     return level._replace(grows=(where, done / learns_from)) if done < (learns_from or 0) else level
+
+
+def _swept_by_curve(scope: Scope) -> str:
+    """Of scikit-learn's learning and validation curves."""
+    name, tried = (scope.get(_expression(each)) for each in ("param_name", "param_range"))
+    if type(name) is str and tried is not None:
+        return name * is_uneven(name, [values.number(each) or each for each in tried])
+    return "train_sizes" * (scope.get(_expression("train_sizes_abs")) is not None)
 
 
 def _has_stopper(callback: Any) -> bool:

@@ -19,6 +19,7 @@ _DEARER = re.compile(
     r"\b(backward|\w*grad(?<!no_grad)_?|train_\w*step|partial_fit|trainable)\b|"
     r"freez|frozen|discriminator"
 )
+_EVALUATES = re.compile(r"no_grad|inference_mode|eval|\bval(id|_|\b)|test")
 _SIZE = re.compile(r"(?<!step_)size|resolution|seq_?len|^res$", re.I)
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq)
 _LATE_SHARE = 0.9  # of a loop: what begins after that is its ending
@@ -99,7 +100,10 @@ def _choices(block: list[Any]) -> Iterator[tuple[Any, tuple[Any, ...], tuple[Any
 def _is_dearer(block: tuple[Any, ...], scope: Scope) -> bool:
     assigned = (t for node in block for t in getattr(node, "targets", [vars(node).get("target")]))
     is_resized = any(map(_SIZE.search, map(last_name, assigned)))
-    return is_resized or ahead.has_work(block, scope) or _learns(block, scope)
+    words = words_of(*block)
+    if is_resized or _DEARER.search(words):
+        return True
+    return not _EVALUATES.search(words) and (ahead.has_work(block, scope) or _learns(block, scope))
 
 
 def _learns(block: Any, scope: Scope, depth: int = 0) -> bool:

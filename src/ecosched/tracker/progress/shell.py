@@ -301,7 +301,8 @@ class Script:
         found, in_pipe = [], True
         for command in self._commands[self._commands.index(running) + 1 :]:
             in_pipe = in_pipe and command.joined_by in ("|", "|&", "||")
-            if in_pipe or command.excludes(running):
+            is_next = command.joined_by != "||" and command.programs  # and may read all first
+            if (in_pipe and not is_next) or command.excludes(running):
                 continue
             found.append(command)
         return found
