@@ -347,11 +347,23 @@ def test_an_item_that_decides_the_work_inside_leaves_a_doubt(tmp_path, source):
         "for lr in [0.1, 0.2]:\n fit = Fit(lr)\n fit.go()",
         "class Set:\n def __init__(self, lr): self.lr, self.n = lr, 9\n"
         "sets = [Set(0.1), Set(0.15)]\nfor each in sets: train(range(each.n))",
+        "class Net:\n def __call__(self): step()\n"
+        "for lr in [0.1, 0.2]:\n net = [Net(), lr][0]\n for epoch in range(50): net()",
         FILES % "(30, 31, 40)",
         "for k in range(5):\n rows = list(range(k, k + 9))\n train(rows)",
         "for name in 'ab':\n if name == 'z': print('done already')\n else: train(range(9))",
     ],
-    ids=["a name", "a seed", "results", "a model", "settings", "files", "an index", "skipping"],
+    ids=[
+        "a name",
+        "a seed",
+        "results",
+        "a model",
+        "settings",
+        "a net",
+        "files",
+        "an index",
+        "skipping",
+    ],
 )
 def test_an_item_that_leaves_the_work_alone_does_not(tmp_path, source):
     last = run(tmp_path, TRAIN_ON + source)[-1]

@@ -47,12 +47,13 @@ def decides_work(level: Level, loop: Loop, calls: list[Call], inner: list[Loop])
 
 
 def _reach_work(names: _Names, loop: Loop, calls: list[Call], inner: list[Loop]) -> bool:
-    holder = loop.node
+    holder, is_in_a_step = loop.node, False
     for call in calls:
         if not (names.every and call.is_users and call.trail[1:]):
             break
         names = _derived(holder, call.line, names)
-        own = (each.node for each in inner if each.scope is call.scope)
+        own = [each.node for each in inner if each.scope is call.scope]
+        is_in_a_step |= bool(own)  # where what is called is a model, and no stage
         if any(names.are_in(getattr(node, "iter", None) or node.test) for node in own):
             return True
         if _picks_branch(call, holder, names, loop.memory):
@@ -60,7 +61,7 @@ def _reach_work(names: _Names, loop: Loop, calls: list[Call], inner: list[Loop])
         if not (call.callee and call.callee.is_users and call.callee.trail):
             break
         holder = call.callee.trail[0]
-        if _picks_function(call.trail[-1], holder, names):
+        if not is_in_a_step and _picks_function(call.trail[-1], holder, names):
             return True
         names = _passed_on(call.trail[-1], holder, names, loop.own_names())
     return False

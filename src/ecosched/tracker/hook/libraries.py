@@ -96,7 +96,7 @@ def level_of(
 def _swept_by_curve(scope: Scope) -> str:
     """Of scikit-learn's learning and validation curves."""
     name, tried = (scope.get(_expression(each)) for each in ("param_name", "param_range"))
-    if type(name) is str and tried is not None:
+    if type(name) is str and type(tried).__name__ in ("list", "tuple", "range", "ndarray"):
         return name * is_uneven(name, [values.number(each) or each for each in tried])
     return "train_sizes" * (scope.get(_expression("train_sizes_abs")) is not None)
 
