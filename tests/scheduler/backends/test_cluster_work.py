@@ -228,6 +228,15 @@ def test_a_job_that_the_queue_keeps_past_its_window_is_planned_again_or_warned_o
     eventually(lambda: any(abs(int(at) - now - 3600) < 2 for at in me.cluster.queue("%S")))
 
 
+def test_a_retry_that_outlasts_its_time_limit_is_warned(me):
+    options = "--site=east", "--not-before=1h", "--slurm-option=-t5", "--duration=1m"
+    job = me.json("submit", *options, "true")
+    me.json("cancel", job["id"])
+    me.until(job, state="done")
+    retried = me.json("retry", job["id"], "--duration=20m")
+    assert "Slurm will end it at its --time of 5 min" in " ".join(retried["warnings"])
+
+
 def test_time_limits_fit_the_estimate_and_the_partition(me):
     def limit(*options):
         job = me.json("submit", "--site=east", "--not-before=1h", *options, "true")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ecosched.errors import InputError
 from ecosched.scheduler.accounting import budgets
-from ecosched.scheduler.admission import estimates, offers
+from ecosched.scheduler.admission import batch, estimates, offers
 from ecosched.scheduler.admission.submission import check_window
 from ecosched.scheduler.daemon.queue import Queue
 from ecosched.scheduler.jobs import dependencies, transitions
@@ -118,7 +118,7 @@ def retry(queue: Queue, job_id: int, given: Mapping[str, object]) -> None:
         check_window(spec.not_before, spec.deadline, moment)
         estimate = job.estimate
         if given.get("duration") and spec.duration_s:
-            estimate = estimates.from_figures(job, spec.duration_s)
+            estimate = batch.within_limit(job, estimates.from_figures(job, spec.duration_s))
         elif given.get("epochs") and not job.captured.pilot:
             raise InputError(f"Job {job_id} has no pilot to give --epochs to.", "Use --duration.")
         elif given.get("epochs"):
