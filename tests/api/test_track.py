@@ -1,6 +1,7 @@
 """`ecosched.track()`, from programs of their own."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -183,7 +184,9 @@ def test_nested_blocks_count_once_and_leave_the_program_no_child_to_wait_for(use
     """
     inner_id, inner_s, outer_s, truth_s = shown(user, source)
     assert inner_id is None
-    assert 0.49 < inner_s <= outer_s == pytest.approx(truth_s, abs=0.06)
+    ticks_s = 2 / os.sysconf("SC_CLK_TCK")  # an ended child's user and system time are rounded down
+    assert 0.5 - ticks_s < inner_s <= outer_s + ticks_s
+    assert outer_s == pytest.approx(truth_s, abs=0.06)
     assert [job["name"] for job in user.all_jobs()] == ["outer"]
 
 

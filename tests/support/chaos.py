@@ -52,6 +52,14 @@ def _collect(trial, name, command):
             trial.acknowledged[name] = json.loads(out)["id"]
 
 
+def _freeze(supervisor):
+    """Gives the runs whose lock it holds. One that was started ahead names none in its command."""
+    supervisor.suspend()
+    eventually(lambda: supervisor.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+    held = {Path(file.path) for file in supervisor.open_files()}
+    return [run for path in held if (run := RunDir(path.parent)).lock == path]
+
+
 def _kill_one(user, rng, trial, commands, start_up_cpu_s):
     with suppress(psutil.NoSuchProcess):
         working = [
@@ -71,9 +79,8 @@ def _kill_one(user, rng, trial, commands, start_up_cpu_s):
         )
         if in_turn and choices[kind]:
             victim = rng.choice(choices[kind])
-            if kind == "supervisor" and len(words := victim.cmdline()) > 5:
-                run = RunDir(Path(words[5]))
-                trial.samples_at_kill.append((run, list(run.samples())))
+            if kind == "supervisor":
+                trial.samples_at_kill += [(run, list(run.samples())) for run in _freeze(victim)]
             victim.kill()
             trial.kills[kind] += 1
 

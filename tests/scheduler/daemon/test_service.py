@@ -55,7 +55,8 @@ def test_a_service_takes_over_starts_the_jobs_and_hands_back(user):
     job = user.json(
         "submit", "--duration=1h", "--now", "sh", "-c", "until [ -e go ]; do sleep .1; done"
     )
-    (supervisor,) = eventually(lambda: user.processes("tracker.supervisor"))
+    eventually((user.run_folder() / "meters.json").exists)  # until its exec, the job looks like one
+    (supervisor,) = user.processes("tracker.supervisor")
     assert supervisor.ppid() == user.json("daemon status")["pid"]
 
     user("service", "install")  # a restart
