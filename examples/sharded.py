@@ -7,6 +7,7 @@ It learns to predict the next byte of Python's own manual. It runs on CPUs, or o
 
 import argparse
 import os
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -72,6 +73,8 @@ def main():
         torch.save(weights, args.out)
         print(f"Final loss {loss.item():.3f}; saved {args.out}")
     distributed.destroy_process_group()
+    # Gloo's threads outlive the group, and abort Python if it exits while they still free tensors.
+    time.sleep(0.5)
 
 
 if __name__ == "__main__":
