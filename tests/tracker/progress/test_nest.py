@@ -82,6 +82,31 @@ def test_the_steps_after_the_last_look_count_only_if_the_job_ended_well(succeede
     assert nest.progress(succeeded=succeeded).done == pytest.approx(done)
 
 
+def seldom_seen(*epochs, capped=False):
+    """Of 30 epochs of a second each. The first look finds the model's loop over its layers."""
+    nest = Nest()
+    for epoch in epochs:
+        levels = [
+            Level("e", "", "epoch", epoch, 30, capped=capped),
+            Level("s", "", "step", 0, 200),
+            Level("layers", turns=0, length=2),
+        ]
+        nest.add(Look(levels if epoch == epochs[0] else levels[:2]), 5.0 + epoch)
+    nest.add(Look(), 35.0)
+    return nest
+
+
+@pytest.mark.parametrize("epochs", [(0,), (4,), (0, 25), (0, 1, 25)], ids=str)
+def test_a_job_that_ended_well_did_all_its_work_however_seldom_it_was_seen(epochs):
+    seen = seldom_seen(*epochs).progress(succeeded=True)
+    assert (seen.done, seen.steps_per_epoch) == (30, 200)
+
+
+@pytest.mark.parametrize(("succeeded", "capped"), [(False, False), (True, True)])
+def test_one_look_does_not_finish_a_loop_that_may_have_been_left_early(succeeded, capped):
+    assert seldom_seen(4, capped=capped).progress(succeeded=succeeded).done <= 5
+
+
 def test_a_neighbour_that_starts_is_not_taken_for_turns_that_grow_dearer():
     times_s = accumulate((1.8 if n > 45 else 1) + n / 1000 for n in range(80))
     marks = [(at_s, done) for done, at_s in enumerate(times_s, 1)]

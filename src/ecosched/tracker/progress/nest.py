@@ -165,7 +165,7 @@ class Nest:
             return self._by_steps()
         left = self._left_s is not None and self._now_s - self._left_s >= _LEFT_AFTER_S
         is_over = left or bool(succeeded)
-        reading = self._reading(printed_epochs, is_over) if self._root else None
+        reading = self._reading(printed_epochs, is_over, bool(succeeded)) if self._root else None
         lacks_total = not (reading and (reading.total or reading.unit == "epoch"))
         return self._by_steps() if lacks_total and self._steps.marks else reading
 
@@ -208,7 +208,9 @@ class Nest:
                 return depth
         return 0 if self._given_epochs and (nouns[0] != "step" or line[1:]) else None
 
-    def _reading(self, printed_epochs: float | None, is_over: bool) -> Progress | None:
+    def _reading(
+        self, printed_epochs: float | None, is_over: bool, succeeded: bool = False
+    ) -> Progress | None:
         line, look = self._main_line(), self._root_look
         given = self._given_steps or self._given_epochs
         first = line[0]
@@ -225,6 +227,7 @@ class Nest:
         unit, counted = ("step", named[-1]) if epoch is None else ("epoch", line[epoch])
         size, before = counted.turn_size, self._carried.get(unit, 0.0)
         marks = _in_bursts(line[-1]) if line[-1].level.gathers else line[-1].track.marks
+        marks = _caught_up(marks, line[base:-1]) if is_over else marks
         exact = [(at_s, round(before + position / size, 9)) for at_s, position in marks]
         turn = line[timed].turn_size / size
         total = self._total(line, base, unit, size, is_endless)
@@ -232,7 +235,8 @@ class Nest:
         total = total and round(total + before * (not given), 6)
         if is_over and total:
             own_total = total - look.more / size * (not base and not given)
-            exact += self._ending(exact, own_total, line, max(line[-1].turn_size / size, 1))
+            grain = max(line[-1].turn_size / size, 1)
+            exact += self._ending(exact, own_total, line, grain, succeeded)
         grew_s = 0.0 if is_over else max(loop.grew_s for loop in line)
         paced = [mark for mark in exact if mark[0] >= grew_s] or exact[-1:]
         has_turns = timed < len(line) - 1 and not is_over
@@ -275,7 +279,7 @@ class Nest:
         return math.prod(lengths) / size * (self._given_epochs or 1)
 
     def _ending(
-        self, marks: list[Mark], total: float, line: list[_Loop], grain: float
+        self, marks: list[Mark], total: float, line: list[_Loop], grain: float, succeeded: bool
     ) -> list[Mark]:
         """The last turns passed between two looks."""
         (first_s, first), (last_s, done) = marks[0], marks[-1]
@@ -284,6 +288,8 @@ class Nest:
         unseen = pace * (left_s - line[0].seen_s)
         if any(loop.level.capped for loop in line) or not line[0].level.length:
             end = min(math.floor(done + unseen / 2) + 1, total)
+        elif succeeded and not pace:
+            end = total  # seen once, and nothing in it leaves early
         else:
             end = total if total - done <= 2 * (unseen + grain) + 0.02 * total else done
         due_s = last_s + (end - done) / pace if pace else left_s
@@ -385,6 +391,13 @@ def _whole_turns(marks: list[Mark], turn: float) -> list[Mark]:
     time_at = [(done, at_s) for at_s, done in marks]
     back = reversed(range(0, count + 1, math.ceil(count / _MOST_MARKS)))
     return [(interpolate(time_at, newest - n * turn), newest - n * turn) for n in back]
+
+
+def _caught_up(marks: list[Mark], around: list[_Loop]) -> list[Mark]:
+    """The last looks may have missed an inner loop, and still seen those around it."""
+    latest = [mark for loop in around for mark in loop.track.marks[-1:]]
+    furthest = max([marks[-1], *latest], key=lambda mark: mark[1])
+    return [*marks, furthest] if furthest[0] > marks[-1][0] else marks
 
 
 def _in_bursts(loop: _Loop) -> list[Mark]:
