@@ -220,10 +220,17 @@ def test_no_total_is_made_up(tmp_path, source):
     assert not (last and last.total)
 
 
-def test_a_cap_with_early_stopping_is_at_most(tmp_path):
-    source = "bad = 0\nfor epoch in range(1000):\n step()\n bad += 1\n if bad > 30: break"
-    last = run(tmp_path, source)[-1]
-    assert last.describe() == "11 of at most 1,000 epochs"
+STOPS_EARLY = "bad = 0\nfor epoch in range(1000):\n step()\n bad += 1\n if bad > 30: "
+
+
+@pytest.mark.parametrize("leave", ["break", "sys.exit(0)", "exit()", "raise SystemExit"])
+def test_a_cap_with_early_stopping_is_at_most(tmp_path, leave):
+    assert run(tmp_path, STOPS_EARLY + leave)[-1].describe() == "11 of at most 1,000 epochs"
+
+
+@pytest.mark.parametrize("fail", ["sys.exit(1)", "sys.exit('diverged')", "raise SystemExit(2)"])
+def test_an_exit_with_an_error_caps_nothing(tmp_path, fail):
+    assert run(tmp_path, STOPS_EARLY + fail)[-1].describe() == "11 of 1,000 epochs"
 
 
 def test_an_evaluation_now_and_then_does_not_multiply_the_total(tmp_path):

@@ -134,7 +134,7 @@ def _exits(block: list[Any], tests: tuple[Any, ...], is_own: bool) -> Iterator[E
         prunes = isinstance(node, ast.Raise) and re.search("Prun|Stop", words_of(node))
         if isinstance(node, ast.Break):
             yield Exit(tests, is_own)
-        elif isinstance(node, ast.Return) or prunes:
+        elif isinstance(node, ast.Return) or prunes or _ends_well(node):
             yield Exit(tests, True)
         elif isinstance(node, ast.If):
             yield from _exits(node.body, (*tests, node.test), is_own)
@@ -144,6 +144,15 @@ def _exits(block: list[Any], tests: tuple[Any, ...], is_own: bool) -> Iterator[E
             for inner in sources.blocks_of(node):
                 if inner not in accidents:
                     yield from _exits(inner, tests, is_own and not isinstance(node, sources.LOOPS))
+
+
+def _ends_well(statement: Any) -> bool:
+    """As `sys.exit(0)` does. An exit with an error is an accident, and caps nothing."""
+    is_bare = isinstance(statement, ast.Expr)
+    call = statement.value if is_bare else getattr(statement, "exc", None)
+    if (called_name(call) or last_name(call)) not in ("exit", "_exit", "quit", "SystemExit"):
+        return False
+    return all(getattr(status, "value", 1) in (0, None) for status in getattr(call, "args", ()))
 
 
 def _is_stop(caught: Any) -> bool:
