@@ -95,3 +95,15 @@ def test_no_hook_leaves_the_environment_alone(user):
 def test_setting_every_variable_again_is_no_choice_of_gpus(tmp_path, code, has_chosen):
     hooked_python(tmp_path, f"import os; {code}", CUDA_VISIBLE_DEVICES="0")
     assert (tmp_path / "hook/chose-gpus").exists() is has_chosen
+
+
+def test_costly_looks_never_silence_the_hook_for_longer_than_the_process_has_lived(tmp_path):
+    code = """if 1:
+        import itertools, threading
+        from ecosched.tracker.hook import looker
+        looker._cpu_s, looker._monotonic = itertools.count().__next__, lambda: 100
+        for age_s in (4, 90):
+            watcher = looker.Looker(threading.get_ident(), 100 - age_s)
+            print([watcher.look() for _ in range(2)][-1])
+    """
+    assert hooked_python(tmp_path, code).split() == ["4", "30.0"]

@@ -46,9 +46,10 @@ class Looker:
         self._costs_s = [self._costs_s[1], _cpu_s() - cpu_s]
         if self._is_pilot:
             return min(max(_PILOT_GAP_S, min(self._costs_s) / _PILOT_SHARE_OF_TIME), 1.0)
-        by_age_s = (_monotonic() - self._began_s) * _REPORT_SHARE_OF_AGE
-        usual_s = min(max(by_age_s, _PILOT_GAP_S), _GAP_S)
-        return min(max(usual_s, min(self._costs_s) / _SHARE_OF_TIME), _LONGEST_GAP_S)
+        age_s = _monotonic() - self._began_s
+        usual_s = min(max(age_s * _REPORT_SHARE_OF_AGE, _PILOT_GAP_S), _GAP_S)
+        # However dear the looks, the first half of a process's life is seen.
+        return max(usual_s, min(min(self._costs_s) / _SHARE_OF_TIME, age_s, _LONGEST_GAP_S))
 
     def _report(self) -> None:
         frames, at = sys._current_frames(), _now()

@@ -82,7 +82,9 @@ class JobProgress:
             if len(latest) > 2 and record is not latest[pid]:
                 continue  # many workers say much the same
             look, pids = self._family.look()
-            if pid in pids:
+            # A launcher that only repeats its child's last look is no sighting of the child.
+            is_echo = pids[-1:] != [pid] and look.levels == self._nest.latest.levels
+            if pid in pids and not is_echo:
                 self._nest.add(look, at_s, *self._steps[pids[-1]])
 
     @property

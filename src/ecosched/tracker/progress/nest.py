@@ -68,7 +68,7 @@ class Nest:
         self._now_s = 0.0
         self._left_s: float | None = None
         self._steps, self._ranks = Track(None), 1
-        self._carried: dict[str, float] = {}  # by unit, from the loops that have ended
+        self._carried: dict[str, Mark] = {}  # by unit, where the loops that are over ended
         self._repeats = False
         self.exact_marks: list[Mark] = []  # behind the latest reading, as they were taken
 
@@ -142,7 +142,7 @@ class Nest:
     def _carry(self) -> None:
         ended = self._reading(None, is_over=True) if self._root else None
         if ended and (ended.unit == "epoch" or self._root_look.more):
-            self._carried[ended.unit] = ended.done
+            self._carried[ended.unit] = ended.marks[-1]
 
     @property
     def counts_steps(self) -> bool:
@@ -165,7 +165,7 @@ class Nest:
             return self._by_steps()
         left = self._left_s is not None and self._now_s - self._left_s >= _LEFT_AFTER_S
         is_over = left or bool(succeeded)
-        reading = self._reading(printed_epochs, is_over, bool(succeeded)) if self._root else None
+        reading = self._reading(printed_epochs, is_over, succeeded) if self._root else None
         lacks_total = not (reading and (reading.total or reading.unit == "epoch"))
         return self._by_steps() if lacks_total and self._steps.marks else reading
 
@@ -209,7 +209,7 @@ class Nest:
         return 0 if self._given_epochs and (nouns[0] != "step" or line[1:]) else None
 
     def _reading(
-        self, printed_epochs: float | None, is_over: bool, succeeded: bool = False
+        self, printed_epochs: float | None, is_over: bool, succeeded: bool | None = None
     ) -> Progress | None:
         line, look = self._main_line(), self._root_look
         given = self._given_steps or self._given_epochs
@@ -225,7 +225,7 @@ class Nest:
         epoch = None if epoch is not None and epoch < base else epoch
         named = [loop for loop in line if loop.level.key != WORKERS]
         unit, counted = ("step", named[-1]) if epoch is None else ("epoch", line[epoch])
-        size, before = counted.turn_size, self._carried.get(unit, 0.0)
+        size, (before_s, before) = counted.turn_size, self._carried.get(unit, (0.0, 0.0))
         marks = _in_bursts(line[-1]) if line[-1].level.gathers else line[-1].track.marks
         marks = _caught_up(marks, line[base:-1]) if is_over else marks
         exact = [(at_s, round(before + position / size, 9)) for at_s, position in marks]
@@ -233,15 +233,17 @@ class Nest:
         total = self._total(line, base, unit, size, is_endless)
         skipped = first.level.skipped / size if not base else 0.0
         total = total and round(total + before * (not given), 6)
-        if is_over and total:
+        sighted = list(exact)
+        if is_over and total and succeeded is not False:
             own_total = total - look.more / size * (not base and not given)
             grain = max(line[-1].turn_size / size, 1)
-            exact += self._ending(exact, own_total, line, grain, succeeded)
+            exact += self._ending(exact, own_total, line, grain, bool(succeeded))
         grew_s = 0.0 if is_over else max(loop.grew_s for loop in line)
         paced = [mark for mark in exact if mark[0] >= grew_s] or exact[-1:]
         has_turns = timed < len(line) - 1 and not is_over
         whole = _whole_turns(paced, turn) if has_turns else []
-        self.exact_marks = exact
+        # Until the job succeeds or goes on to another loop, this one may have ended in a crash.
+        self.exact_marks = [(before_s, before)] * bool(before) + (exact if succeeded else sighted)
         doubt, settles = ("", False) if given else self._doubt(line, timed)
         unturned = line[timed - 1].turn_size / size if timed else None
         settles_at = exact[0][1] + WHOLE_TURN * unturned if unturned else None
