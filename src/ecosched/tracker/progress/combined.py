@@ -83,7 +83,7 @@ class JobProgress:
                 continue  # many workers say much the same
             look, pids = self._family.look()
             # A launcher that only repeats its child's last look is no sighting of the child.
-            is_echo = pids[-1:] != [pid] and look.levels == self._nest.latest.levels
+            is_echo = pid != pids[-1] and look.levels == self._nest.latest.levels
             if pid in pids and not is_echo:
                 self._nest.add(look, at_s, *self._steps[pids[-1]])
 

@@ -233,17 +233,19 @@ class Nest:
         total = self._total(line, base, unit, size, is_endless)
         skipped = first.level.skipped / size if not base else 0.0
         total = total and round(total + before * (not given), 6)
-        sighted = list(exact)
+        ending: list[Mark] = []
         if is_over and total and succeeded is not False:
             own_total = total - look.more / size * (not base and not given)
             grain = max(line[-1].turn_size / size, 1)
-            exact += self._ending(exact, own_total, line, grain, bool(succeeded))
+            ending = self._ending(exact, own_total, line, grain, bool(succeeded))
+        # Until the job succeeds or goes on to another loop, this one may have ended in a crash.
+        earlier = [(before_s, before)] if before else []
+        self.exact_marks = earlier + exact + (ending if succeeded else [])
+        exact += ending
         grew_s = 0.0 if is_over else max(loop.grew_s for loop in line)
         paced = [mark for mark in exact if mark[0] >= grew_s] or exact[-1:]
         has_turns = timed < len(line) - 1 and not is_over
         whole = _whole_turns(paced, turn) if has_turns else []
-        # Until the job succeeds or goes on to another loop, this one may have ended in a crash.
-        self.exact_marks = [(before_s, before)] * bool(before) + (exact if succeeded else sighted)
         doubt, settles = ("", False) if given else self._doubt(line, timed)
         unturned = line[timed - 1].turn_size / size if timed else None
         settles_at = exact[0][1] + WHOLE_TURN * unturned if unturned else None
