@@ -233,6 +233,11 @@ def test_an_exit_with_an_error_caps_nothing(tmp_path, fail):
     assert run(tmp_path, STOPS_EARLY + fail)[-1].describe() == "11 of 1,000 epochs"
 
 
+@pytest.mark.parametrize("call", ["browser.quit()", "profiler.exit()"])
+def test_a_method_named_like_an_exit_caps_nothing(tmp_path, call):
+    assert run(tmp_path, STOPS_EARLY + call)[-1].describe() == "11 of 1,000 epochs"
+
+
 def test_an_evaluation_now_and_then_does_not_multiply_the_total(tmp_path):
     source = "for i in range(900):\n if i % 100 == 0:\n  for j in range(99): step()"
     assert run(tmp_path, source)[-1].loops == "900 steps"

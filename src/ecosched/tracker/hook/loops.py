@@ -38,6 +38,7 @@ _ACCIDENT = re.compile(r"nan|finite|\bisinf|interrupt|signal|preempt|kill|shutdo
 _CONVERGES = re.compile(r"tol|converge|improve|patience|early|timeout", re.I)
 _WEIGHED_TURNS = 200
 WAITS = ("join", "result", "get", "wait", "communicate")
+_ENDS_PROCESS = ("exit", "quit", "SystemExit", "exit sys", "_exit os")  # as `words_of` gives them
 
 
 class Exit(NamedTuple):
@@ -150,7 +151,7 @@ def _ends_well(statement: Any) -> bool:
     """As `sys.exit(0)` does. An exit with an error is an accident, and caps nothing."""
     is_bare = isinstance(statement, ast.Expr)
     call = statement.value if is_bare else getattr(statement, "exc", None)
-    if (called_name(call) or last_name(call)) not in ("exit", "_exit", "quit", "SystemExit"):
+    if not call or words_of(getattr(call, "func", call)) not in _ENDS_PROCESS:
         return False
     return all(getattr(status, "value", 1) in (0, None) for status in getattr(call, "args", ()))
 
